@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path_factory, monkeypatch):
+    """Every test, and every process that it starts, gets an empty cache."""
+    directory = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("RANK0UTIL_CACHE_DIR", str(directory))
+    return directory
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder that holds `datasets` and `oom`: real files that are not part of the project."""
+    folder = os.environ.get("RANK0UTIL_TEST_DATA")
+    if not folder:
+        pytest.skip("RANK0UTIL_TEST_DATA is not set")
+    return Path(folder).resolve()
