@@ -13,6 +13,17 @@ PADDING = -1
 """The type of an atom that only fills a fixed-size array: neither a centre nor a neighbor."""
 
 
+class FrameError(DatasetError):
+    """A fault in one frame of a `Frames`. A caller that knows the frame's file can say so instead."""
+
+    def __init__(self, frame: int, fault: str) -> None:
+        super().__init__(frame, fault)
+        self.frame, self.fault = frame, fault
+
+    def __str__(self) -> str:
+        return f"frame {self.frame}: {self.fault}"
+
+
 @dataclass(frozen=True, eq=False, init=False)
 class Frames:
     """F frames that hold N atoms in all. Frame f owns atoms `offsets[f]` up to `offsets[f + 1]`.

@@ -1,0 +1,1 @@
+"""Neighbor statistics: engines that count, and a tally of their counts that merges."""

@@ -1,0 +1,186 @@
+"""Check each frame's geometry, and describe its lattice in the form that a cell list needs."""
+
+import itertools
+import math
+import numbers
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rank0util.atoms.frames import PADDING, FrameError, Frames
+from rank0util.errors import DatasetError
+
+MAX_LENGTH = 1e12
+"""The largest coordinate, cell component or cutoff. Beyond it float64 no longer resolves a bond."""
+MAX_IMAGES = 4_000_000
+MAX_IMAGES_PER_ATOM = 64
+"""A frame is refused when the cutoff reaches more periodic images than both of these allow."""
+
+_MATRIX = (np.float64, (3, 3))
+LATTICE = np.dtype(
+    [
+        ("cell", *_MATRIX),  # as given, with zero rows for open axes
+        ("transform", *_MATRIX),  # whole numbers: transform @ cell is a reduced, nearly orthogonal cell
+        ("inverse", *_MATRIX),  # position @ inverse is fractional in the reduced cell
+        ("upright", *_MATRIX),  # the reduced cell, turned to be lower triangular
+        ("reach", np.float64, (3,)),  # the cutoff as a fraction of the reduced cell's heights
+        ("periodic", np.float64, (3,)),  # 1 or 0
+        ("rounding", np.float64),  # bounds the float64 error of a distance, relative to the coordinates
+    ]
+)
+"""Open axes take unit vectors at right angles to the rest, so `inverse` and `upright` always exist."""
+
+_Matrices = NDArray[np.float64]
+_ROUNDING = 32 * float(np.finfo(np.float64).eps)
+
+
+def checked_cutoff(cutoff: object) -> float:
+    """`cutoff` as a float, or an error that says what is wrong with it."""
+    if isinstance(cutoff, bool) or not isinstance(cutoff, numbers.Real) or not math.isfinite(cutoff):
+        raise DatasetError(f"the cutoff must be a finite, positive number, not {cutoff!r}")
+    if not 1 / MAX_LENGTH <= float(cutoff) <= MAX_LENGTH:
+        raise DatasetError(
+            f"the cutoff must be positive, from {1 / MAX_LENGTH:g} to {MAX_LENGTH:g}, not {float(cutoff):g}"
+        )
+    return float(cutoff)
+
+
+def prepare(frames: Frames, cutoff: float) -> NDArray[np.void]:
+    """One `LATTICE` record a frame. Raises `FrameError` for a frame whose neighbors cannot be counted."""
+    _check_positions(frames)
+    no_cell = np.zeros((), LATTICE)
+    no_cell["inverse"] = no_cell["upright"] = np.eye(3)
+    no_cell["reach"], no_cell["rounding"] = cutoff, _ROUNDING
+    lattices: NDArray[np.void] = np.frombuffer(bytearray(no_cell.tobytes()) * len(frames), LATTICE)
+    which = np.flatnonzero(frames.pbc.any(axis=1))
+    if len(which):
+        _describe(frames, which, cutoff, lattices)
+        _check_images(frames, lattices, cutoff)
+    return lattices
+
+
+def images_per_atom(lattices: NDArray[np.void]) -> NDArray[np.float64]:
+    """How many copies of an atom lie, on average, within the cutoff of its frame's cell."""
+    copies = 1 + 2 * lattices["reach"] * lattices["periodic"]
+    product: NDArray[np.float64] = copies[:, 0] * copies[:, 1] * copies[:, 2]
+    return product
+
+
+def _check_positions(frames: Frames) -> None:
+    positions = frames.positions
+    if not positions.size or (positions.min() >= -MAX_LENGTH and positions.max() <= MAX_LENGTH):
+        return
+    wrong = np.flatnonzero(~(np.abs(positions) <= MAX_LENGTH).all(axis=1) & (frames.types != PADDING))
+    if len(wrong):
+        frame = int(np.searchsorted(frames.offsets, wrong[0], side="right")) - 1
+        position = positions[wrong[0]]
+        fault = f"a coordinate beyond {MAX_LENGTH:g}"
+        if not np.isfinite(position).all():
+            fault = "a non-finite coordinate (NaN or infinity)"
+        raise FrameError(frame, f"atom {wrong[0] - frames.offsets[frame]} has {fault}: {position.tolist()}")
+
+
+def _describe(frames: Frames, which: NDArray[np.int64], cutoff: float, lattices: NDArray[np.void]) -> None:
+    periodic = frames.pbc[which]
+    cells = np.where(periodic[:, :, None], frames.cells[which], 0.0)
+    with np.errstate(all="ignore"):
+        basis = _with_open_axes(cells, periodic)
+        squareness = np.abs(_dot(basis[:, 0], np.cross(basis[:, 1], basis[:, 2]))) / _norm(basis).prod(axis=1)
+    sound = (squareness > 1e-12) & (np.abs(cells) <= MAX_LENGTH).all(axis=(1, 2))
+    if not sound.all():
+        frame = int(which[np.argmin(sound)])
+        raise FrameError(
+            frame,
+            f"the cell {frames.cells[frame].tolist()} is degenerate: the vectors of its periodic axes "
+            f"(pbc {frames.pbc[frame].tolist()}) must be finite, non-zero and independent",
+        )
+
+    transform = np.eye(3) * periodic[:, :, None]
+    skewed = np.flatnonzero(squareness < 0.7)  # a reduced cell is never below 1 / sqrt(2)
+    transform[skewed] = _reduction(cells[skewed], transform[skewed])
+    basis = np.where(periodic[:, :, None], transform @ cells, basis)
+    normals = np.cross(basis[:, [1, 2, 0]], basis[:, [2, 0, 1]])
+    dual = normals / _dot(basis[:, 0], normals[:, 0])[:, None, None]
+    inverse = dual.transpose(0, 2, 1)
+    x, z = _unit(basis[:, 0]), _unit(normals[:, 2])
+    growth = np.abs(inverse) @ np.abs(transform) @ np.abs(cells)
+
+    lattices["cell"][which] = cells
+    lattices["transform"][which] = transform
+    lattices["inverse"][which] = inverse
+    lattices["upright"][which] = np.tril(basis @ np.stack([x, np.cross(z, x), z], axis=2))
+    lattices["reach"][which] = cutoff * _norm(dual)
+    lattices["periodic"][which] = periodic
+    lattices["rounding"][which] = _ROUNDING * (1 + growth.sum(axis=(1, 2)))
+
+
+def _with_open_axes(cells: _Matrices, periodic: NDArray[np.bool_]) -> _Matrices:
+    """The cells, with unit vectors at right angles to the others in place of their open axes."""
+    basis = cells.copy()
+    for axis in range(3):
+        rows = np.flatnonzero(~periodic[:, axis])
+        if len(rows):
+            one, other = basis[rows, axis - 1], basis[rows, axis - 2]
+            # A wire has only one vector so far: pair it with the Cartesian axis that is least like it.
+            lone = ~(one.any(axis=1) & other.any(axis=1))
+            one[lone] += other[lone]
+            other[lone] = np.eye(3)[np.abs(one[lone]).argmin(axis=1)]
+            basis[rows, axis] = _unit(np.cross(one, other))
+    return basis
+
+
+def _reduction(cells: _Matrices, transform: _Matrices) -> _Matrices:
+    """Shorten each vector by whole multiples of the others until none shrinks.
+
+    Only speed depends on this: a skewed cell has small heights, and so needs many more images.
+    """
+    active = np.arange(len(cells))
+    for _ in range(200):
+        if not len(active):
+            break
+        steps = transform[active]
+        basis = steps @ cells[active]
+        for i, j in itertools.permutations(range(3), 2):
+            length = _dot(basis[:, j], basis[:, j])
+            times = np.rint(0.999 * _dot(basis[:, i], basis[:, j]) / np.where(length > 0, length, 1))[:, None]
+            basis[:, i] -= times * basis[:, j]
+            steps[:, i] -= times * steps[:, j]
+        # Three vectors at nearly 120 degrees are reduced pair by pair, and yet their sum is short.
+        signs = -np.sign(_dot(basis[:, :1], basis))
+        signs[:, 0] = 1
+        lengths, total = _dot(basis, basis), np.einsum("fi,fik->fk", signs, basis)
+        longest = np.where(signs != 0, lengths, 0).argmax(axis=1)
+        rows = np.arange(len(active))
+        rows = rows[_dot(total, total) < 0.999 * lengths[rows, longest]]
+        steps[rows, longest[rows]] = np.einsum("fi,fik->fk", signs[rows], steps[rows])
+        changed = (steps != transform[active]).any(axis=(1, 2))
+        transform[active] = steps
+        active = active[changed]
+    return transform
+
+
+def _check_images(frames: Frames, lattices: NDArray[np.void], cutoff: float) -> None:
+    with np.errstate(over="ignore", invalid="ignore"):
+        each = images_per_atom(lattices)
+        images = each * np.diff(frames.offsets)
+    refused = np.flatnonzero(~(each <= MAX_IMAGES_PER_ATOM) & ~(images <= MAX_IMAGES))
+    if len(refused):
+        frame = int(refused[0])
+        raise FrameError(
+            frame,
+            f"a cutoff of {cutoff:g} reaches {images[frame]:.2g} periodic images, past the limit of "
+            f"{MAX_IMAGES:,}. Check that the cutoff and the cell {frames.cells[frame].tolist()} share a unit",
+        )
+
+
+def _dot(a: _Matrices, b: _Matrices) -> _Matrices:
+    product: _Matrices = np.einsum("...k,...k->...", a, b)
+    return product
+
+
+def _norm(vectors: _Matrices) -> _Matrices:
+    return np.sqrt(_dot(vectors, vectors))
+
+
+def _unit(vectors: _Matrices) -> _Matrices:
+    return vectors / _norm(vectors)[..., None]
