@@ -1,0 +1,22 @@
+"""Dataset files in, `Frames` out.
+
+`find_sources` lists what the user's paths hold without opening a file. Each format's module turns one source
+into blocks, and `read_chunks` joins the blocks into chunks of a steady size. Only `read_frames` is public.
+"""
+
+from rank0util.atoms.readers.chunks import Chunk
+from rank0util.atoms.readers.discovery import find_sources
+from rank0util.atoms.readers.sources import ReadOptions, Source, source_name
+from rank0util.atoms.readers.stream import count_frames, read_chunks, read_frames, read_objects
+
+__all__ = [
+    "Chunk",
+    "ReadOptions",
+    "Source",
+    "count_frames",
+    "find_sources",
+    "read_chunks",
+    "read_frames",
+    "read_objects",
+    "source_name",
+]

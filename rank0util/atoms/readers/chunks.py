@@ -1,0 +1,156 @@
+"""Blocks, which a format's reader yields as it finds them, joined into chunks of a steady size."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rank0util.atoms.frames import PADDING, Frames
+from rank0util.atoms.readers.selection import Indices
+
+CHUNK_ATOMS = 100_000
+
+
+@dataclass(slots=True)
+class Block:
+    """Frames of one source. The arrays are those of `Frames`, in any real dtype and any shape of that size.
+
+    Nothing is converted or checked here, so that a source of one small frame costs almost nothing.
+    """
+
+    index: Indices
+    sizes: Sequence[int]
+    positions: NDArray[Any]
+    types: NDArray[Any]
+    type_names: tuple[str, ...]
+    cells: NDArray[Any] | None = None
+    pbc: NDArray[np.bool_] | None = None
+    """None: periodic along every axis if there are cells, and along none otherwise."""
+    energies: NDArray[Any] | None = None
+    forces: NDArray[Any] | None = None
+    has_energy: NDArray[np.bool_] | None = None
+    """None: true for every frame if there are energies."""
+    has_forces: NDArray[np.bool_] | None = None
+    fixed: NDArray[np.bool_] | None = None
+    isolated: NDArray[np.bool_] | None = None
+    declares_types: bool = False
+    """Whether `type_names` is the source's own type map, whose order and unused names mean something."""
+    notes: Sequence[str] = ()
+    label_keys: Sequence[tuple[str, str]] = ()
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """About `CHUNK_ATOMS` atoms, from one source or from many, with types matched by name."""
+
+    frames: Frames
+    source: NDArray[np.int64]
+    """[F] indices into the sources that were read."""
+    index: NDArray[np.int64]
+    """[F] frame numbers within those sources."""
+    notes: tuple[tuple[int, str], ...] = ()
+    """(source, sentence): unit conversions and assumptions."""
+    label_keys: tuple[tuple[int, str, str], ...] = ()
+    """(source, "energy" or "forces", key): keys that look like that label, in frames that lack it."""
+    type_maps: tuple[tuple[int, tuple[str, ...]], ...] = ()
+    """(source, names) for sources that list their types: in their own order, unused names included."""
+
+
+def frames_per_block(atoms: int) -> int:
+    return CHUNK_ATOMS // (atoms + 1) or 1
+
+
+def join_blocks(blocks: Iterable[tuple[int, Block]]) -> Iterator[Chunk]:
+    """Chunks made of the (source, block) pairs, in their order. No block is split."""
+    sources: list[int] = []
+    held: list[Block] = []
+    weight = 0
+    for source, block in blocks:
+        added = block.types.size + len(block.sizes)
+        if held and weight + added > CHUNK_ATOMS:
+            yield _chunk(sources, held)
+            sources, held, weight = [], [], 0
+        sources.append(source)
+        held.append(block)
+        weight += added
+    if held:
+        yield _chunk(sources, held)
+
+
+def _chunk(sources: list[int], blocks: list[Block]) -> Chunk:
+    counts = [len(block.sizes) for block in blocks]
+    pairs = list(zip(sources, blocks, strict=True))
+    return Chunk(
+        _frames(blocks, counts),
+        np.repeat(np.array(sources, dtype=np.int64), counts),
+        np.fromiter(chain.from_iterable(block.index for block in blocks), np.int64, sum(counts)),
+        notes=tuple(dict.fromkeys((source, note) for source, b in pairs for note in b.notes)),
+        label_keys=tuple(dict.fromkeys((source, *key) for source, b in pairs for key in b.label_keys)),
+        type_maps=tuple(dict.fromkeys((source, b.type_names) for source, b in pairs if b.declares_types)),
+    )
+
+
+def _frames(blocks: list[Block], counts: list[int]) -> Frames:
+    atoms = [block.types.size for block in blocks]
+    sizes = np.fromiter(chain([0], *(block.sizes for block in blocks)), np.int64)
+    types, names = _matched_types(blocks, atoms)
+    cells = [block.cells for block in blocks]
+    energies = [block.energies for block in blocks]
+    forces = [block.forces for block in blocks]
+    joined_cells = _joined(cells, counts, np.float64, 3, 3)
+    return Frames(
+        np.concatenate([block.positions for block in blocks], axis=None, dtype=np.float64).reshape(-1, 3),
+        types,
+        np.cumsum(sizes),
+        np.zeros((sum(counts), 3, 3)) if joined_cells is None else joined_cells,
+        _flags([block.pbc for block in blocks], cells, [3 * count for count in counts]).reshape(-1, 3),
+        names,
+        energies=_joined(energies, counts, np.float64),
+        forces=_joined(forces, atoms, np.float64, 3),
+        has_energy=_flags([block.has_energy for block in blocks], energies, counts),
+        has_forces=_flags([block.has_forces for block in blocks], forces, counts),
+        fixed=_joined([block.fixed for block in blocks], atoms, np.bool_),
+        isolated=_joined([block.isolated for block in blocks], counts, np.bool_),
+    )
+
+
+def _matched_types(blocks: list[Block], atoms: list[int]) -> tuple[NDArray[np.int32], tuple[str, ...]]:
+    """Every block's types as indices into one list of names, through one table for all type maps."""
+    names: dict[str, int] = {}
+    starts: dict[tuple[str, ...], int] = {}
+    table: list[int] = []
+    for block in blocks:
+        if block.type_names not in starts:
+            table.append(PADDING)
+            starts[block.type_names] = len(table)
+            table.extend(names.setdefault(name, len(names)) for name in block.type_names)
+    places = np.concatenate([block.types for block in blocks], axis=None, dtype=np.int64, casting="unsafe")
+    places += np.repeat([starts[block.type_names] for block in blocks], atoms)
+    return np.array(table, dtype=np.int32)[places], tuple(names)
+
+
+def _joined(
+    parts: Sequence[NDArray[Any] | None], rows: list[int], dtype: type, *shape: int
+) -> NDArray[Any] | None:
+    """The parts end to end, with zeros for those that are missing; None if all are."""
+    if all(part is None for part in parts):
+        return None
+    filled = [np.zeros((n, *shape), dtype) if p is None else p for p, n in zip(parts, rows, strict=True)]
+    joined: NDArray[Any] = np.concatenate(filled, axis=None, dtype=dtype)
+    return joined.reshape(-1, *shape)
+
+
+def _flags(
+    masks: Sequence[NDArray[np.bool_] | None], values: Sequence[object], lengths: list[int]
+) -> NDArray[np.bool_]:
+    """The masks end to end. A missing one says for its whole length whether the block has the value."""
+    flags = np.repeat([value is not None for value in values], lengths)
+    start = 0
+    for mask, length in zip(masks, lengths, strict=True):
+        if mask is not None:
+            flags[start : start + length] = mask.ravel()
+        start += length
+    return flags

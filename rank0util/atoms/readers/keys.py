@@ -1,0 +1,68 @@
+"""Which key of a frame holds its energy, and which its forces."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rank0util.atoms.readers.sources import ReadOptions
+from rank0util.errors import DatasetError
+
+DEFAULT_KEYS = {"energy": ("energy", "ref_energy"), "forces": ("forces", "force", "ref_forces")}
+"""In lower case; any letter case matches."""
+
+_LOOKS_LIKE = {
+    "energy": re.compile(r"ener|^e$|^e_|_e$|^e(tot|pot|dft|ref)|^u0?$|^u_?298|toten", re.IGNORECASE),
+    "forces": re.compile(r"forc|frc|grad|^f$|^f_|_f$", re.IGNORECASE),
+}
+_UNIT_KEY = re.compile(r"units?$", re.IGNORECASE)
+
+
+def looks_like(label: str, key: str) -> bool:
+    return bool(_LOOKS_LIKE[label].search(key)) and not _UNIT_KEY.search(key)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The keys to read from a frame."""
+
+    energy: str | None
+    forces: str | None
+    lookalikes: tuple[tuple[str, str], ...]
+    """(label, key) for the labels that were not found."""
+
+
+class KeyChooser:
+    """Picks the label keys for the frames of one file. It remembers them, since a file may use only one."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._given = {"energy": options.energy_key, "forces": options.forces_key}
+        self._used: dict[str, str] = {}
+
+    def choose(self, per_frame: Iterable[str], per_atom: Iterable[str], where: str) -> Choice:
+        """Choose among the keys of a frame's own values, and of its atoms' values."""
+        offered = {"energy": list(per_frame), "forces": list(per_atom)}
+        found = {label: self._find(label, keys, where) for label, keys in offered.items()}
+        lookalikes = tuple(
+            (label, key)
+            for label, keys in offered.items()
+            if found[label] is None
+            for key in keys
+            if looks_like(label, key)
+        )
+        return Choice(found["energy"], found["forces"], lookalikes)
+
+    def _find(self, label: str, keys: list[str], where: str) -> str | None:
+        given = self._given[label]
+        if given is not None:
+            return given if given in keys else None
+        found = None
+        for key in keys:
+            if key.lower() in DEFAULT_KEYS[label]:
+                used = self._used.setdefault(label, key)
+                if used.lower() != key.lower() or found not in (None, key):
+                    raise DatasetError(
+                        f"{where}: both {found or used!r} and {key!r} could be the {label}. "
+                        f"Choose one with --{label}-key ({label}_key= in Python)"
+                    )
+                found = key
+        return found

@@ -1,0 +1,52 @@
+"""What a file's name says about its format."""
+
+import os
+import re
+
+_FORMATS = {
+    ".xyz": "xyz",
+    ".extxyz": "xyz",
+    ".exyz": "xyz",
+    ".hdf5": "hdf5",
+    ".h5": "hdf5",
+    ".lmdb": "lmdb",
+    ".aselmdb": "lmdb",
+    ".db": "ase-db",
+    ".traj": "ase-traj",
+    ".npz": "md17",
+}
+_COMPRESSIONS = (".gz", ".bz2", ".xz", ".lzma", ".zst")
+
+_SIDECARS = ("metadata.npz", "thumbs.db")
+"""fairchem's index of the databases beside it, and Windows' previews."""
+
+_STRUCTURE_FILE = re.compile(
+    r"(OUTCAR|POSCAR|CONTCAR|XDATCAR|vasprun(?=.*\.xml))"
+    r"|\.(cif|vasp|poscar|pdb|gen|xsf|res|cell|castep|pwo|gro|sdf|mol|lammpstrj|dump|cfg)$"
+)
+_OTHER_DATA = re.compile(r"\.(npy|mdb|pkl|pickle|pt|parquet|zip|tar|tgz)$|\.(ext)?xyz[._-]", re.IGNORECASE)
+
+
+def without_compression(name: str) -> str:
+    stem, suffix = os.path.splitext(name)
+    return stem if suffix.lower() in _COMPRESSIONS else name
+
+
+def dataset_format(name: str) -> str | None:
+    """The format of a file that is read wherever it is found."""
+    return _FORMATS.get(os.path.splitext(without_compression(name))[1].lower())
+
+
+def is_sidecar(name: str) -> bool:
+    return name.lower() in _SIDECARS
+
+
+def structure_kind(name: str) -> str | None:
+    """The kind of a simulation's own input or output file. One run leaves the same structure in several."""
+    match = _STRUCTURE_FILE.search(without_compression(name))
+    return match and (match[1] or match[2])
+
+
+def may_hold_data(name: str) -> bool:
+    """Whether a file that is not read deserves a warning."""
+    return bool(_OTHER_DATA.search(without_compression(name)))

@@ -1,0 +1,55 @@
+"""What is to be read, and how."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rank0util.errors import DatasetError
+
+
+@dataclass(frozen=True)
+class Source:
+    """One unit that can be read alone: a file, a DeePMD system, an HDF5 group or an LMDB.
+
+    The contents of `files`, with `layout` and the `ReadOptions`, decide everything that is read.
+    """
+
+    argument: int
+    """The index of the user's path that it came from."""
+    relative: str
+    """Its location below that path; empty if it is the path itself."""
+    name: str
+    """What messages call it."""
+    files: tuple[str, ...]
+    layout: str
+    """`format:detail`, free of location. The detail is the roles of the files, an HDF5 group or a suffix."""
+    needs_type_names: bool = False
+    """True where `ReadOptions.type_map` can change what is read."""
+
+    @property
+    def format(self) -> str:
+        return self.layout.partition(":")[0]
+
+    @property
+    def detail(self) -> str:
+        return self.layout.partition(":")[2]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    type_map: Sequence[str] | None = None
+    """Names for the types of sources that only number them. It never reorders or filters."""
+    energy_key: str | None = None
+    forces_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.type_map is not None:
+            names = tuple(self.type_map)
+            if isinstance(self.type_map, str) or not all(isinstance(name, str) for name in names):
+                raise DatasetError(f"type_map must be a list of names like ['O', 'H'], not {self.type_map!r}")
+            object.__setattr__(self, "type_map", names)
+
+
+def source_name(path: str, relative: str) -> str:
+    """What messages call the source at `relative` below the user's `path`."""
+    return os.path.join(path, relative) if relative else path

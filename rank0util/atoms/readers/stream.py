@@ -1,0 +1,120 @@
+"""One pass over sources, or over objects in memory, in chunks."""
+
+import importlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import chain, islice
+from typing import Any, Protocol, cast
+
+from rank0util.atoms.frames import Frames
+from rank0util.atoms.readers.chunks import Block, Chunk, join_blocks
+from rank0util.atoms.readers.discovery import find_sources
+from rank0util.atoms.readers.selection import Selection
+from rank0util.atoms.readers.sources import ReadOptions, Source
+from rank0util.errors import DatasetError
+from rank0util.log import logger
+
+_MODULES = {
+    "deepmd-npy": "deepmd_npy",
+    "deepmd-raw": "deepmd_raw",
+    "hdf5": "deepmd_hdf5",
+    "lmdb": "lmdb_files",
+    "xyz": "xyz",
+    "md17": "md17",
+    "ase-db": "ase_db",
+    "ase-traj": "ase_traj",
+    "other": "other_files",
+}
+
+
+class _Reader(Protocol):
+    """What each format's module defines."""
+
+    def count(self, source: Source) -> int: ...
+    def read(self, source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]: ...
+
+
+@cache
+def _reader(form: str) -> _Reader:
+    return cast(_Reader, importlib.import_module(f"{__package__}.{_MODULES[form]}"))
+
+
+def count_frames(source: Source) -> int:
+    try:
+        return _reader(source.format).count(source)
+    except OSError as error:
+        raise _unreadable(source, error) from None
+
+
+def read_chunks(
+    sources: Sequence[Source], options: ReadOptions, select: Sequence[Selection] | None = None
+) -> Iterator[Chunk]:
+    """The frames of `sources` in order; or, with one selection for each source, those that it names.
+
+    Selected indices past a source's last frame are ignored.
+    """
+    return join_blocks(_blocks(sources, options, [None] * len(sources) if select is None else select))
+
+
+def _blocks(
+    sources: Sequence[Source], options: ReadOptions, select: Sequence[Selection]
+) -> Iterator[tuple[int, Block]]:
+    for number, (source, selection) in enumerate(zip(sources, select, strict=True)):
+        if selection is not None and len(selection) == 0:
+            continue
+        block = None
+        try:
+            for block in _reader(source.format).read(source, options, selection):
+                yield number, block
+        except OSError as error:
+            raise _unreadable(source, error) from None
+        if block is None and selection is None:
+            raise DatasetError(f"{source.name} holds no frames")
+
+
+def _unreadable(source: Source, error: OSError) -> DatasetError:
+    return DatasetError(f"{error.filename or source.name} cannot be read: {error.strerror or error}")
+
+
+def read_objects(objects: Iterable[Any], options: ReadOptions) -> Iterator[Chunk]:
+    """The frames of `ase.Atoms` and `Frames` objects, in one pass, numbered as those of source 0."""
+    from rank0util.atoms.readers.objects import object_blocks
+
+    return join_blocks((0, block) for block in object_blocks(objects, options))
+
+
+def read_frames(
+    data: str | os.PathLike[str] | Frames | Iterable[Any],
+    *,
+    type_map: Sequence[str] | None = None,
+    energy_key: str | None = None,
+    forces_key: str | None = None,
+) -> Iterator[Frames]:
+    """Stream a dataset in chunks of about 100,000 atoms.
+
+    `data` is a path, several paths, or any iterable of `ase.Atoms` or `Frames`. Each chunk has its own
+    `type_names`. `type_map` names the types of sources that only number them. Unit conversions and other
+    assumptions are logged. A missing, malformed or ambiguous file raises `DatasetError`.
+    """
+    options = ReadOptions(type_map, energy_key, forces_key)
+    single = isinstance(data, str | bytes | os.PathLike | Frames) or hasattr(data, "get_positions")
+    items = iter([data] if single else cast(Iterable[Any], data))
+    head = list(islice(items, 1))
+    if head and isinstance(head[0], str | bytes | os.PathLike):
+        paths = [*head, *items]
+        if not all(isinstance(path, str | bytes | os.PathLike) for path in paths):
+            raise DatasetError("give either paths or objects in memory, not both")
+        sources = find_sources(paths)
+        return _logged(read_chunks(sources, options), [source.name for source in sources])
+    return _logged(read_objects(chain(head, items), options), ["data"])
+
+
+def _logged(chunks: Iterator[Chunk], names: list[str]) -> Iterator[Frames]:
+    said = set()
+    for chunk in chunks:
+        for source, note in chunk.notes:
+            if (source, note) not in said:
+                said.add((source, note))
+                logger.info("%s: %s", names[source], note)
+        yield chunk.frames
