@@ -1,0 +1,110 @@
+"""Pinning: making one device the default while the work runs, and leaving no trace of it afterwards."""
+
+import contextlib
+import gc
+import sys
+import traceback
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from rank0util.devices.names import split_device
+from rank0util.devices.random_states import random_states_restored
+from rank0util.errors import Rank0Error
+from rank0util.log import logger
+
+if TYPE_CHECKING:
+    import torch
+
+_in_this_thread: ContextVar[str | None] = ContextVar("pinned_device", default=None)
+# Threads that the work starts do not inherit a context variable, and look here.
+_in_this_process: list[str] = []
+
+
+def current_device() -> str | None:
+    """The name of the pinned device, or None outside a decorated call."""
+    return _in_this_thread.get() or next(reversed(_in_this_process), None)
+
+
+def pinned_device() -> "torch.device":
+    """The device of the decorated call that is running."""
+    name = current_device()
+    if name is None:
+        raise Rank0Error("pinned_device() has an answer only inside a function decorated with @on_rank0.")
+    import torch
+
+    return torch.device(name)
+
+
+@contextlib.contextmanager
+def pinned(device: str, title: str) -> Iterator[None]:
+    """Run a block on `device`. The block must drop its tensors for their memory to be returned."""
+    with contextlib.ExitStack() as afterwards:
+        if device == "cpu":
+            afterwards.enter_context(_warning_if_cuda_starts(title))
+        else:
+            afterwards.enter_context(_accelerator(device))
+        afterwards.enter_context(random_states_restored())
+        if "torch" in sys.modules:
+            afterwards.enter_context(_default_device(device))
+        afterwards.callback(_in_this_thread.reset, _in_this_thread.set(device))
+        _in_this_process.append(device)
+        afterwards.callback(_forget, device)
+        yield
+
+
+def _forget(device: str) -> None:
+    del _in_this_process[max(i for i, name in enumerate(_in_this_process) if name == device)]
+
+
+@contextlib.contextmanager
+def _default_device(device: str) -> Iterator[None]:
+    import torch
+
+    before = torch.empty(0).device
+    try:
+        # torch.device as a context slows every operation, so it is entered only where it changes something.
+        with contextlib.nullcontext() if before == torch.device(device) else torch.device(device):
+            yield
+    finally:
+        if torch.empty(0).device != before:
+            torch.set_default_device(None if before.type == "cpu" else before)
+
+
+@contextlib.contextmanager
+def _accelerator(device: str) -> Iterator[None]:
+    import torch
+
+    kind, index = split_device(device)
+    backend: Any = getattr(torch, kind, None)
+    first_use_of_cuda = kind == "cuda" and not _cuda_started()
+    with backend.device(index) if hasattr(backend, "device") else contextlib.nullcontext():
+        try:
+            yield
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
+        finally:
+            gc.collect()
+            # An earlier user of CUDA may have captured cuBLAS's workspaces in a graph, and then they stay.
+            if first_use_of_cuda and hasattr(torch._C, "_cuda_clearCublasWorkspaces"):
+                torch._C._cuda_clearCublasWorkspaces()
+            if hasattr(backend, "empty_cache"):
+                backend.empty_cache()
+
+
+@contextlib.contextmanager
+def _warning_if_cuda_starts(title: str) -> Iterator[None]:
+    started = _cuda_started()
+    yield
+    if _cuda_started() and not started:
+        logger.warning(
+            "%s is pinned to the CPU but started CUDA, so this process now holds GPU memory. "
+            'Look for .cuda() or "cuda" in it, or pass isolate=True to hide the GPUs from it.',
+            title,
+        )
+
+
+def _cuda_started() -> bool:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda is not None and bool(cuda.is_initialized())
