@@ -8,9 +8,11 @@ MAX_TYPES = 10_000
 MAX_COLUMNS = 10_000
 """On one atom line of an xyz file."""
 MAX_LINE_BYTES = 16 * 2**20
-"""Of one line of an xyz file; also the most text that may lie between two frames."""
+"""Of one line of an xyz file."""
+MAX_GAP_LINES = 100_000
+"""Blank or comment lines in a row."""
 MAX_RECORD_BYTES = 2**30
-"""Of what must be held whole: a frame of text, a database record, a Fortran-ordered array in an npz."""
+"""Of what must be held whole: a line of a raw file, a database record, a Fortran-ordered array in an npz."""
 MAX_EXPANSION = 2_000
 """Decompressed bytes over stored bytes, once past `FREE_EXPANSION_BYTES`. Deflate cannot exceed 1,032."""
 FREE_EXPANSION_BYTES = 64 * 2**20

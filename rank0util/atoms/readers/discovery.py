@@ -135,6 +135,8 @@ class _Finder:
         if name == "data.mdb" or names.dataset_format(name):
             if in_system:
                 self._leave_out(entry.path, "inside a DeePMD system, so likely its copy. Name it to read it")
+            elif names.is_cp2k_vectors(name):
+                self._leave_out(entry.path, "CP2K's forces or velocities, not positions")
             elif plain != name and plain in entries:
                 self._leave_out(entry.path, "the uncompressed file beside it is read")
             else:
@@ -166,6 +168,8 @@ class _Finder:
         name = os.path.basename(place.path)
         if name in ("type.raw", "type_map.raw") or name.endswith((".npy", "coord.raw")):
             raise DatasetError(f"{place.path} is not a dataset by itself; give the folder that has type.raw")
+        if names.is_cp2k_vectors(name):
+            raise DatasetError(f"{place.path} is named as CP2K's forces or velocities; give the -pos- file")
         form = "lmdb" if name == "data.mdb" else names.dataset_format(name)
         if form == "hdf5":
             self._add_hdf5(place, "/", place.path)

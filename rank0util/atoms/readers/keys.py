@@ -14,11 +14,11 @@ _LOOKS_LIKE = {
     "energy": re.compile(r"ener|^e$|^e_|_e$|^e(tot|pot|dft|ref)|^u0?$|^u_?298|toten", re.IGNORECASE),
     "forces": re.compile(r"forc|frc|grad|^f$|^f_|_f$", re.IGNORECASE),
 }
-_UNIT_KEY = re.compile(r"units?$", re.IGNORECASE)
+_ABOUT_A_LABEL = re.compile(r"units?$|weight|generat", re.IGNORECASE)
 
 
 def looks_like(label: str, key: str) -> bool:
-    return bool(_LOOKS_LIKE[label].search(key)) and not _UNIT_KEY.search(key)
+    return bool(_LOOKS_LIKE[label].search(key)) and not _ABOUT_A_LABEL.search(key)
 
 
 @dataclass(frozen=True)

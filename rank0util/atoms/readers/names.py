@@ -1,4 +1,4 @@
-"""What a file's name says about its format."""
+"""What a file's name, or its first bytes, say about its format."""
 
 import os
 import re
@@ -25,6 +25,27 @@ _STRUCTURE_FILE = re.compile(
     r"|\.(cif|vasp|poscar|pdb|gen|xsf|res|cell|castep|pwo|gro|sdf|mol|lammpstrj|dump|cfg)$"
 )
 _OTHER_DATA = re.compile(r"\.(npy|mdb|pkl|pickle|pt|parquet|zip|tar|tgz)$|\.(ext)?xyz[._-]", re.IGNORECASE)
+_CP2K_VECTORS = re.compile(r"-(frc|vel)-\d+\.xyz$")
+
+KNOWN_STARTS = {
+    b"version https://git-lfs": "a Git LFS pointer, so run `git lfs pull`",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd, so decompress it first",
+    b"PickleTrajectory": "a pickle, which is never loaded",
+    **{bytes([0x80, protocol]): "a pickle, which is never loaded" for protocol in range(2, 6)},
+}
+
+
+def describe_start(head: bytes) -> str:
+    """The end of a message about a file that is not what its name says."""
+    for start, what in KNOWN_STARTS.items():
+        if head.startswith(start):
+            return f": it is {what}"
+    return f": it starts with {head[:16]!r}" if head else ": it is empty"
+
+
+def is_cp2k_vectors(name: str) -> bool:
+    """CP2K writes forces and velocities as xyz files that only their names tell from positions."""
+    return bool(_CP2K_VECTORS.search(without_compression(name)))
 
 
 def without_compression(name: str) -> str:

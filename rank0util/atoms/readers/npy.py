@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from rank0util.atoms.readers.names import describe_start
 from rank0util.errors import DatasetError
 
 _MAGIC = b"\x93NUMPY"
@@ -73,13 +74,6 @@ def read_header(head: bytes, name: str, kinds: str = "fiu") -> Header:
         held = "pickled objects, which are never loaded" if header.dtype.hasobject else header.dtype
         raise DatasetError(f"{name} holds {held}; save it as an array of real numbers")
     return header
-
-
-def describe_start(head: bytes) -> str:
-    """The end of a message about a file that is not what its name says."""
-    if head.startswith(b"version https://git-lfs"):
-        return ": it is a Git LFS pointer, so run `git lfs pull`"
-    return f": it starts with {head[:16]!r}" if head else ": it is empty"
 
 
 @lru_cache(maxsize=4096)

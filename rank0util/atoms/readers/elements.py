@@ -1,0 +1,25 @@
+"""Chemical symbols, so that atomic numbers can be read without ASE."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_TABLE = """
+X H He Li Be B C N O F Ne Na Mg Al Si P S Cl Ar K Ca Sc Ti V Cr Mn Fe Co Ni Cu Zn Ga Ge As Se Br Kr
+Rb Sr Y Zr Nb Mo Tc Ru Rh Pd Ag Cd In Sn Sb Te I Xe Cs Ba La Ce Pr Nd Pm Sm Eu Gd Tb Dy Ho Er Tm Yb
+Lu Hf Ta W Re Os Ir Pt Au Hg Tl Pb Bi Po At Rn Fr Ra Ac Th Pa U Np Pu Am Cm Bk Cf Es Fm Md No Lr Rf
+Db Sg Bh Hs Mt Ds Rg Cn Nh Fl Mc Lv Ts Og
+"""
+SYMBOLS = tuple(_TABLE.split())
+"""By atomic number. X is a dummy atom."""
+ATOMIC_NUMBERS = {symbol: number for number, symbol in enumerate(SYMBOLS)}
+
+
+def types_of(numbers: NDArray[Any]) -> tuple[NDArray[np.int64], tuple[str, ...]]:
+    """Types and their names for atomic numbers. Raises ValueError for one that no element has."""
+    present, types = np.unique(numbers.ravel(), return_inverse=True)
+    for number in present.tolist():
+        if number not in range(len(SYMBOLS)):
+            raise ValueError(f"{number} is not an atomic number")
+    return types, tuple(SYMBOLS[int(number)] for number in present)

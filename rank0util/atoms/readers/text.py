@@ -1,0 +1,213 @@
+"""Text files as people save them: compressed or not, with any byte-order mark and any line ending."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rank0util.atoms.readers.bounds import MAX_GAP_LINES, MAX_LINE_BYTES, check_expansion
+from rank0util.atoms.readers.names import KNOWN_STARTS, describe_start
+from rank0util.errors import DatasetError
+
+PIECE_BYTES = 2**20
+
+
+_DECOMPRESSORS: dict[bytes, Callable[[io.BufferedReader], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+    b"\x5d\0\0": lzma.open,
+}
+_FORTRAN = str.maketrans("dD_", "ee?")
+
+
+def parse_number(word: str) -> float:
+    """A float as C, Fortran or Mathematica prints it. Raises ValueError."""
+    if not word.isascii():
+        raise ValueError(word)
+    return float(word.translate(_FORTRAN).replace("*^", "e"))
+
+
+def parse_numbers(text: str) -> list[float]:
+    """The numbers between the white space. Raises ValueError, with the offending word."""
+    words = text.split()
+    if "_" not in text and text.isascii():
+        try:
+            return list(map(float, words))
+        except ValueError:
+            pass
+    numbers = []
+    for word in words:
+        try:
+            numbers.append(parse_number(word))
+        except ValueError:
+            raise ValueError(f"{excerpt(word)} is not a number") from None
+    return numbers
+
+
+def decoded(line: bytes) -> str:
+    try:
+        return line.decode()
+    except UnicodeError:
+        return line.decode("latin-1")
+
+
+def excerpt(text: str | bytes) -> str:
+    start = decoded(text[:200]) if isinstance(text, bytes) else text[:200]
+    start = " ".join(start.split())
+    return repr(start if len(start) <= 60 else start[:57] + "...")
+
+
+def stored_bytes(path: str) -> Iterator[bytes]:
+    """A file's bytes, decompressed if its first bytes (not its name) say so."""
+    with open(path, "rb") as file:
+        head, size = file.peek(8), os.fstat(file.fileno()).st_size
+        opener = next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
+        if opener is None:
+            yield from iter(lambda: file.read(PIECE_BYTES), b"")
+            return
+        expanded = 0
+        try:
+            with opener(file) as stream:
+                while data := stream.read(PIECE_BYTES):
+                    expanded += len(data)
+                    check_expansion(expanded, size, path)
+                    yield data
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise DatasetError(
+                f"{path} is truncated or damaged, and cannot be decompressed: {error}"
+            ) from None
+
+
+def _utf8(path: str) -> Iterator[bytes]:
+    decoder = None
+    for number, data in enumerate(stored_bytes(path)):
+        if number == 0:
+            if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
+            elif data.startswith(tuple(KNOWN_STARTS)) or b"\0" in data[:16]:
+                raise DatasetError(f"{path} is not a text file{describe_start(data)}")
+        yield decoder.decode(data).encode() if decoder else data
+
+
+class Lines:
+    """A cursor over a file's lines. It passes over blank lines and `#` comments unless asked for them.
+
+    Line ends are found a megabyte at a time, so that taking or skipping many lines costs no more than one.
+    """
+
+    def __init__(self, path: str, max_line_bytes: int = MAX_LINE_BYTES) -> None:
+        self.path = path
+        self._max_line_bytes = max_line_bytes
+        self._pieces = _utf8(path)
+        self._rest = b""
+        self._text = b""
+        self._starts = np.zeros(1, np.int64).data
+        """Where each line of `_text` starts, and where the last one ends."""
+        self._next_gap = self._starts
+        """For each line, the first blank or comment line from there on; else the number of lines."""
+        self._count = 0
+        self._next = 0
+        self._before = 0
+
+    @property
+    def number(self) -> int:
+        """That of the last line that was passed, from 1."""
+        return self._before + self._next
+
+    def error(self, message: str, line: int | None = None) -> DatasetError:
+        return DatasetError(f"{self.path}, line {line or self.number or 1}: {message}")
+
+    def any_line(self) -> bytes | None:
+        """The next line, whatever it holds; None at the end."""
+        if self._next == self._count and not self._load():
+            return None
+        line = self._next
+        self._next = line + 1
+        return self._text[self._starts[line] : self._starts[line + 1]]
+
+    def line(self) -> bytes | None:
+        """The next line that holds something; None at the end."""
+        return self.any_line() if self._pass_gap() else None
+
+    def step_back(self) -> None:
+        """Undo `line` or `any_line`."""
+        self._next -= 1
+
+    def run(self, most: int) -> tuple[bytes, int]:
+        """The next lines that follow one another, up to `most`, and how many they are: 0 at the end."""
+        if not self._pass_gap():
+            return b"", 0
+        first = self._next
+        self._next = stop = min(first + most, self._next_gap[first])
+        return self._text[self._starts[first] : self._starts[stop]], stop - first
+
+    def _pass_gap(self) -> bool:
+        passed = 0
+        while self._next_gap[self._next] == self._next:
+            if self._next < self._count:
+                self._next += 1
+                passed += 1
+                if passed > MAX_GAP_LINES:
+                    raise self.error(f"over {MAX_GAP_LINES:,} blank or comment lines in a row")
+            elif not self._load():
+                return False
+        return True
+
+    def _load(self) -> bool:
+        text = self._whole_lines()
+        if not text:
+            return False
+        starts = _line_starts(text)
+        count = len(starts) - 1
+        first = np.frombuffer(text, np.uint8)[starts[:-1]]
+        if ((first == ord(" ")) | (first == ord("\t"))).any():
+            packed = text.translate(None, b" \t")
+            first = np.frombuffer(packed, np.uint8)[_line_starts(packed)[:-1]]
+        gaps = np.append((first == ord("\n")) | (first == ord("#")), True)
+        next_gap = np.minimum.accumulate(np.where(gaps, np.arange(count + 1), count)[::-1])[::-1]
+        self._before += self._count
+        self._text, self._count, self._next = text, count, 0
+        self._starts, self._next_gap = starts.data, next_gap.data
+        return True
+
+    def _whole_lines(self) -> bytes:
+        """More text, in which every line ends with a plain newline."""
+        parts, size = [self._rest], len(self._rest)
+        self._rest = b""
+        for data in self._pieces:
+            # A carriage return at the very end may be half of a line ending.
+            cut = (data.rfind(b"\n") + 1) or (data.rstrip(b"\r").rfind(b"\r") + 1)
+            size += max(data.find(b"\n"), 0) if cut else len(data)
+            if size > self._max_line_bytes:
+                message = f"the line is longer than the limit of {self._max_line_bytes:,} bytes"
+                raise self.error(message, self._before + self._count + 1)
+            if cut:
+                parts.append(data[:cut])
+                self._rest = data[cut:]
+                break
+            parts.append(data)
+        text = _plain(b"".join(parts))
+        return text if not text or text.endswith(b"\n") else text + b"\n"
+
+
+def _line_starts(text: bytes) -> NDArray[np.int64]:
+    return np.append(0, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1)
+
+
+def _plain(text: bytes) -> bytes:
+    if b"\r" in text:
+        text = text.replace(b"\r\n", b"\n")
+    if b"\r" in text:  # CRLF converted twice, or the lone CR of old Macs
+        text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if not text.isascii():  # Files that were joined have a byte-order mark in the middle.
+        text = text.replace(codecs.BOM_UTF8, b"").replace("\N{NO-BREAK SPACE}".encode(), b" ")
+    return text
