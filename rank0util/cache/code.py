@@ -1,0 +1,267 @@
+"""The parts of a key, and the walk that adds all the code and data that they reach.
+
+Each function or class of the user's is one part, under a label that no other has. Whatever refers to it
+holds only that label, so recursion needs no care, and a miss can name the helper that changed.
+"""
+
+import collections
+import contextlib
+import enum
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import pathlib
+import re
+import sys
+import types
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from rank0util.cache.objects import COPIED_BY_WRAPS, ObjectHasher, Unhashable
+from rank0util.cache.origins import Origins
+from rank0util.cache.paths import Named, Prober
+from rank0util.cache.references import Reference, references
+from rank0util.cache.source import source_of
+from rank0util.cache.values import combine, hex_digest, text_token
+from rank0util.log import logger
+
+_UNDEFINED = object()
+_OUR_DECORATORS = ("on_rank0", "adaptive_batch_size")
+# What the interpreter and the standard library note on a class, some of it only once the class is used.
+_CLASS_NOTES = COPIED_BY_WRAPS | {
+    "__dict__",
+    "__weakref__",
+    "__firstlineno__",
+    "__static_attributes__",
+    "__slotnames__",
+    "__annotate_func__",
+    "__annotations_cache__",
+    "__dataclass_fields__",
+    "__dataclass_params__",
+    "__orig_bases__",
+    "__parameters__",
+    "_abc_impl",
+    "_value2member_map_",
+}
+# Modules whose objects hold no data: locks, threads, pools, terminals, process groups.
+_PLUMBING = ("_thread", "threading", "_contextvars", "_queue", "multiprocessing", "torch.distributed", "_abc")
+
+
+class Parts:
+    """Digests by label, and the paths that each part names."""
+
+    def __init__(self, root: Callable[..., Any], *, follow_classes: bool, ignored: Collection[str]) -> None:
+        self.digests: dict[str, str] = {}
+        self.paths: dict[str, Named] = {}
+        self._root = root
+        self._follow_classes = follow_classes
+        self._ignored = ignored
+        self._prober = Prober()
+        self.is_users = Origins(getattr(root, "__globals__", {"__name__": root.__module__})).is_users
+        self._labels: dict[object, tuple[str, Any]] = {}
+        self._uses: collections.Counter[str] = collections.Counter()
+        self._pending: collections.deque[Callable[[], None]] = collections.deque()
+
+    def add_argument(self, label: str, name: str, value: Any) -> None:
+        """Raises `Unhashable`."""
+        hasher = ObjectHasher(self, self._prober)
+        self.digests[label] = hex_digest(hasher.named(name, value))
+        self.paths[label] = hasher.paths
+
+    def add_variable(self, label: str, name: str, value: Any, *, track_files: bool = True) -> None:
+        """Add something that the code reaches. What cannot be hashed counts by its type alone."""
+        hasher = ObjectHasher(self, self._prober, functools.partial(_stand_in, label))
+        try:
+            self.digests[label] = hex_digest(hasher.named(name, value))
+        except Unhashable as error:
+            self.digests[label] = hex_digest(hasher.token(_stand_in(label, error.args[0])))
+        if track_files:
+            self.paths[label] = hasher.paths
+
+    def finish(self) -> None:
+        while self._pending:
+            self._pending.popleft()()
+
+    def class_token(self, cls: type) -> bytes:
+        """The token of an instance's class."""
+        if self._follow_classes or not self.is_users(cls.__module__):
+            return self.token(cls)
+        return text_token(cls.__qualname__)
+
+    def token(self, definition: Any) -> bytes:
+        """The token of a function, class or module. The user's own are queued to become parts."""
+        if isinstance(definition, types.ModuleType):
+            if not self.is_users(definition.__name__):
+                return text_token(f"module {definition.__name__}")
+            return self._part(f"module {definition.__name__}", vars(definition), self._add_namespace)
+        if isinstance(definition, type):
+            if not self.is_users(definition.__module__):
+                return text_token(f"class {definition.__module__}.{definition.__qualname__}")
+            return self._part(f"class {definition.__qualname__}", definition, self._add_class)
+        module = definition.__globals__.get("__name__")
+        if self.is_users(module) or definition is self._root:
+            return self._part(f"code of {definition.__qualname__}", definition, self._add_function)
+        if definition.__closure__ or "__wrapped__" in vars(definition):
+            return self._part(f"wrapper {definition.__qualname__}", definition, self._add_library_closure)
+        return text_token(f"function {module}.{definition.__qualname__}")
+
+    def _part(
+        self, label: str, subject: Any, add: Callable[[str, Any], None], identity: object = None
+    ) -> bytes:
+        identity = identity or id(subject)
+        if identity not in self._labels:
+            self._uses[label] += 1
+            label += f" ({self._uses[label]})" if self._uses[label] > 1 else ""
+            self._labels[identity] = label, subject
+            self._pending.append(functools.partial(add, label, subject))
+        return text_token(self._labels[identity][0])
+
+    def _variable(self, label: str, name: str, value: Any) -> bytes:
+        """Data gets a part of its own, so that a miss can name it."""
+        if isinstance(value, type | types.FunctionType | types.ModuleType):
+            return self.token(value)
+        return self._part(
+            label, value, lambda unique, _: self.add_variable(unique, name, value), (label, id(value))
+        )
+
+    def _add_function(self, label: str, function: types.FunctionType) -> None:
+        source = source_of(function.__code__)
+        texts = [text for text in source.decorators if not _is_our_decorator(text, function.__globals__)]
+        tokens = [text_token(text) for text in (source.text, *texts)]
+        tokens += [self._reference(function, reference) for reference in references(function.__code__)]
+        owner = label.removeprefix("code of ")
+        for name, value in _defaults(function).items():
+            if function is not self._root:
+                tokens.append(self._variable(f"default {name} of {owner}", name, value))
+            elif name not in self._ignored:  # If it is in use, it is an argument too, with its files.
+                self.add_variable(f"default {name} of {owner}", name, value, track_files=False)
+        for name, value in vars(function).items():
+            if name not in COPIED_BY_WRAPS:
+                tokens.append(self._variable(f"attribute {owner}.{name}", name, value))
+        self.digests[label] = hex_digest(combine("function", tokens))
+
+    def _add_library_closure(self, label: str, function: types.FunctionType) -> None:
+        """A library's wrapper holds the user's function, and settings such as autocast's dtype."""
+        module = str(function.__globals__.get("__name__"))
+        held = {} if module.startswith(("rank0util.", "torch._dynamo")) else closure_values(function)
+        if module == "functools" and "registry" in vars(function):  # singledispatch also holds a cache.
+            held = {"registry": vars(function)["registry"]}
+        held["__wrapped__"] = vars(function).get("__wrapped__")
+        name = f"{module} {function.__code__.co_name}"
+        self.add_variable(label, "", types.SimpleNamespace(**held, __wrapper__=name.encode()))
+
+    def _add_class(self, label: str, cls: type) -> None:
+        tokens = [self.token(base) for base in (type(cls), *cls.__bases__)]
+        members = {name: member for name, member in vars(cls).items() if name not in _CLASS_NOTES}
+        if isinstance(cls, enum.EnumMeta):
+            members = {name: members[name] for name in members if not re.fullmatch("_[^_].*_", name)}
+            members |= {name: member._value_ for name, member in vars(cls)["_member_map_"].items()}
+        owner = label.removeprefix("class ")
+        for name, member in members.items():
+            tokens += [text_token(name), self._variable(f"attribute {owner}.{name}", name, member)]
+        tokens += map(text_token, getattr(cls, "__dataclass_fields__", ()))
+        self.digests[label] = hex_digest(combine("class", tokens))
+
+    def _add_namespace(self, label: str, namespace: dict[str, Any]) -> None:
+        """All of a module that is used in a way that hides which names matter."""
+        tokens = [
+            text_token(name) + self._variable(f"global {name}", name, value)
+            for name, value in list(namespace.items())
+            if name == "__getattr__" or not name.startswith(("__", "@"))
+        ]
+        self.digests[label] = hex_digest(combine("module", tokens))
+
+    def _reference(self, function: types.FunctionType, reference: Reference) -> bytes:
+        first, *attributes = reference.chain
+        namespace = function.__globals__
+        if reference.scope == "closure":
+            value = closure_values(function).get(first, _UNDEFINED)
+        elif reference.scope == "import":
+            value = self._import(reference, namespace)
+        elif first in ("globals", "eval", "exec") and first not in namespace:
+            return self._part("globals()", namespace, self._add_namespace)
+        elif first == "__file__" and first in namespace:
+            return text_token(os.path.realpath(namespace[first]))
+        else:
+            value = _UNDEFINED if first in ("__name__", "__doc__") else namespace.get(first, _UNDEFINED)
+        if value is _UNDEFINED:
+            return b"?"
+        followed = [first]
+        for attribute in attributes:
+            if (inner := self._attribute(value, attribute)) is _UNDEFINED:
+                break
+            value = inner
+            followed.append(attribute)
+        scope = "closure variable" if reference.scope == "closure" else "global"
+        return self._variable(f"{scope} {'.'.join(followed)}", followed[-1], value)
+
+    def _attribute(self, value: Any, name: str) -> Any:
+        """`value.name`, if that is all that reading it can involve: `args.cutoff` leaves `args.rank` out."""
+        cls = type(value)
+        if issubclass(cls, types.ModuleType):
+            return vars(value).get(name, _UNDEFINED) if self.is_users(value.__name__) else _UNDEFINED
+        computed = hasattr(cls, "__rank0_key__") or inspect.isfunction(cls.__getattribute__)
+        if computed or callable(value) or inspect.isdatadescriptor(inspect.getattr_static(cls, name, None)):
+            return _UNDEFINED
+        return getattr(value, "__dict__", {}).get(name, _UNDEFINED)
+
+    def _import(self, reference: Reference, namespace: Mapping[str, Any]) -> Any:
+        """Import what the function will, if it is the user's. A failure is the function's to report."""
+        with contextlib.suppress(Exception, SystemExit):
+            module, start = (
+                importlib.util.resolve_name(name, namespace.get("__package__"))
+                for name in (reference.module, reference.chain[0])
+            )
+            if self.is_users(module):
+                __import__(module, fromlist=reference.chain[1:2] if start == module else ())
+                return sys.modules[start]
+        return _UNDEFINED
+
+
+def closure_values(function: Any) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            values[name] = cell.cell_contents
+    return values
+
+
+def _defaults(function: types.FunctionType) -> dict[str, Any]:
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    positional = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
+    return positional | (function.__kwdefaults__ or {})
+
+
+def _is_our_decorator(text: str, namespace: Mapping[str, Any]) -> bool:
+    """Our decorators' arguments say where and how to run, which is never in a key."""
+    name = text.partition("(")[0]
+    module = getattr(namespace.get(name), "__module__", None)
+    return name.rpartition(".")[2] in _OUR_DECORATORS or str(module).startswith("rank0util.")
+
+
+def _stand_in(label: str, value: Any) -> Any:
+    """What counts for an object whose state cannot be read: the file that it reads, if any."""
+    cls = type(value)
+    mode = getattr(value, "mode", None)
+    if cls.__module__.startswith(_PLUMBING) or (isinstance(mode, str) and not mode.startswith("r")):
+        return None
+    with contextlib.suppress(Exception):
+        handle = getattr(value, "file", value)  # An HDF5 dataset belongs to a file.
+        path = getattr(handle, "filename", None) or handle.name
+        if isinstance(path, str | os.PathLike) and os.path.isfile(path):
+            return pathlib.Path(path), os.fsencode(getattr(value, "name", ""))
+    if cls.__module__ != "_io":
+        _warn_unseen(label, f"{cls.__module__}.{cls.__qualname__}")
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_unseen(label: str, kind: str) -> None:
+    logger.warning(
+        "the cache key cannot see into a %s in the %s; if the result depends on it, pass what identifies it "
+        "as an argument",
+        kind,
+        label,
+    )

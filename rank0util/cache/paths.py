@@ -1,0 +1,77 @@
+"""The files and directories that a value names."""
+
+import functools
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+_LONGEST_PATH = 4096
+
+
+@dataclass(frozen=True)
+class Content:
+    """Stands in a key for what is at a path, wherever that is."""
+
+    path: str
+    __hash__ = None  # type: ignore[assignment]  # In a set, these would have no order to be matched by.
+
+
+def by_content(path: Any) -> object:
+    """Identify a path by what it holds and not by where it is: `@on_rank0(key={"data": by_content})`.
+
+    A copy of the file or directory then finds the same entry. Takes a path, None, or a list, tuple, set or
+    dict of them. The result is meant only for `key` and `__rank0_key__`.
+    """
+    if path is None:
+        return None
+    if isinstance(path, dict):
+        return {name: by_content(item) for name, item in path.items()}
+    if isinstance(path, set | frozenset):
+        path = sorted(path, key=os.fsdecode)
+    if isinstance(path, list | tuple):
+        return [by_content(item) for item in path]
+    return Content(os.fsdecode(path))
+
+
+@dataclass
+class Named:
+    """What one part of a key names, as absolute paths."""
+
+    located: set[str] = field(default_factory=set)
+    contents: list[str] = field(default_factory=list)
+    absent: set[str] = field(default_factory=set)
+    """Strings that name nothing yet."""
+
+
+def absolute(path: str) -> str:
+    """Links are left in place, so that pointing one elsewhere shows as a change."""
+    if path.startswith("~") and not os.path.lexists(path):
+        path = os.path.expanduser(path)
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+class Prober:
+    """Tells which strings name something. A million labels must not cost a million calls to a file server."""
+
+    def exists(self, text: str) -> bool:
+        first = text.partition("/")[0]
+        if first not in ("", ".", "..") and not first.startswith("~") and not self._may_be_here(first):
+            return False
+        try:
+            return os.path.exists(absolute(text))
+        except (OSError, ValueError):
+            return False
+
+    def _may_be_here(self, name: str) -> bool:
+        return self._here is None or not name.isascii() or name.lower() in self._here
+
+    @functools.cached_property
+    def _here(self) -> set[str] | None:
+        try:
+            return {name.lower() for name in os.listdir()}
+        except OSError:
+            return None
+
+
+def could_be_path(text: str) -> bool:
+    return len(text) < _LONGEST_PATH and bool(text.strip("./"))

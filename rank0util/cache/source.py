@@ -1,0 +1,113 @@
+"""The text that stands for one function's code: its source without comments and docstrings, or its bytecode.
+
+The file on disk may have been edited since it was imported. So source counts only if compiling it gives the
+bytecode that is running.
+"""
+
+import ast
+import copy
+import dis
+import functools
+import inspect
+import linecache
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_MEANINGFUL_FLAGS = (
+    inspect.CO_VARARGS
+    | inspect.CO_VARKEYWORDS
+    | inspect.CO_GENERATOR
+    | inspect.CO_COROUTINE
+    | inspect.CO_ASYNC_GENERATOR
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    decorators: tuple[str, ...] = ()
+
+
+def source_of(code: CodeType) -> Source:
+    return _source_of(code, code.co_filename)  # Code objects compare equal whatever their file.
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """`code` and that of the functions, classes and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def _source_of(code: CodeType, filename: str) -> Source:
+    linecache.checkcache(filename)
+    running = _bytecode(code)
+    candidates = _definitions("".join(linecache.getlines(filename))).get(code.co_name, [])
+    for compiled, node in sorted(candidates, key=lambda pair: pair[0].co_firstlineno != code.co_firstlineno):
+        if _bytecode(compiled) == running:
+            return _unparse(node)
+    return Source(f"{sys.implementation.cache_tag} {running}")
+
+
+@functools.lru_cache(maxsize=16)
+def _definitions(text: str) -> dict[str, list[tuple[CodeType, _Definition]]]:
+    """A file's functions by name, compiled and parsed. Lambdas that share a line are left out."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = ast.parse(text)
+            compiled = compile(module, "<source>", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError):
+        return {}
+    nodes: dict[tuple[str, int], list[_Definition]] = {}
+    for node in ast.walk(module):
+        if isinstance(node, _Definition):
+            first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+            nodes.setdefault((getattr(node, "name", "<lambda>"), first), []).append(node)
+    definitions: dict[str, list[tuple[CodeType, _Definition]]] = {}
+    for code in nested_code(compiled):
+        found = nodes.get((code.co_name, code.co_firstlineno), [])
+        if len(found) == 1:
+            definitions.setdefault(code.co_name, []).append((code, found[0]))
+    return definitions
+
+
+def _unparse(definition: _Definition) -> Source:
+    definition = copy.deepcopy(definition)
+    for node in ast.walk(definition):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            has_docstring = ast.get_docstring(node, clean=False) is not None
+            node.body = node.body[has_docstring:] or [ast.Pass()]
+    if isinstance(definition, ast.Lambda):
+        return Source(ast.unparse(definition))
+    decorators, definition.decorator_list = definition.decorator_list, []
+    return Source(ast.unparse(definition), tuple(map(ast.unparse, decorators)))
+
+
+def _bytecode(code: CodeType) -> str:
+    """Free of line numbers. Constants appear where they are used, which leaves the docstring out."""
+    steps = [
+        (step.opname, _constant(code.co_consts[step.arg or 0]) if step.opcode in dis.hasconst else step.arg)
+        for step in dis.get_instructions(code)
+    ]
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    return repr(
+        (steps, names, counts, code.co_flags & _MEANINGFUL_FLAGS, getattr(code, "co_exceptiontable", b""))
+    )
+
+
+def _constant(value: object) -> str:
+    if isinstance(value, CodeType):
+        return f"code({_bytecode(value)})"
+    if isinstance(value, tuple):
+        return f"({','.join(map(_constant, value))})"
+    if isinstance(value, frozenset):
+        return f"{{{','.join(sorted(map(_constant, value)))}}}"
+    return hex(value) if type(value) is int else repr(value)

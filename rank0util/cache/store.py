@@ -1,0 +1,175 @@
+"""Entries on disk. Each is one immutable file, and no trouble with one is more than a warning and a miss."""
+
+import contextlib
+import mmap
+import os
+import stat
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from rank0util import codec
+from rank0util.cache import lease
+from rank0util.cache.keys import CallKey, describe_difference, provenance
+from rank0util.cache.names import ENTRY, open_without_waiting, replacing
+from rank0util.codec.classes import Home
+from rank0util.log import logger
+
+_MAP_FROM_BYTES = 1 << 20  # A mapping holds a file descriptor for as long as the value lives.
+_ENTRIES_COMPARED = 50
+
+
+@dataclass(frozen=True)
+class Entry:
+    value: Any
+    header: dict[str, Any]
+    path: Path
+    checksum: str
+    buffer: bytearray | mmap.mmap
+    """The whole entry, of which the value's arrays are views."""
+    stat: os.stat_result
+
+
+class _NotForUs(codec.DecodeError):
+    """The entry may be sound, and of use to whoever wrote it."""
+
+
+_BELONGS_TO_OTHERS = (_NotForUs, codec.NewerFormatError, PermissionError)
+
+
+class Cache:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._reported: set[str] = set()
+
+    def load(self, digest: str, *, home: Home = None) -> Entry | None:
+        """The verified entry, with a large one's arrays mapped copy-on-write. Nothing is written."""
+        shared, private = self._paths(digest)
+        try:
+            return _read(shared, home)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, codec.DecodeError) as error:
+            problem = str(error)
+        with contextlib.suppress(OSError, codec.DecodeError):
+            return _read(private, home)
+        self._warn_once(f"ignoring the cache entry {shared}: {problem}")
+        return None
+
+    def store(self, digest: str, encoded: codec.Encoded) -> Path | None:
+        """Write an entry and return its path, or warn and return None."""
+        shared, private = self._paths(digest)
+        path = private if _is_taken(shared) else shared
+        try:
+            # Even under a generous umask, a pickle that others could write would never be loaded.
+            with replacing(path, 0o644 if encoded.pickled else 0o666) as file:
+                encoded.write_to(file)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            self._warn_once(
+                f"cannot write to the cache in {self.directory} ({error.strerror or error}), so the result "
+                "is not stored; set RANK0UTIL_CACHE_DIR to a writable directory with room"
+            )
+            return None
+        if path == shared:
+            with contextlib.suppress(OSError):
+                private.unlink()
+        return path
+
+    def save(self, digest: str, value: Any, *, name: str, seconds: float) -> Path | None:
+        """Store a value that no decorated call made."""
+        return self.store(digest, codec.encode(value, provenance(name, seconds)))
+
+    def lease(
+        self, digest: str, *, name: str = "cache", check: Callable[[], object] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Wait until nobody else is computing this entry, calling `check` meanwhile. Then `load` again."""
+        shared, _ = self._paths(digest)
+        before = _identity(shared)
+
+        def waiting() -> bool:
+            if check is not None:
+                check()
+            return _identity(shared) == before
+
+        return lease.lease(shared.with_name(f"{shared.name}.lease"), name, waiting)
+
+    def explain_miss(self, key: CallKey) -> str:
+        """How `key` differs from the most similar recent entry of the same function."""
+        try:
+            names = [name for name in os.listdir(self.directory) if key.is_relative(name.partition(".")[0])]
+        except OSError:
+            names = []
+        paths = [self.directory / name for name in names if ENTRY.fullmatch(name)]
+        earlier = []
+        for path in sorted(paths, key=_identity, reverse=True)[:_ENTRIES_COMPARED]:
+            with contextlib.suppress(OSError, codec.DecodeError), open_without_waiting(path) as file:
+                parts = codec.read_summary(file, os.fstat(file.fileno()).st_size).header.get("parts")
+                if isinstance(parts, dict):
+                    earlier.append(parts)
+        if not earlier:
+            return "no earlier result"
+        return describe_difference(min(earlier, key=key.distance), key.parts)
+
+    def _paths(self, digest: str) -> tuple[Path, Path]:
+        """An entry's name, and the one to use when an entry that only others can load has that name."""
+        if not ENTRY.fullmatch(f"{digest}.r0"):
+            raise ValueError(f"{digest!r} is not a digest")
+        return self.directory / f"{digest}.r0", self.directory / f"{digest}-u{os.geteuid()}-{codec.PYTHON}.r0"
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._reported:
+            self._reported.add(message)
+            logger.warning("%s", message)
+
+
+def read_bytes(file: IO[bytes], size: int) -> bytearray | mmap.mmap:
+    """A private, writable image of a whole file."""
+    if size >= _MAP_FROM_BYTES:
+        return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
+    file.seek(0)
+    return bytearray(file.read(size))
+
+
+def _read(path: Path, home: Home) -> Entry:
+    with open_without_waiting(path) as file:
+        status = _inspect(file)
+        buffer = read_bytes(file, status.st_size)
+    decoded = codec.decode(buffer, allow_pickle=_is_ours_alone(status), home=home)
+    return Entry(decoded.value, decoded.header, path, decoded.checksum, buffer, status)
+
+
+def _inspect(file: IO[bytes]) -> os.stat_result:
+    """The status of an open entry, if its header shows that we may load it."""
+    status = os.fstat(file.fileno())
+    if not stat.S_ISREG(status.st_mode):
+        raise codec.DecodeError("it is not a regular file")
+    pickled_by = codec.read_summary(file, status.st_size).pickled_by
+    if pickled_by and not _is_ours_alone(status):
+        raise _NotForUs("it holds a pickle, and another user owns it or can write to it")
+    if pickled_by not in (None, codec.PYTHON):
+        raise _NotForUs(f"it was pickled by {pickled_by}, and this is {codec.PYTHON}")
+    return status
+
+
+def _is_ours_alone(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _is_taken(path: Path) -> bool:
+    try:
+        with open_without_waiting(path) as file:
+            _inspect(file)
+    except (OSError, codec.DecodeError) as error:
+        return isinstance(error, _BELONGS_TO_OTHERS)
+    return False
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    try:
+        status = path.stat()
+    except OSError:
+        return 0, 0
+    return status.st_mtime_ns, status.st_ino

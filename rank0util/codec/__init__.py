@@ -1,0 +1,29 @@
+"""A value to checksummed bytes and back. The same bytes go to disk, to other ranks and between processes."""
+
+from rank0util.codec.classes import DecodeError
+from rank0util.codec.layout import (
+    FORMAT,
+    PYTHON,
+    Decoded,
+    Encoded,
+    NewerFormatError,
+    Summary,
+    check,
+    decode,
+    encode,
+    read_summary,
+)
+
+__all__ = [
+    "FORMAT",
+    "PYTHON",
+    "DecodeError",
+    "Decoded",
+    "Encoded",
+    "NewerFormatError",
+    "Summary",
+    "check",
+    "decode",
+    "encode",
+    "read_summary",
+]

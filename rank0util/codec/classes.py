@@ -1,0 +1,78 @@
+"""Names for the user's classes that mean the same in a script, in an import of it and in a spawned child."""
+
+import contextlib
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rank0util.errors import Rank0Error
+
+Home = Callable[..., Any] | None
+
+HOME = ""
+"""Stands for the module of the function that made the value, whatever that module is called."""
+MAIN = "__main__"
+_SCRIPT_NAMES = (MAIN, "__mp_main__")
+
+
+class DecodeError(Rank0Error):
+    """The bytes are damaged, or hold something that cannot or may not be rebuilt here."""
+
+
+class Names:
+    """Gives a class or function a (module, qualified name) pair, and finds it again by that pair.
+
+    What shares a module with the function `home` is looked up from that function, in its globals or closure.
+    """
+
+    def __init__(self, home: Home, *, may_import: bool = False) -> None:
+        function = inspect.unwrap(home) if home else None
+        self._globals: dict[str, Any] = getattr(function, "__globals__", {})
+        self._cells = getattr(function, "__closure__", None) or ()
+        self._may_import = may_import
+
+    def name(self, target: Any) -> tuple[str, str]:
+        module = target.__module__
+        if module == self._globals.get("__name__"):
+            return HOME, target.__qualname__
+        return MAIN if module in _SCRIPT_NAMES else str(module), target.__qualname__
+
+    def find(self, module: str, qualname: str) -> Any:
+        """What has that name here, or None."""
+        if module == HOME and "<locals>" in qualname:
+            return self._find_in_closure(qualname)
+        first, *rest = qualname.split(".")
+        for namespace in self._namespaces(module):
+            found = namespace.get(first)
+            for name in rest:
+                found = inspect.getattr_static(found, name, None)
+            if found is not None:
+                return found
+        return None
+
+    def require(self, module: str, qualname: str) -> Any:
+        found = self.find(module, qualname)
+        if found is None:
+            where = f"module {module}" if module else "the function's module"
+            raise DecodeError(f"it needs {qualname} from {where}, which is not defined or not imported here")
+        return found
+
+    def _namespaces(self, module: str) -> list[dict[str, Any]]:
+        if module == HOME:
+            return [self._globals]
+        if module == MAIN:
+            return [vars(sys.modules[name]) for name in _SCRIPT_NAMES if name in sys.modules]
+        own = module.startswith("rank0util.") and "__" not in module
+        if module not in sys.modules and (self._may_import or own):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(module)
+        return [getattr(sys.modules.get(module), "__dict__", {})]
+
+    def _find_in_closure(self, qualname: str) -> Any:
+        for cell in self._cells:
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                if isinstance(cell.cell_contents, type) and cell.cell_contents.__qualname__ == qualname:
+                    return cell.cell_contents
+        return None

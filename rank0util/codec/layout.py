@@ -1,0 +1,192 @@
+"""The bytes of an encoded value: prefix, header, body, aligned buffers, checksum.
+
+docs/cache.md describes the layout. Every later release must read what format 1 wrote.
+"""
+
+import json
+import mmap
+import struct
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO, Any
+
+import xxhash
+
+from rank0util.codec import pickles, tree
+from rank0util.codec.classes import DecodeError, Home, Names
+from rank0util.errors import Rank0Error
+
+FORMAT = 1
+PYTHON = f"{sys.implementation.name}-{sys.version_info.major}.{sys.version_info.minor}"
+
+_MAGIC = b"RANK0UTL"
+_PREFIX = struct.Struct("<8s4Q")  # magic, format, and the sizes of the header, the body and the whole
+_CHECKSUM_BYTES = 16
+_ALIGNMENT = 64
+_MAX_HEADER_BYTES = 64 << 20
+
+Buffer = bytes | bytearray | memoryview | mmap.mmap
+
+
+class NewerFormatError(DecodeError):
+    """The bytes are in a format that this release does not know."""
+
+
+class Encoded:
+    """A value's bytes, in pieces. Large buffers are not copied, so the value must not change meanwhile."""
+
+    def __init__(self, pieces: Sequence[memoryview], *, pickled: bool) -> None:
+        self._pieces = pieces
+        self.pickled = pickled
+        self.nbytes = sum(piece.nbytes for piece in pieces) + _CHECKSUM_BYTES
+
+    @cached_property
+    def checksum(self) -> str:
+        state = xxhash.xxh3_128()
+        for piece in self._pieces:
+            state.update(piece)
+        return state.hexdigest()
+
+    def pieces(self) -> Iterator[memoryview]:
+        """Flat, non-empty views of bytes, to be joined in order."""
+        yield from self._pieces
+        yield memoryview(bytes.fromhex(self.checksum))
+
+    def write_to(self, file: IO[bytes]) -> None:
+        for piece in self.pieces():
+            while piece:  # An unbuffered file takes at most 2 GiB at once.
+                piece = piece[file.write(piece) :]
+
+
+@dataclass(frozen=True)
+class Decoded:
+    value: Any
+    header: dict[str, Any]
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What the first bytes say, unverified."""
+
+    header: dict[str, Any]
+    pickled_by: str | None
+    """The `PYTHON` that pickled the value, or None for plain data."""
+
+
+def encode(value: Any, header: Mapping[str, Any] | None = None, *, home: Home = None) -> Encoded:
+    """Encode `value` as data if all of it is data, and else as one pickle, which keeps shared parts shared.
+
+    `header` is any JSON object. `home` is the function that made the value: see `Names`.
+    """
+    names = Names(home)
+    try:
+        node, buffers = tree.flatten(value, names)
+        pickled = False
+    except (tree.NotData, RecursionError):
+        node, buffers, pickled = None, pickles.dump(value, names), True
+
+    spans, end = [], 0
+    for buffer in buffers:
+        spans.append((_aligned(end), buffer.nbytes))
+        end = _aligned(end) + buffer.nbytes
+    head = _to_json({"pickled_by": PYTHON if pickled else None, "about": dict(header or {})})
+    body = _to_json({"buffers": spans, "value": node})
+    start = _aligned(_PREFIX.size + len(head) + len(body))
+    prefix = _PREFIX.pack(_MAGIC, FORMAT, len(head), len(body), start + end + _CHECKSUM_BYTES)
+
+    pieces, end = [memoryview((prefix + head + body).ljust(start, b"\0"))], 0
+    for (offset, size), buffer in zip(spans, buffers, strict=True):
+        pieces += [memoryview(bytes(offset - end)), buffer]
+        end = offset + size
+    return Encoded([piece for piece in pieces if piece.nbytes], pickled=pickled)
+
+
+def decode(buffer: Buffer, *, allow_pickle: bool, verify: bool = True, home: Home = None) -> Decoded:
+    """Rebuild a value, or raise `DecodeError`. Its arrays and tensors are views of a writable `buffer`.
+
+    Without `allow_pickle` nothing is unpickled, and no module that the bytes name is imported.
+    """
+    view = memoryview(buffer).cast("B")
+    if view.readonly:
+        view = memoryview(bytearray(view))
+    head_bytes, body_bytes = _section_sizes(view, view.nbytes)
+    if verify:
+        check(view)
+    body_start = _PREFIX.size + head_bytes
+    summary = _parse_header(view[_PREFIX.size : body_start])
+    if summary.pickled_by and not allow_pickle:
+        raise DecodeError("it holds a pickle, which is not trusted here")
+    if summary.pickled_by not in (None, PYTHON):
+        raise DecodeError(f"it was pickled by {summary.pickled_by}, and this is {PYTHON}")
+
+    names = Names(home, may_import=allow_pickle)
+    data = view[_aligned(body_start + body_bytes) : -_CHECKSUM_BYTES]
+    try:
+        body = _from_json(view[body_start : body_start + body_bytes])
+        buffers = [data[offset : offset + size] for offset, size in body["buffers"]]
+        if summary.pickled_by:
+            value = pickles.load(buffers, names)
+        else:
+            value = tree.rebuild(body["value"], buffers, names)
+    except Rank0Error:
+        raise
+    except Exception as error:
+        raise DecodeError(f"its value cannot be rebuilt ({type(error).__name__}: {error})") from error
+    return Decoded(value, summary.header, view[-_CHECKSUM_BYTES:].hex())
+
+
+def check(buffer: Buffer) -> None:
+    """Raise `DecodeError` unless the bytes are whole and unchanged. Nothing is rebuilt."""
+    view = memoryview(buffer).cast("B")
+    _section_sizes(view, view.nbytes)
+    if xxhash.xxh3_128_digest(view[:-_CHECKSUM_BYTES]) != view[-_CHECKSUM_BYTES:]:
+        raise DecodeError("its checksum does not match")
+
+
+def read_summary(file: IO[bytes], size: int) -> Summary:
+    """Read only the header of a file of `size` bytes."""
+    head_bytes, _ = _section_sizes(memoryview(file.read(_PREFIX.size)), size)
+    return _parse_header(memoryview(file.read(head_bytes)))
+
+
+def _section_sizes(view: memoryview, size: int) -> tuple[int, int]:
+    if view.nbytes < _PREFIX.size:
+        raise DecodeError(f"it is truncated to {size} bytes")
+    magic, version, head_bytes, body_bytes, total = _PREFIX.unpack_from(view)
+    if magic != _MAGIC:
+        raise DecodeError("it does not start as an entry does")
+    if FORMAT < version < 256:  # Anything larger is damage.
+        raise NewerFormatError(f"it is in format {version}, and this release reads up to format {FORMAT}")
+    if total != size:
+        raise DecodeError(f"it has {size} bytes instead of {total}")
+    if (
+        version != FORMAT
+        or head_bytes > _MAX_HEADER_BYTES
+        or _PREFIX.size + head_bytes + body_bytes + _CHECKSUM_BYTES > size
+    ):
+        raise DecodeError("its first bytes are damaged")
+    return head_bytes, body_bytes
+
+
+def _parse_header(view: memoryview) -> Summary:
+    try:
+        head = _from_json(view)
+        return Summary(dict(head["about"]), head["pickled_by"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise DecodeError("its header is damaged") from None
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // _ALIGNMENT) * _ALIGNMENT
+
+
+def _to_json(document: object) -> bytes:
+    # JSON's escapes would fuse two lone surrogates into one character.
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode("utf-8", "surrogatepass")
+
+
+def _from_json(view: memoryview) -> Any:
+    return json.loads(str(view, "utf-8", "surrogatepass"))

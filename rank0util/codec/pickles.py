@@ -1,0 +1,79 @@
+"""Values that are not plain data: one cloudpickle, with the bytes of arrays and tensors kept outside it.
+
+Stored pickles name `_find`, `_set_attributes` and `tensors.assemble`: none may move or change parameters.
+"""
+
+import functools
+import io
+import pickle
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from rank0util.codec import tensors
+from rank0util.codec.classes import HOME, MAIN, Names
+
+
+def dump(value: Any, names: Names) -> list[memoryview]:
+    """The pickle, followed by its buffers."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, target: Any) -> Any:
+            return _reduce(target, names) or super().reducer_override(target)
+
+    stream = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
+    return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+
+
+def load(buffers: Sequence[memoryview], names: Names) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return functools.partial(_find, names) if found is _find else found
+
+    return Unpickler(io.BytesIO(buffers[0]), buffers=buffers[1:]).load()
+
+
+def _reduce(target: Any, names: Names) -> Any:
+    if isinstance(target, type | types.FunctionType) and target is not _find:
+        return _reduce_definition(target, names)
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(target, torch.Tensor):
+        return None
+    if (fields := tensors.take_apart(target)) is not None:
+        return tensors.assemble, fields, vars(target) or None, None, None, _set_attributes
+    if target.device.type not in ("cpu", "meta"):
+        moved = target.detach().cpu().requires_grad_(target.requires_grad)
+        vars(moved).update(vars(target))
+        return moved.__reduce_ex__(5)
+    return None
+
+
+def _reduce_definition(target: Any, names: Names) -> Any:
+    """Refer to a script's class by name. cloudpickle would copy it, and a copy is another type."""
+    import cloudpickle
+
+    module, qualname = names.name(target)
+    if module not in (HOME, MAIN):
+        return None
+    if names.find(module, qualname) is target:
+        return _find, (module, qualname, None)
+    if isinstance(target, type) and "<locals>" not in qualname:
+        # An isolated child holds copies of the script's classes, but the reader may have the originals.
+        return _find, (module, qualname, cloudpickle.dumps(target))
+    return None
+
+
+def _find(names: Names, module: str, qualname: str, copy: bytes | None) -> Any:
+    if copy is None:
+        return names.require(module, qualname)
+    found = names.find(module, qualname)
+    return found if isinstance(found, type) else pickle.loads(copy)
+
+
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
