@@ -1,0 +1,217 @@
+"""One decorated call: key, look up, compute, store, share.
+
+The rank that computes returns a value decoded from the same bytes as everyone else's. So every rank holds
+equal values of the same types, on a hit as on a miss, and a node holds one copy of a large one.
+"""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from rank0util import codec
+from rank0util.cache import Cache, CallKey, Entry, argument_digests, cache_directory, call_key
+from rank0util.decorator.options import Options, title_of
+from rank0util.devices import pinned, require_device
+from rank0util.log import logger
+from rank0util.ranks import Meeting, Parcel, meet
+from rank0util.ranks.failure import overdue
+from rank0util.ranks.identity import node
+from rank0util.ranks.parcel import MAP_FROM_BYTES
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Outcome(Generic[R]):
+    value: R
+    cached: bool
+
+
+class _Result(NamedTuple):
+    value: Any
+    parcel: Parcel
+    cached: bool
+
+
+def call_once(
+    function: Callable[..., R],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    local: bool = False,
+    refresh: bool = False,
+    keep: Callable[[], bool] | None = None,
+    **options: Any,
+) -> Outcome[R]:
+    """`on_rank0(**options)(function)(*args, **kwargs)`, and whether the value came from the cache.
+
+    `keep` is asked after the work, on the rank that did it. False delivers the result without storing it.
+    """
+    return Call(function, args, kwargs, Options(**options), keep).run(local=local, refresh=refresh)
+
+
+@dataclass(frozen=True)
+class Call(Generic[R]):
+    function: Callable[..., R]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    options: Options
+    keep: Callable[[], bool] | None = None
+
+    def run(self, *, local: bool = False, refresh: bool = False) -> Outcome[R]:
+        options = self.options
+        with meet(
+            title_of(self.function),
+            lambda: argument_digests(self.function, self.args, self.kwargs, key=options.key),
+            join_timeout=options.join_timeout,
+            group=options.group,
+            per_node=options.per_node,
+            local=local,
+        ) as meeting:
+            if meeting.computes:
+                with meeting.alarm.armed():
+                    result = self._obtain(meeting, refresh)
+                with contextlib.closing(result.parcel):
+                    meeting.share(result.parcel, {"cached": result.cached})
+                return Outcome(result.value, result.cached)
+            parcel, facts = meeting.receive(self._fetch)
+        return Outcome(self._decode(parcel), facts["cached"])
+
+    def _obtain(self, meeting: Meeting, refresh: bool) -> _Result:
+        device = require_device(self.options.device)
+        directory = cache_directory(self.options.cache)
+        if directory is None:
+            if meeting.stranded:
+                logger.warning(
+                    "%s: every rank computes this, because the ranks cannot reach each other and "
+                    "cache=False. Use a cache that they share, set MASTER_ADDR and MASTER_PORT, or call it "
+                    "after init_process_group.",
+                    meeting.title,
+                )
+            with self._computed(meeting, device, None) as encoded:
+                return self._in_memory(encoded)
+
+        cache, key = Cache(directory), self._key(directory)
+        if not refresh and (result := self._look_up(meeting, cache, key)):
+            return result
+        meeting.begin("get its turn at the cache entry")
+        with cache.lease(key.digest, name=meeting.title, check=meeting.check):
+            if not refresh and (result := self._look_up(meeting, cache, key)):
+                return result
+            why = "asked to refresh" if refresh else f"cache miss, {cache.explain_miss(key)}"
+            logger.info("%s: computing (%s)", meeting.title, why)
+            with self._computed(meeting, device, key) as encoded:
+                return self._stored(meeting, cache, key, encoded) or self._in_memory(encoded)
+
+    def _key(self, directory: Path) -> CallKey:
+        options = self.options
+        # Work on one node's disk says nothing about another's, even where the nodes share the cache.
+        extra = {"node": node()} if options.per_node else {}
+        return call_key(
+            self.function,
+            self.args,
+            self.kwargs,
+            key=options.key,
+            version=options.version,
+            directory=directory,
+            extra=extra,
+        )
+
+    def _look_up(self, meeting: Meeting, cache: Cache, key: CallKey) -> _Result | None:
+        entry = cache.load(key.digest, home=self.function)
+        if entry is None:
+            return None
+        if self.options.per_node and (gone := _missing_path(entry.value)):
+            logger.debug("%s: the cached result names %s, which is gone", meeting.title, gone)
+            return None
+        logger.info("%s: cache hit, saving %.3g s", meeting.title, entry.header.get("seconds", 0))
+        return _Result(entry.value, _parcel_of(entry, key.digest), cached=True)
+
+    @contextlib.contextmanager
+    def _computed(self, meeting: Meeting, device: str, key: CallKey | None) -> Iterator[codec.Encoded]:
+        """Do the work. A result that comes too late is still handed to the block, which may store it."""
+        timeout = self.options.timeout and float(self.options.timeout)
+        late = overdue(meeting.title, meeting.rank, timeout or 0)
+        meeting.begin("compute it", timeout)
+        meeting.check()
+        if timeout:
+            meeting.alarm.set(timeout, late)
+        start = time.monotonic()
+        with contextlib.nullcontext() if self.options.isolate else pinned(device, meeting.title):
+            value = self._work(device, meeting.title)
+            meeting.alarm.cancel()
+            seconds = time.monotonic() - start
+            meeting.begin("store and send the result")
+            try:
+                encoded = codec.encode(value, key.header(seconds) if key else None, home=self.function)
+            finally:
+                del value
+        yield encoded
+        if timeout and seconds > timeout:
+            raise late.error()
+
+    def _work(self, device: str, title: str) -> Any:
+        if not self.options.isolate:
+            return self.function(*self.args, **self.kwargs)
+        from rank0util.devices.isolation import run_isolated
+
+        return run_isolated(self.function, self.args, self.kwargs, device, title)
+
+    def _stored(self, meeting: Meeting, cache: Cache, key: CallKey, encoded: codec.Encoded) -> _Result | None:
+        """Store the result. A large one is then returned as a mapping of its entry."""
+        if self.keep is not None and not self.keep():
+            return None
+        if changed := key.changed_inputs():
+            logger.warning(
+                "%s: the result is not cached, because %s changed during the work. "
+                "If that is an output, list its argument in key=.",
+                meeting.title,
+                changed[0],
+            )
+        elif cache.store(key.digest, encoded) and encoded.nbytes >= MAP_FROM_BYTES:
+            entry = cache.load(key.digest, home=self.function)
+            if entry is not None:
+                return _Result(entry.value, _parcel_of(entry, key.digest), cached=False)
+        return None
+
+    def _in_memory(self, encoded: codec.Encoded) -> _Result:
+        parcel = Parcel.of(encoded)
+        return _Result(self._decode(parcel), parcel, cached=False)
+
+    def _fetch(self, digest: str) -> Parcel | None:
+        directory = cache_directory(self.options.cache)
+        entry = Cache(directory).load(digest, home=self.function) if directory else None
+        return _parcel_of(entry, digest) if entry else None
+
+    def _decode(self, parcel: Parcel) -> Any:
+        """The bytes come from a rank of this job, which has just made them or checked them."""
+        return codec.decode(parcel.buffer, allow_pickle=True, verify=False, home=self.function).value
+
+
+def _parcel_of(entry: Entry, digest: str) -> Parcel:
+    """With the entry's file open, unless another job has replaced it since it was checked."""
+    if len(entry.buffer) >= MAP_FROM_BYTES:
+        with contextlib.suppress(OSError):
+            file = open(os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)  # noqa: SIM115
+            if os.path.samestat(os.fstat(file.fileno()), entry.stat):
+                return Parcel(entry.buffer, file, digest)
+            file.close()
+    return Parcel(entry.buffer, digest=digest)
+
+
+def _missing_path(value: object, depth: int = 4) -> Path | None:
+    """A path in a result that is no longer there. Clusters wipe node-local disks between jobs."""
+    if isinstance(value, Path):
+        return None if os.path.lexists(value) else value
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    elif isinstance(value, dict):
+        value = list(value.values())
+    if depth and isinstance(value, list | tuple | set | frozenset):
+        return next(filter(None, (_missing_path(item, depth - 1) for item in value)), None)
+    return None

@@ -1,0 +1,78 @@
+"""The arguments of `on_rank0`, checked where they are written and not hours into a job."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from rank0util.devices import parse_device
+
+JOIN_TIMEOUT = 1800.0
+
+_NOT_ONE_VALUE = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+
+
+@dataclass(frozen=True)
+class Options:
+    device: object = "cpu"
+    isolate: bool = False
+    cache: bool | str | os.PathLike[str] = True
+    key: Mapping[str, Callable[[Any], Any] | None] | None = None
+    version: object = None
+    timeout: float | None = None
+    join_timeout: float = JOIN_TIMEOUT
+    group: object = None
+    per_node: bool = False
+
+    def __post_init__(self) -> None:
+        parse_device(self.device)
+        if not isinstance(self.cache, bool | str | os.PathLike) or self.cache == "":
+            raise TypeError(f"cache must be True, False or a directory, not {self.cache!r}")
+        if self.timeout is not None:
+            _check_seconds("timeout", self.timeout)
+        _check_seconds("join_timeout", self.join_timeout)
+        if self.key is not None and not (
+            isinstance(self.key, Mapping)
+            and all(rule is None or callable(rule) for rule in self.key.values())
+        ):
+            raise TypeError(
+                "key must map parameter names to None, to ignore the argument, or to a function that "
+                f"gives its identity, not {self.key!r}"
+            )
+
+    def check_fit(self, function: object) -> None:
+        if not callable(function):
+            raise TypeError(
+                f"on_rank0 decorates a function, not {function!r}. "
+                'Its options are keywords, as in @on_rank0(device="cuda:0").'
+            )
+        if any(test(function) for test in _NOT_ONE_VALUE):
+            raise TypeError(
+                f"{title_of(function)} is a generator or is async, so it has no value to store and share. "
+                "Decorate a plain function that returns the result."
+            )
+        if not self.key:
+            return
+        parameters = inspect.signature(function).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return
+        if unknown := [name for name in self.key if name not in parameters]:
+            raise ValueError(
+                f"key names {unknown[0]!r}, but the parameters of {title_of(function)} are: "
+                f"{', '.join(parameters) or 'none'}"
+            )
+
+
+def title_of(function: object) -> str:
+    """The name in messages. It is compared between ranks, so it holds no module name and no address."""
+    named = getattr(function, "func", function)
+    return str(getattr(named, "__qualname__", type(named).__qualname__))
+
+
+def _check_seconds(name: str, seconds: object) -> None:
+    if isinstance(seconds, bool) or not isinstance(seconds, Real):
+        raise TypeError(f"{name} must be a number of seconds, not {seconds!r}")
+    if not float(seconds) > 0:
+        raise ValueError(f"{name} must be above 0 seconds, not {seconds!r}")

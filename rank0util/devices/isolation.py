@@ -1,0 +1,160 @@
+"""Isolation: running the work in a new interpreter that sees one device, and whose exit frees everything."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from rank0util import codec, limits
+from rank0util.devices.names import split_device
+from rank0util.errors import ComputeError
+from rank0util.ranks.identity import RANK_VARIABLES
+from rank0util.ranks.parcel import Parcel, nameless_file
+
+# The parent's search path comes first, so that the child finds this package and the user's where we did.
+_BOOTSTRAP = """
+import pickle, sys
+job = open(int(sys.argv[1]), "rb")
+sys.path[:], sys.argv[:] = pickle.load(job)
+from rank0util.devices.child import main
+main(job)
+"""
+
+
+class Mask(NamedTuple):
+    """The variables that limit which devices of one type a process sees, and the value that hides all."""
+
+    variables: tuple[str, ...]
+    """In order of precedence. ROCm's torch also calls its devices "cuda"."""
+    nothing: str | None
+
+
+_MASKS = {
+    "cuda": Mask(("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), ""),
+    "xpu": Mask(("ZE_AFFINITY_MASK",), None),
+    "npu": Mask(("ASCEND_RT_VISIBLE_DEVICES",), None),
+}
+
+
+def run_isolated(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device: str, title: str
+) -> Any:
+    """The value of the call, or the exception that it raised. The child does not outlive this call."""
+    environment, device_there = child_environment(device, os.environ)
+    with nameless_file() as job, nameless_file() as answer:
+        _write_job(job, (os.getpid(), answer.fileno(), device_there, title), (function, args, kwargs), title)
+        kills_before = limits.oom_kill_count()
+        code = _run(environment, job, answer)
+        try:
+            decoded = codec.decode(Parcel.mapping(answer).buffer, allow_pickle=True, home=function)
+        except (ValueError, codec.DecodeError) as error:
+            if code == 0 and isinstance(error, codec.DecodeError):
+                raise
+            raise ComputeError(f"{title}: the isolated process {_fate(code, kills_before)}") from None
+    if "traceback" in decoded.header:
+        raise _rebuild_error(decoded.value, decoded.header["traceback"], title)
+    return decoded.value
+
+
+def child_environment(device: str, parent: Mapping[str, str]) -> tuple[dict[str, str], str]:
+    """An environment without ranks in which only `device` is visible, and that device's name there."""
+    environment = {name: value for name, value in parent.items() if name not in RANK_VARIABLES}
+    kind, index = split_device(device)
+    for masked, mask in _MASKS.items():
+        in_use = [name for name in mask.variables if name in parent] or [mask.variables[-1]]
+        if masked == kind:
+            # An index counts within the parent's mask, whose entries may be UUIDs.
+            visible = parent.get(in_use[0])
+            environment.update(
+                dict.fromkeys(in_use, visible.split(",")[index].strip() if visible else str(index))
+            )
+        elif mask.nothing is not None:
+            environment.update(dict.fromkeys(in_use, mask.nothing))
+    return environment, f"{kind}:0" if kind in _MASKS else device
+
+
+def _write_job(job: IO[bytes], setting: object, call: object, title: str) -> None:
+    import cloudpickle
+
+    with open(job.fileno(), "wb", closefd=False) as buffered:
+        pickle.dump((sys.path, sys.argv), buffered)
+        pickle.dump(setting, buffered)
+        try:
+            cloudpickle.dump(call, buffered, protocol=5)
+        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+            raise ComputeError(
+                f"{title}: isolate=True sends the function, its arguments and the globals that it uses to "
+                f"a new process, and one of them cannot be pickled ({error}). "
+                "Create that object inside the function."
+            ) from error
+    job.seek(0)
+
+
+def _run(environment: Mapping[str, str], job: IO[bytes], answer: IO[bytes]) -> int:
+    flags = ["-u", *["-O"] * sys.flags.optimize]
+    child = subprocess.Popen(
+        [sys.executable, *flags, "-c", _BOOTSTRAP, str(job.fileno())],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        pass_fds=[job.fileno(), answer.fileno()],
+    )
+    try:
+        # If memory runs out, the kernel should take the child, which can be reported, and not a rank.
+        with contextlib.suppress(OSError):
+            Path(f"/proc/{child.pid}/oom_score_adj").write_text("1000")
+        while True:
+            # A wait without a timeout could not be interrupted outside the main thread.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return child.wait(1)
+    finally:
+        if child.poll() is None:
+            _kill_with_descendants(child.pid)
+            child.wait()
+
+
+def _kill_with_descendants(pid: int) -> None:
+    import psutil
+
+    descendants = []
+    with contextlib.suppress(psutil.Error):
+        descendants = psutil.Process(pid).children(recursive=True)
+    os.kill(pid, signal.SIGKILL)
+    for descendant in descendants:
+        with contextlib.suppress(psutil.Error):
+            descendant.kill()
+
+
+def _fate(code: int, kills_before: int | None) -> str:
+    if code >= 0:
+        return f"exited with code {code} and no result. Its own output may say why."
+    names = {member.value: member.name for member in signal.Signals}
+    killed = f"was killed by {names.get(-code, f'signal {-code}')}"
+    if code != -signal.SIGKILL:
+        return f"{killed}. Memory is an unlikely cause: the kernel uses SIGKILL for that."
+    advice = "Give the job more memory, or process less at a time."
+    kills = limits.oom_kill_count()
+    if kills is None or kills_before is None:
+        return f"{killed}. Running out of memory is the usual cause, but this system does not say. {advice}"
+    if kills > kills_before:
+        return (
+            f"{killed}. It most likely ran out of memory: the kernel counted an OOM kill meanwhile. {advice}"
+        )
+    return (
+        f"{killed}. Memory is an unlikely cause: the kernel counted no OOM kill. "
+        "Look for a person, a scheduler or a memory watchdog that sent the signal."
+    )
+
+
+def _rebuild_error(pickled: bytes, traceback: str, title: str) -> BaseException:
+    remote = ComputeError(f"{title} failed in its isolated process: {traceback}")
+    try:
+        error: BaseException = pickle.loads(pickled)
+    except Exception:
+        return remote
+    error.__cause__ = remote
+    return error

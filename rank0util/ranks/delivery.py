@@ -1,0 +1,66 @@
+"""Moving values along the tree: one result down to every rank, or every rank's result up to the first."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rank0util.ranks.parcel import MAP_FROM_BYTES, Handle, Parcel
+from rank0util.ranks.tree import Tree
+
+Fetch = Callable[[str], Parcel | None]
+"""Looks a digest up in this rank's own cache."""
+
+
+def hand_down(tree: Tree, peers: list[int], parcel: Parcel, facts: Mapping[str, Any]) -> None:
+    """A large parcel is first offered, and sent only to those who can neither map it nor load it."""
+    tree.check()
+    if len(parcel.buffer) < MAP_FROM_BYTES:
+        for peer in peers:
+            tree.send(peer, {"facts": facts}, parcel.buffer)
+        return
+    offer = {"facts": facts, "checksum": parcel.checksum, "digest": parcel.digest, "handle": parcel.handle()}
+    for peer in peers:
+        tree.send(peer, offer)
+    unserved = []
+    for peer in peers:
+        if not tree.receive(peer, f"rank {peer} to take the result").fields["served"]:
+            tree.send(peer, {}, parcel.buffer)
+            unserved.append(peer)
+    for peer in unserved:
+        tree.receive(peer, f"rank {peer} to receive the result")
+
+
+def take(tree: Tree, parent: int, fetch: Fetch | None) -> tuple[Parcel, dict[str, Any]]:
+    """The other side of `hand_down`."""
+    offer, parcel = tree.receive(parent, f"rank {tree.source} to look for a cached result")
+    if "checksum" not in offer:
+        return parcel, offer["facts"]
+    found = None
+    if offer["handle"] and not tree.seat.head:
+        found = Parcel.opened(Handle(*offer["handle"]))
+    if found is None and offer["digest"] and fetch:
+        found = fetch(offer["digest"])
+    if found is not None and found.checksum != offer["checksum"]:
+        found.close()
+        found = None
+    tree.send(parent, {"served": found is not None})
+    if found is None:
+        found = tree.receive(parent, f"rank {parent} to send the result").parcel
+        tree.send(parent, {})
+    return dataclasses.replace(found, digest=offer["digest"]), offer["facts"]
+
+
+def gather(tree: Tree, own: bytearray) -> dict[int, bytearray]:
+    """Send this rank's bytes up with those of all ranks below it, and return them by rank."""
+    pieces = {tree.rank: own}
+    for child in tree.seat.children:
+        fields, parcel = tree.receive(child, f"rank {child} to finish its share")
+        parcel.close()
+        start = 0
+        for rank, size in fields["sizes"]:
+            pieces[rank] = bytearray(memoryview(parcel.buffer)[start : start + size])
+            start += size
+    if tree.seat.parent is not None:
+        sizes = [(rank, len(piece)) for rank, piece in pieces.items()]
+        tree.send(tree.seat.parent, {"sizes": sizes}, bytearray().join(pieces.values()))
+    return pieces

@@ -1,0 +1,76 @@
+"""A failure in the form in which it travels to other ranks."""
+
+import traceback
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rank0util.errors import ComputeError, CoordinationError, Rank0Error
+
+_LONGEST_TRACEBACK = 100_000
+_MOST_RANKS_NAMED = 32
+
+
+class WorkTimeoutError(ComputeError, TimeoutError):
+    """The work took longer than `timeout` allows."""
+
+
+_ERRORS: dict[str, type[Rank0Error]] = {
+    "compute": ComputeError,
+    "coordination": CoordinationError,
+    "timeout": WorkTimeoutError,
+}
+
+
+class Failure(NamedTuple):
+    """What every other rank raises."""
+
+    kind: str
+    message: str
+
+    def error(self) -> Rank0Error:
+        error = _ERRORS[self.kind](self.message)
+        error.__dict__["_failure"] = tuple(self)
+        return error
+
+    @classmethod
+    def of(cls, error: BaseException, title: str, rank: int, *, working: bool) -> "Failure":
+        """Describe what `rank` raised. An error that came from a Failure is passed on unchanged."""
+        if "_failure" in error.__dict__:
+            return cls(*error.__dict__["_failure"])
+        summary = summarise(error)
+        text = "".join(traceback.format_exception(error))
+        if len(text) > _LONGEST_TRACEBACK:
+            text = f"{text[: _LONGEST_TRACEBACK // 2]}\n[...]\n{text[-_LONGEST_TRACEBACK // 2 :]}"
+        if working:
+            return cls("compute", f"{title} failed on rank {rank}: {summary}\n\n{text}")
+        return cls("coordination", f"{title}: rank {rank} left the call: {summary}\n\n{text}")
+
+
+def summarise(error: BaseException) -> str:
+    """The error's type and the first line of its message."""
+    try:
+        line = str(error).strip().partition("\n")[0][:2000]
+    except Exception:
+        line = ""
+    return f"{type(error).__name__}: {line}" if line else type(error).__name__
+
+
+def lost(title: str, rank: int) -> Failure:
+    return Failure(
+        "coordination",
+        f"{title}: rank {rank} died, or the connection to it broke. Its own log may say why; "
+        "a process that ends without a word was often killed for lack of memory.",
+    )
+
+
+def overdue(title: str, rank: int, timeout: float) -> Failure:
+    return Failure(
+        "timeout", f"{title} timed out on rank {rank}: the work took longer than timeout={timeout:g} s."
+    )
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Such as "rank 2" or "rank 1, rank 3", so that a search of the log for one rank finds it."""
+    named = ", ".join(f"rank {rank}" for rank in ranks[:_MOST_RANKS_NAMED])
+    more = len(ranks) - _MOST_RANKS_NAMED
+    return f"{named} and {more} more" if more > 0 else named

@@ -1,0 +1,166 @@
+"""A link: a private Gloo group of two ranks that carries messages, and whose end tells of a death.
+
+One thread sends and one receives, so the caller's thread never blocks inside Gloo, where Ctrl-C is not
+heard. Nothing is sent to show that a rank is alive: the kernel closes a dead rank's socket, while a live
+rank that holds the GIL for an hour keeps it open.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import struct
+import threading
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from rank0util.ranks.failure import Failure
+from rank0util.ranks.parcel import Buffer, Parcel
+from rank0util.ranks.roll_call import PATIENCE, RollCall
+from rank0util.ranks.sockets import outward_address
+
+_FOREVER = timedelta(days=3650)
+_CHUNK_BYTES = 64 << 20
+_LENGTHS = struct.Struct("<QQ")
+_MESSAGES, _NEVER_SENT = 0, 1
+
+
+class Message(NamedTuple):
+    fields: dict[str, Any]
+    parcel: Parcel
+
+
+class _Outgoing(NamedTuple):
+    fields: Mapping[str, Any]
+    payload: Buffer
+    sent: threading.Event
+
+
+def gloo_options(one_machine: bool, store_host: str | None) -> Any:
+    """Options that all of one rank's links share, and with them one listening socket and its thread."""
+    gloo: Any = dist.ProcessGroupGloo
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+        device = gloo.create_device(interface=interface)
+    elif address := "127.0.0.1" if one_machine else outward_address(store_host):
+        device = gloo.create_device(hostname=address)
+    else:
+        device = gloo.create_default_device()
+    options = gloo._Options()
+    options._devices, options._threads, options._timeout = [device], 1, timedelta(seconds=PATIENCE)
+    return options
+
+
+class Handshake(dist.Store):  # type: ignore[name-defined, misc]
+    """The store that Gloo sees while a link connects.
+
+    It waits by polling, so that Ctrl-C and a death are noticed, and it notes the keys to delete afterwards.
+    """
+
+    def __init__(self, roll_call: RollCall, child: int, no_answer: Failure) -> None:
+        super().__init__()
+        self.written: dict[str, bytes] = {}
+        self._roll_call = roll_call
+        self._prefix = f"{roll_call.token}/link/{child}/"
+        self._no_answer = no_answer
+        self._read: dict[str, bytes] = {}
+
+    def set(self, key: str, value: Any) -> None:
+        self.written[self._prefix + key] = self._read[key] = bytes(value)
+        self._roll_call.store.write(self._prefix + key, bytes(value))
+
+    def get(self, key: str) -> bytes:
+        if key not in self._read:
+            value = self._roll_call.poll(lambda: self._roll_call.store.read(self._prefix + key), PATIENCE)
+            if value is None:
+                raise self._no_answer.error()
+            self._read[key] = value
+        return self._read[key]
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+
+class Link:
+    """`on_message` is called for each message, then once with None, from the receiving thread."""
+
+    def __init__(self, handshake: Handshake, options: Any, *, is_parent: bool) -> None:
+        self.handshake = handshake
+        self._peer = int(is_parent)
+        self._group: Any = dist.ProcessGroupGloo(handshake, 1 - self._peer, 2, options)
+        self._outbox: queue.SimpleQueue[_Outgoing | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self.ended = threading.Event()
+
+    def start(self, on_message: Callable[[Message | None], None]) -> None:
+        for target, arguments in ((self._keep_sending, ()), (self._keep_receiving, (on_message,))):
+            thread = threading.Thread(target=target, args=arguments, name="rank0util-link", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def send(self, fields: Mapping[str, Any], payload: Buffer | None = None) -> threading.Event:
+        """Queue a message. The event is set once it has left, or the link has broken."""
+        outgoing = _Outgoing(fields, bytearray() if payload is None else payload, threading.Event())
+        self._outbox.put(outgoing)
+        return outgoing.sent
+
+    def say_goodbye(self, failure: Failure | None) -> None:
+        """Ask the peer to cut the link. Cutting it from here could discard what the peer has yet to read."""
+        self.send({"goodbye": failure})
+
+    def close(self) -> None:
+        if not self.ended.is_set():
+            self._cut()
+        self._outbox.put(None)
+        for thread in self._threads:
+            thread.join()
+        self._group = None
+
+    def _cut(self) -> None:
+        # Gloo cannot cancel an operation, but a wait that times out closes the socket and fails all others.
+        with contextlib.suppress(RuntimeError):
+            self._group.recv([_tensor(bytearray(1))], self._peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+
+    def _keep_sending(self) -> None:
+        while (outgoing := self._outbox.get()) is not None:
+            text = bytearray(json.dumps(outgoing.fields).encode())
+            lengths = bytearray(_LENGTHS.pack(len(text), len(outgoing.payload)))
+            # A broken link is reported by the receiving thread.
+            with contextlib.suppress(RuntimeError):
+                for buffer in (lengths, text, outgoing.payload):
+                    self._transfer(self._group.send, buffer)
+            outgoing.sent.set()
+
+    def _keep_receiving(self, on_message: Callable[[Message | None], None]) -> None:
+        try:
+            while "goodbye" not in (message := self._receive()).fields:
+                on_message(message)
+            on_message(message)
+        except RuntimeError:
+            pass
+        finally:
+            on_message(None)
+            self._cut()
+            self.ended.set()
+
+    def _receive(self) -> Message:
+        def fill(buffer: Buffer) -> None:
+            self._transfer(self._group.recv, buffer)
+
+        fill(lengths := bytearray(_LENGTHS.size))
+        text_length, payload_length = _LENGTHS.unpack(lengths)
+        fill(text := bytearray(text_length))
+        return Message(json.loads(text), Parcel.filled(payload_length, fill))
+
+    def _transfer(self, operation: Callable[..., Any], buffer: Buffer) -> None:
+        for start in range(0, len(buffer), _CHUNK_BYTES):
+            chunk = _tensor(buffer)[start : start + _CHUNK_BYTES]
+            operation([chunk], self._peer, _MESSAGES).wait(_FOREVER)
+
+
+def _tensor(buffer: Buffer) -> torch.Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)

@@ -1,0 +1,264 @@
+"""One call, as one rank sees it: roll call, work or wait, delivery, and leaving nothing behind.
+
+However a rank leaves a meeting, the others hear of it. One process is the trivial case and needs no torch.
+"""
+
+import contextlib
+import json
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from rank0util.errors import Rank0Error
+from rank0util.ranks import delivery, identity
+from rank0util.ranks.alarm import Alarm
+from rank0util.ranks.failure import Failure, summarise
+from rank0util.ranks.parcel import Parcel
+from rank0util.ranks.roll_call import PATIENCE, RollCall, write_card
+from rank0util.ranks.seating import Seat, disagreement, seat_ranks
+from rank0util.ranks.store import Venue, find_venue
+from rank0util.ranks.tree import Tree
+
+# The store cannot show that a rank has died. So links are made if the first rank has no answer by then.
+_LINK_AFTER_SECONDS = 0.1
+_MOST_BYTES_BY_STORE = 256 << 10
+_MOST_BYTES_BY_STORE_TO_ALL = 32 << 20
+# Once a rank is lost the job is too, but work that ends within this time still reaches the cache.
+_SECONDS_TO_FINISH = 10.0
+_SECONDS_TO_EXPLAIN = 10.0
+
+
+class Meeting:
+    """A meeting of one. `stranded` means that the job has other ranks, which cannot be reached."""
+
+    def __init__(self, title: str, *, stranded: bool = False) -> None:
+        self.title = title
+        self.stranded = stranded
+        self.alarm = Alarm()
+        self.computes = True
+        self.index = 0
+        self.size = 1
+        self.rank = 0
+
+    def begin(self, doing: str, timeout: float | None = None) -> None:
+        """Say what the waiting ranks now wait for, and after how long they may give up."""
+
+    def check(self) -> None:
+        """Raise if another rank has failed. Cheap."""
+
+    def share(self, parcel: Parcel, facts: Mapping[str, Any]) -> None:
+        """Deliver a result from the rank that `computes`. `facts` is a small JSON object that goes along."""
+
+    def receive(self, fetch: delivery.Fetch | None = None) -> tuple[Parcel, dict[str, Any]]:
+        """The other side of `share`."""
+        raise AssertionError("a process alone always computes")
+
+    def gather(self, own: bytearray) -> list[bytearray]:
+        """Every rank's bytes, in order, on the rank that `computes`. It needs an earlier `share`."""
+        return [own]
+
+
+@contextlib.contextmanager
+def meet(
+    title: str,
+    arguments: Callable[[], Mapping[str, str | None]],
+    *,
+    join_timeout: float,
+    group: object = None,
+    per_node: bool = False,
+    all_work: bool = False,
+    local: bool = False,
+) -> Iterator[Meeting]:
+    """Meet the other ranks. `arguments` gives digests to compare, and is not called by a process alone."""
+    alone = local or identity.acts_alone()
+    venue = None if alone else find_venue(group)
+    with identity.inside_call():
+        if venue is None:
+            yield Meeting(title, stranded=not alone and group is None and identity.has_company())
+            return
+        meeting = _JointMeeting(title, venue, join_timeout, per_node=per_node, all_work=all_work)
+        pid, linger = os.getpid(), PATIENCE
+        try:
+            meeting.open(arguments)
+            yield meeting
+        except BaseException as error:
+            # A rank that is out of time, or holds the GIL, may never confirm that it has heard.
+            linger = 1.0 if isinstance(error, KeyboardInterrupt | TimeoutError) else _SECONDS_TO_EXPLAIN
+            if os.getpid() == pid:
+                meeting.abandon(error, linger)
+            raise
+        finally:
+            # A child that the work forked may come through here on its way out. The links are not its own.
+            if os.getpid() == pid:
+                meeting.close(linger)
+
+
+class _JointMeeting(Meeting):
+    def __init__(
+        self, title: str, venue: Venue, join_timeout: float, *, per_node: bool, all_work: bool
+    ) -> None:
+        super().__init__(title)
+        self.rank, self.index, self.size = venue.rank, venue.members.index(venue.rank), len(venue.members)
+        self.computes = self.index == 0
+        self._venue = venue
+        self._per_node = per_node
+        self._all_work = all_work
+        self._roll_call = RollCall(venue, title, join_timeout)
+        self._seats: dict[int, Seat] = {}
+        self._tree: Tree | None = None
+        self._answer: tuple[Parcel, dict[str, Any]] | None = None
+        self._replying = threading.Lock()
+        self._replied = False
+        self._slow = threading.Timer(_LINK_AFTER_SECONDS, self._link_in_background)
+
+    def open(self, arguments: Callable[[], Mapping[str, str | None]]) -> None:
+        call = self.title + (" (per_node)" if self._per_node else " (spread)" if self._all_work else "")
+        problem = None
+        try:
+            card = write_card(call, arguments())
+        except Exception as error:
+            problem, card = error, write_card(call, {}, summarise(error))
+
+        if self.index == 0:
+            self._roll_call.collect(card)
+            self._seats = seat_ranks(self._roll_call.cards)
+            if problem:
+                raise problem
+            if failure := disagreement(self.title, self._roll_call.cards, per_node=self._per_node):
+                raise failure.error()
+            if self._per_node or self._venue.temporary:
+                self._link()
+            else:
+                self._slow.start()
+            return
+
+        reply, payload = self._roll_call.answer(card)
+        if "failure" in reply:
+            raise Failure(reply["failure"], json.loads(payload)).error()
+        if "facts" in reply:
+            self._answer = Parcel(bytearray(payload)), reply["facts"]
+        else:
+            tree = self._connect(Seat(*reply["seat"]))
+            self.computes = self._per_node and tree.seat.head
+            if self.computes and problem:
+                raise problem
+
+    def begin(self, doing: str, timeout: float | None = None) -> None:
+        tree = self._link()
+        tree.announce(self._audience(tree), doing, timeout)
+
+    def check(self) -> None:
+        if self._tree is not None:
+            self._tree.check()
+
+    def share(self, parcel: Parcel, facts: Mapping[str, Any]) -> None:
+        small = len(parcel.buffer) <= min(_MOST_BYTES_BY_STORE, _MOST_BYTES_BY_STORE_TO_ALL // self.size)
+        if small and self._claim_reply():
+            self._roll_call.tell_all({"facts": facts}, bytes(parcel.buffer))
+            return
+        tree = self._link()
+        if self._per_node:
+            self._wait_for_every_node(tree)
+        delivery.hand_down(tree, self._audience(tree), parcel, facts)
+
+    def receive(self, fetch: delivery.Fetch | None = None) -> tuple[Parcel, dict[str, Any]]:
+        if self._answer is not None:
+            return self._answer
+        tree = self._link()
+        assert tree.seat.parent is not None
+        parcel, facts = delivery.take(tree, tree.seat.parent, fetch)
+        try:
+            if tree.seat.children:
+                delivery.hand_down(tree, tree.seat.children, parcel, facts)
+        finally:
+            parcel.close()
+        return parcel, facts
+
+    def gather(self, own: bytearray) -> list[bytearray]:
+        pieces = delivery.gather(self._link(), own)
+        return [pieces[rank] for rank in self._venue.members] if self.computes else []
+
+    def abandon(self, error: BaseException, seconds: float) -> None:
+        """Tell the others of `error`, by whatever way they are listening."""
+        failure = Failure.of(error, self.title, self.rank, working=self._is_working(error))
+        if self.index == 0 and self._seats and self._venue.temporary:
+            # The others must not go on while our store lives: their init_process_group would attach to it.
+            with contextlib.suppress(Rank0Error):
+                self._link()
+        if self.index == 0 and self._claim_reply():
+            with contextlib.suppress(Rank0Error):
+                self._roll_call.call_off(failure, seconds)
+            return
+        self._roll_call.leave(failure)
+        if self._tree is not None:
+            self._tree.fail(failure)
+
+    def close(self, linger: float) -> None:
+        self._slow.cancel()
+        self.alarm.cancel()
+        try:
+            if self._slow.is_alive():
+                self._slow.join()
+        finally:
+            self._roll_call.store.close()
+            if self._tree is not None:
+                self._tree.close(linger)
+
+    def _is_working(self, error: BaseException) -> bool:
+        """Whether `error` is the work's own failure, and not this rank's leaving while it waits."""
+        if self.index == 0:
+            return bool(self._seats)
+        return self.computes or (self._all_work and self._tree is not None and isinstance(error, Exception))
+
+    def _audience(self, tree: Tree) -> list[int]:
+        return tree.seat.same_node if self._per_node else tree.seat.children
+
+    def _wait_for_every_node(self, tree: Tree) -> None:
+        """So that a failure on one node stops all, and none goes on alone into a collective."""
+        tree.announce(tree.seat.same_node, "hear from the other nodes")
+        for child in tree.seat.other_nodes:
+            tree.receive(child, f"the node of rank {child} to finish")
+        if tree.seat.parent is not None:
+            tree.send(tree.seat.parent, {})
+            tree.receive(tree.seat.parent, "the other nodes to finish")
+        for child in tree.seat.other_nodes:
+            tree.send(child, {})
+
+    def _claim_reply(self) -> bool:
+        """True for the one caller that gets to reply to the roll call."""
+        with self._replying:
+            first, self._replied = not self._replied, True
+            return first and self.index == 0
+
+    def _link(self) -> Tree:
+        """The tree, once it is whole. On the first rank, the first call is what makes all ranks build it."""
+        if self._claim_reply():
+            self._connect(self._seats[self.rank])
+        elif self._slow.is_alive():
+            self._slow.cancel()
+            self._slow.join()
+        assert self._tree is not None
+        return self._tree
+
+    def _link_in_background(self) -> None:
+        # A failure is kept by the tree, and the main thread meets it there.
+        with contextlib.suppress(Rank0Error):
+            if self._claim_reply():
+                self._connect(self._seats[self.rank])
+
+    def _connect(self, seat: Seat) -> Tree:
+        source = seat.parent if self._per_node and seat.parent is not None else self._venue.first
+        tree = self._tree = Tree(
+            self.title, self.rank, seat, source, lambda failure: self.alarm.set(_SECONDS_TO_FINISH, failure)
+        )
+        try:
+            if self.index == 0:
+                self._roll_call.reply({r: {"seat": s} for r, s in self._seats.items() if r != self.rank})
+            tree.connect(self._roll_call)
+        except Rank0Error as error:
+            failure = Failure.of(error, self.title, self.rank, working=False)
+            self._roll_call.leave(failure)
+            tree.fail(failure)
+            raise
+        return tree

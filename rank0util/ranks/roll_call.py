@@ -1,0 +1,231 @@
+"""The roll call: every rank hands the first rank a card through the store, and gets one reply.
+
+The first rank opens the roll by posting a random token. Cards are filed under that token and replies under
+the card's own nonce, so nothing that an earlier call or a killed attempt left in the store can be mistaken
+for a message, and ranks need not count their calls. A call that succeeds deletes every key that it wrote.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from rank0util.errors import CoordinationError
+from rank0util.ranks import identity
+from rank0util.ranks.failure import Failure, lost, name_ranks
+from rank0util.ranks.seating import Card
+from rank0util.ranks.store import Store, Venue
+from rank0util.ranks.waiting import Reminder, poll
+
+T = TypeVar("T")
+
+# How long a rank that has answered the roll call may then take over a step that needs no work.
+PATIENCE = 60.0
+
+
+class RollCall:
+    """One rank's side of one roll call. The first rank calls `collect` and `reply`; the others `answer`."""
+
+    def __init__(self, venue: Venue, title: str, join_timeout: float) -> None:
+        self.store = Store(venue, title)
+        self.token = ""
+        self.cards: dict[int, Card] = {}
+        self._venue = venue
+        self._title = title
+        self._join_timeout = join_timeout
+        self._reminder = Reminder(title, venue.rank)
+        self._watched: dict[int, int] = {}
+
+    def collect(self, card: Card) -> None:
+        """Fill `cards`, in the order of the members. After an error it holds those who came."""
+        if not self.poll(self.store.connect, self._join_timeout):
+            raise self._no_store()
+        self.token = card.nonce
+        self.cards[self._venue.rank] = card
+        self.store.write("open", json.dumps(card).encode())
+
+        def take_all() -> bool:
+            absent = self._absent()
+            found = self.store.read_all([f"{self.token}/card/{rank}" for rank in absent])
+            for rank, text in zip(absent, found or [], strict=False):
+                self._file(rank, text)
+            return found is not None
+
+        def look_around() -> None:
+            self._take_stock()
+            self.check()
+            if absent := self._absent():
+                self._reminder.tick(f"{name_ranks(absent)} to make the same call")
+
+        if not self.poll(take_all, self._join_timeout, look_around):
+            self._take_stock()
+            if absent := self._absent():
+                raise self._missed(absent)
+        self.cards = {rank: self.cards[rank] for rank in self._venue.members}
+
+    def _take_stock(self) -> None:
+        """File the cards that have come so far."""
+        for rank in self._absent():
+            if text := self.store.read(f"{self.token}/card/{rank}"):
+                self._file(rank, text)
+
+    def reply(self, replies: Mapping[int, Mapping[str, Any]]) -> None:
+        self.store.delete("open")
+        self.store.write_all(
+            {
+                f"{self.token}/reply/{self.cards[rank].nonce}": json.dumps(reply).encode()
+                for rank, reply in replies.items()
+            }
+        )
+
+    def tell_all(self, reply: Mapping[str, Any], payload: bytes, *, patience: float = PATIENCE) -> None:
+        """End the call through the store. This process may host it, so it stays until all have read."""
+        others = [rank for rank in self.cards if rank != self._venue.rank]
+        self.store.write(f"{self.token}/payload", payload)
+        self.reply({rank: {**reply, "last": True} for rank in others})
+
+        def excuse_the_dead() -> None:
+            for rank in self._dead():
+                if self.store.read(f"{self.token}/reply/{self.cards[rank].nonce}"):
+                    self._withdraw(rank, self.cards[rank].nonce)
+                    self.store.add(f"{self.token}/read", 1)
+
+        self.poll(lambda: self.store.add(f"{self.token}/read", 0) >= len(others), patience, excuse_the_dead)
+        for key in ("read", "payload", "left"):
+            self.store.delete(f"{self.token}/{key}")
+
+    def call_off(self, failure: Failure, patience: float) -> None:
+        """Fail the call for every rank that has come."""
+        if self.token:
+            self._take_stock()
+            self.tell_all({"failure": failure.kind}, json.dumps(failure.message).encode(), patience=patience)
+
+    def answer(self, card: Card) -> tuple[dict[str, Any], bytes]:
+        """Hand in `card`, and return the reply with its payload."""
+        waiting_for = f"rank {self._venue.first} to make the same call"
+        if not self.poll(
+            lambda: self._join(card), self._join_timeout, lambda: self._reminder.tick(waiting_for)
+        ):
+            raise self._missed([self._venue.first])
+
+        def look_around() -> None:
+            # What we joined may have been left open by an attempt that was killed.
+            self._join(card)
+            if not self.store.read(f"{self.token}/reply/{card.nonce}"):
+                self._check_processes()
+            self._reminder.tick(f"rank {self._venue.first} to finish the roll call")
+
+        text = self.poll(
+            lambda: self.store.read(f"{self.token}/reply/{card.nonce}"),
+            self._join_timeout + PATIENCE / 4,
+            look_around,
+        )
+        if text is None:
+            raise self._missed([self._venue.first])
+        reply: dict[str, Any] = json.loads(text)
+        payload = self.store.read(f"{self.token}/payload") if reply.get("last") else b""
+        if payload is None:
+            raise lost(self._title, self._venue.first).error()
+        self._withdraw(self._venue.rank, card.nonce)
+        if reply.get("last"):
+            token, self.token = self.token, ""
+            with contextlib.suppress(CoordinationError):
+                self.store.add(f"{token}/read", 1)
+        return reply, payload
+
+    def leave(self, failure: Failure) -> None:
+        """Tell the ranks that still look at the store that this one is gone."""
+        if self.token:
+            with contextlib.suppress(CoordinationError):
+                self.store.write(f"{self.token}/left", json.dumps(failure).encode())
+                self.store.add(f"{self.token}/read", 1)
+
+    def check(self) -> None:
+        """Raise if a rank has left, or has died on this machine."""
+        if text := self.store.read(f"{self.token}/left"):
+            raise Failure(*json.loads(text)).error()
+        self._check_processes()
+
+    def poll(
+        self, attempt: Callable[[], T | None], seconds: float, now_and_then: Callable[[], None] | None = None
+    ) -> T | None:
+        look = now_and_then or (lambda: self.check() if self.token else None)
+        return poll(attempt, seconds=seconds, ranks=len(self._venue.members), now_and_then=look)
+
+    def _join(self, card: Card) -> bool:
+        try:
+            text = self.store.read("open") if self.store.connect() else None
+        except CoordinationError:
+            # The server of a group that the user has just destroyed can outlive it by a moment.
+            if self.token or not self._venue.temporary:
+                raise
+            self.store.close()
+            return False
+        if text is None:
+            return False
+        opener = Card(*json.loads(text))
+        if opener.nonce != self.token:
+            if self.token:
+                self.store.delete(f"{self.token}/card/{self._venue.rank}")
+            self.token = opener.nonce
+            self.store.write(f"{self.token}/card/{self._venue.rank}", json.dumps(card).encode())
+            here = opener.process_table == card.process_table and _exists(opener.pid)
+            self._watched = {self._venue.first: opener.pid} if here else {}
+        return True
+
+    def _file(self, rank: int, text: bytes) -> None:
+        card = self.cards[rank] = Card(*json.loads(text))
+        if card.process_table == self.cards[self._venue.rank].process_table:
+            self._watched[rank] = card.pid
+
+    def _withdraw(self, rank: int, nonce: str) -> None:
+        self.store.delete(f"{self.token}/reply/{nonce}")
+        self.store.delete(f"{self.token}/card/{rank}")
+
+    def _check_processes(self) -> None:
+        if dead := self._dead():
+            raise lost(self._title, dead[0]).error()
+
+    def _dead(self) -> list[int]:
+        return [rank for rank, pid in self._watched.items() if not _exists(pid) or _is_zombie(pid)]
+
+    def _absent(self) -> list[int]:
+        return [rank for rank in self._venue.members if rank not in self.cards]
+
+    def _missed(self, absent: list[int]) -> Exception:
+        return Failure(
+            "coordination",
+            f"{self._title}: {name_ranks(absent)} did not arrive within "
+            f"join_timeout={self._join_timeout:g} s. Every rank must make the call. "
+            "Use .local(...) for a call that only some ranks make, or raise join_timeout for a slow one.",
+        ).error()
+
+    def _no_store(self) -> Exception:
+        return CoordinationError(
+            f"{self._title}: the launcher's store at {self._venue.address} did not answer within "
+            f"join_timeout={self._join_timeout:g} s. Check MASTER_ADDR and MASTER_PORT."
+        )
+
+
+def write_card(call: str, arguments: Mapping[str, str | None], problem: str | None = None) -> Card:
+    compared = {name: digest for name, digest in arguments.items() if digest is not None}
+    where = identity.machine(), identity.node(), identity.process_table()
+    return Card(call, compared, problem, *where, os.getpid(), os.urandom(8).hex())
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+def _is_zombie(pid: int) -> bool:
+    import psutil
+
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

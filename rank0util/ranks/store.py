@@ -1,0 +1,175 @@
+"""Finding the other ranks: the torch.distributed Store at which they meet.
+
+The store is held by one attribute and nowhere else, so `close` really lets go of it even while a traceback
+keeps frames alive. A store that stayed alive would break the user's `destroy_process_group` and re-init.
+"""
+
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from rank0util.errors import CoordinationError
+from rank0util.ranks.failure import Failure
+from rank0util.ranks.identity import default_group, launched_world
+
+# A store server parses a long request in quadratic time, and drops a client that sends over 8 MiB.
+_KEYS_A_REQUEST = 256
+_ABSENT = b"-"
+_CONNECT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Venue:
+    """Who takes part in a call, and where they meet: at `group`'s store, or else at `address`."""
+
+    members: Sequence[int]
+    rank: int
+    group: Any = None
+    address: tuple[str, int] | None = None
+
+    @property
+    def first(self) -> int:
+        return self.members[0]
+
+    @property
+    def temporary(self) -> bool:
+        """Whether the first rank starts a store server for the call."""
+        return self.group is None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+
+def find_venue(group: Any) -> Venue | None:
+    """None when there is no other rank, or none that can be reached."""
+    if group is not None or default_group() is not None:
+        import torch.distributed as dist
+
+        if group is not None and (not dist.is_initialized() or dist.get_rank(group) < 0):
+            raise CoordinationError(
+                "this process is not a member of the group passed as group=, or that group was destroyed. "
+                "Call the function only on the group's members, or call .local(...) here."
+            )
+        # The MPI backend has no store.
+        if dist.get_backend(group) != "mpi":
+            members = range(dist.get_world_size()) if group is None else dist.get_process_group_ranks(group)
+            chosen = dist.group.WORLD if group is None else group
+            return Venue(members, dist.get_rank(), group=chosen) if len(members) > 1 else None
+        if group is not None:
+            return None
+    launched = launched_world()
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if launched.size == 1 or not host or not port:
+        return None
+    if not port.strip().isdecimal() or not 0 < int(port) < 65536:
+        raise CoordinationError(f"MASTER_PORT={port!r} is not a port. Set it to a number from 1 to 65535.")
+    return Venue(range(launched.size), launched.rank, address=(host.strip("[]"), int(port)))
+
+
+class Store:
+    """The few operations that we need. None of them waits for a key: `Store.wait` would defer Ctrl-C."""
+
+    def __init__(self, venue: Venue, title: str) -> None:
+        self.host = venue.address[0] if venue.address else None
+        self._venue = venue
+        self._title = title
+        self._prefix = f"rank0util/1/{venue.first}/"
+        self._store: Any = None
+
+    def connect(self) -> bool:
+        """Try once. False if nobody listens yet."""
+        if self._store is not None:
+            return True
+        if self._venue.address is None:
+            self._store, self.host = _borrow(self._venue.group)
+            return True
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+        host, port = self._venue.address
+        serve = self._venue.temporary and self._venue.rank == self._venue.first
+        if not serve and not _listens(host, port):
+            return False
+        try:
+            self._store = TCPStore(
+                host,
+                port,
+                is_master=serve,
+                timeout=timedelta(seconds=_CONNECT_SECONDS),
+                wait_for_workers=False,
+                multi_tenant=True,
+                use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
+            )
+        except RuntimeError as error:
+            if not serve:
+                return False
+            raise CoordinationError(
+                f"{self._title}: rank 0 cannot start a store at {host}:{port} ({error}). "
+                "Set MASTER_ADDR to rank 0's machine and MASTER_PORT to a port that is free there."
+            ) from None
+        self._store.set_timeout(timedelta(minutes=5))
+        return True
+
+    def close(self) -> None:
+        self._store = None
+
+    def read(self, key: str) -> bytes | None:
+        # The one operation that returns a value if there is one, and neither waits nor writes if not.
+        value: bytes = self._call("compare_set", self._prefix + key, _ABSENT, _ABSENT)
+        return None if value == _ABSENT else value
+
+    def read_all(self, keys: Sequence[str]) -> list[bytes] | None:
+        """None unless every key is there."""
+        batches = [[self._prefix + key for key in keys[part]] for part in _parts(len(keys))]
+        if not all(self._call("check", batch) for batch in batches):
+            return None
+        return [value for batch in batches for value in self._call("multi_get", batch)]
+
+    def write(self, key: str, value: bytes) -> None:
+        self._call("set", self._prefix + key, value)
+
+    def write_all(self, items: dict[str, bytes]) -> None:
+        keys, values = [self._prefix + key for key in items], list(items.values())
+        for part in _parts(len(keys)):
+            self._call("multi_set", keys[part], values[part])
+
+    def add(self, key: str, amount: int) -> int:
+        return int(self._call("add", self._prefix + key, amount))
+
+    def delete(self, key: str) -> None:
+        self._call("delete_key", self._prefix + key)
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        reason = "it is closed"
+        try:
+            if self._store is not None:
+                return getattr(self._store, method)(*arguments)
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+        raise Failure(
+            "coordination",
+            f"{self._title}: rank {self._venue.rank} lost the job's store ({reason}). "
+            "The process that hosts it, rank 0 or the launcher, has probably died; see its log.",
+        ).error()
+
+
+def _borrow(group: Any) -> tuple[Any, str | None]:
+    """A group's store and its host. torch has no public way to get it in every version that we support."""
+    from torch.distributed.distributed_c10d import _get_process_group_store
+
+    store = innermost = _get_process_group_store(group)
+    while hasattr(innermost, "underlying_store"):
+        innermost = innermost.underlying_store
+    return store, getattr(innermost, "host", None)
+
+
+def _listens(host: str, port: int) -> bool:
+    """TCPStore's own retries are slow, loud and deaf to Ctrl-C, so it is only called once this is true."""
+    try:
+        with socket.create_connection((host, port), timeout=2) as probe:
+            return bool(probe.getsockname() != probe.getpeername())
+    except OSError:
+        return False
+
+
+def _parts(count: int) -> list[slice]:
+    return [slice(start, start + _KEYS_A_REQUEST) for start in range(0, count, _KEYS_A_REQUEST)]

@@ -1,0 +1,165 @@
+"""The ranks of one call, linked in a tree. The first failure anywhere spreads along the links to all."""
+
+import collections
+import functools
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from rank0util.errors import CoordinationError
+from rank0util.ranks import sockets
+from rank0util.ranks.failure import Failure, lost, overdue
+from rank0util.ranks.parcel import Buffer
+from rank0util.ranks.roll_call import PATIENCE, RollCall
+from rank0util.ranks.seating import Seat
+from rank0util.ranks.waiting import Reminder
+
+if TYPE_CHECKING:
+    from rank0util.ranks.link import Link, Message
+
+_WAKE_SECONDS = 0.2
+# The working rank reports its own timeout, with a traceback. The others give it this long to do so.
+_TIMEOUT_GRACE = 2.0
+
+
+class Tree:
+    """One rank's links. `source` is the rank that computes for it.
+
+    `on_failure` is called once, from any thread, with the first failure.
+    """
+
+    def __init__(
+        self, title: str, rank: int, seat: Seat, source: int, on_failure: Callable[[Failure], None]
+    ) -> None:
+        self.rank = rank
+        self.seat = seat
+        self.source = source
+        self._title = title
+        self._on_failure = on_failure
+        self._failure: Failure | None = None
+        self._links: dict[int, Link] = {}
+        self._inboxes: dict[int, collections.deque[Message]] = collections.defaultdict(collections.deque)
+        self._gone: set[int] = set()
+        self._changed = threading.Condition()
+        self._reminder = Reminder(title, rank)
+
+    def connect(self, roll_call: RollCall) -> None:
+        """Link to the parent and the children. When the root returns, no rank needs the store any more."""
+        parent = self.seat.parent
+        with sockets.guard_new_sockets():
+            self._open_links(roll_call)
+        for child in self.seat.children:
+            theirs = self.receive(child, "the ranks to connect").fields["keys"]
+            for key in (*theirs, *self._links[child].handshake.written):
+                roll_call.store.delete(key)
+        roll_call.store.close()
+        if parent is not None:
+            self.send(parent, {"keys": list(self._links[parent].handshake.written)})
+
+    def send(self, peer: int, fields: Mapping[str, Any], payload: Buffer | None = None) -> threading.Event:
+        if peer not in self._links:  # Connecting failed.
+            self.check()
+        return self._links[peer].send(fields, payload)
+
+    def announce(self, peers: list[int], doing: str, timeout: float | None = None) -> None:
+        """Tell `peers` and the ranks below them what this rank does now, and how long it may take.
+
+        Waits until the note has left, because what comes next may hold the GIL.
+        """
+        note = {"doing": doing, "rank": self.rank, "timeout": timeout}
+        for sent in [self.send(peer, note) for peer in peers]:
+            while not sent.wait(_WAKE_SECONDS) and self._failure is None:
+                pass
+
+    def receive(self, peer: int, waiting_for: str) -> "Message":
+        """The next message from `peer`. Notes from `announce` are acted on and passed down."""
+        deadline, late = float("inf"), None
+        while True:
+            message = self._next(peer)
+            if message is None:
+                if late and time.monotonic() > deadline:
+                    raise late.error()
+                self._reminder.tick(waiting_for)
+            elif "doing" in (note := message.fields):
+                for child in self.seat.children:
+                    self.send(child, note)
+                waiting_for = f"rank {note['rank']} to {note['doing']}"
+                late = overdue(self._title, note["rank"], note["timeout"]) if note["timeout"] else None
+                deadline = time.monotonic() + (note["timeout"] or 0) + _TIMEOUT_GRACE
+            else:
+                return message
+
+    def check(self) -> None:
+        """Raise if another rank has failed. Cheap."""
+        if self._failure is not None:
+            raise self._failure.error()
+
+    def fail(self, failure: Failure) -> None:
+        with self._changed:
+            if self._failure is not None:
+                return
+            self._failure = failure
+            for link in self._links.values():
+                link.say_goodbye(failure)
+            self._changed.notify_all()
+        self._on_failure(failure)
+
+    def close(self, linger: float) -> None:
+        """Give the peers `linger` seconds to read what was sent, then free every socket and thread."""
+        with self._changed:
+            self._gone.update(self._links)
+        deadline = time.monotonic() + linger
+        try:
+            for link in self._links.values():
+                link.say_goodbye(self._failure)
+            for link in self._links.values():
+                link.ended.wait(max(0.0, deadline - time.monotonic()))
+        finally:
+            for link in self._links.values():
+                link.close()
+            self._links.clear()
+            self._inboxes.clear()
+            sockets.release_sockets()
+
+    def _open_links(self, roll_call: RollCall) -> None:
+        from rank0util.ranks.link import Handshake, Link, gloo_options
+
+        parent = self.seat.parent
+        try:
+            options = gloo_options(self.seat.one_machine, roll_call.store.host)
+            for peer in self.seat.children if parent is None else [parent, *self.seat.children]:
+                child = self.rank if peer == parent else peer
+                handshake = Handshake(roll_call, child, lost(self._title, peer))
+                link = Link(handshake, options, is_parent=peer != parent)
+                with self._changed:
+                    self._links[peer] = link
+                link.start(functools.partial(self._take, peer))
+                self.check()
+        except RuntimeError as error:
+            raise CoordinationError(
+                f"{self._title}: rank {self.rank} could not connect to its neighbours within "
+                f"{PATIENCE:g} s ({error}). If the nodes have several networks, set GLOO_SOCKET_IFNAME "
+                "to an interface on one that they share."
+            ) from None
+
+    def _next(self, peer: int) -> "Message | None":
+        with self._changed:
+            inbox = self._inboxes[peer]
+            if self._changed.wait_for(lambda: inbox or self._failure, _WAKE_SECONDS) and not inbox:
+                self.check()
+            return inbox.popleft() if inbox else None
+
+    def _take(self, peer: int, message: "Message | None") -> None:
+        failure = None
+        with self._changed:
+            if message is None:
+                failure = None if peer in self._gone else lost(self._title, peer)
+            elif "goodbye" in message.fields:
+                self._gone.add(peer)
+                failure = message.fields["goodbye"] and Failure(*message.fields["goodbye"])
+            else:
+                self._inboxes[peer].append(message)
+                self._changed.notify_all()
+        if failure:
+            self.fail(failure)
