@@ -12,6 +12,8 @@ from rank0util.atoms.frames import PADDING, Frames
 from rank0util.atoms.readers.selection import Indices
 
 CHUNK_ATOMS = 100_000
+_BLOCK_WEIGHT = 20
+"""A block's own objects take about the memory of this many atoms."""
 
 
 @dataclass(slots=True)
@@ -69,7 +71,7 @@ def join_blocks(blocks: Iterable[tuple[int, Block]]) -> Iterator[Chunk]:
     held: list[Block] = []
     weight = 0
     for source, block in blocks:
-        added = block.types.size + len(block.sizes)
+        added = max(block.types.size + len(block.sizes), _BLOCK_WEIGHT)
         if held and weight + added > CHUNK_ATOMS:
             yield _chunk(sources, held)
             sources, held, weight = [], [], 0

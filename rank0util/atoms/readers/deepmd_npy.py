@@ -10,21 +10,20 @@ import numpy as np
 from rank0util.atoms.readers import deepmd
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, MAX_TYPES
 from rank0util.atoms.readers.chunks import Block
-from rank0util.atoms.readers.keys import KeyChooser
+from rank0util.atoms.readers.keys import NO_LABELS, KeyChooser
 from rank0util.atoms.readers.npy import HEAD_BYTES, open_npy
 from rank0util.atoms.readers.selection import Selection, is_past
 from rank0util.atoms.readers.sources import ReadOptions, Source
 from rank0util.errors import DatasetError
 
-_NO_LABELS = ReadOptions(energy_key="", forces_key="")
 _MEMO_BYTES = 4096
 
 
 def count(source: Source) -> int:
-    system = open_system(source, _NO_LABELS)
+    system = open_system(source, NO_LABELS)
     return sum(
         system.count_set({"coord": open_npy(source.files[part.files["coord"]])}, part.roles, part.folder)
-        for part in plan_sets(source, _NO_LABELS)
+        for part in plan_sets(source, NO_LABELS)
     )
 
 

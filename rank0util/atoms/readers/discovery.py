@@ -132,7 +132,7 @@ class _Finder:
         plain = names.without_compression(name)
         if names.is_sidecar(name):
             return False
-        if name == "data.mdb" or names.dataset_format(name):
+        if names.dataset_format(name):
             if in_system:
                 self._leave_out(entry.path, "inside a DeePMD system, so likely its copy. Name it to read it")
             elif names.is_cp2k_vectors(name):
@@ -170,18 +170,11 @@ class _Finder:
             raise DatasetError(f"{place.path} is not a dataset by itself; give the folder that has type.raw")
         if names.is_cp2k_vectors(name):
             raise DatasetError(f"{place.path} is named as CP2K's forces or velocities; give the -pos- file")
-        form = "lmdb" if name == "data.mdb" else names.dataset_format(name)
+        form = names.dataset_format(name) or "other"
         if form == "hdf5":
             self._add_hdf5(place, "/", place.path)
         elif self._is_new(place):
-            if form == "ase-db":
-                _check_settled(place)
-            # ASE tells many formats by name alone, so there the name decides what is read.
-            layout = f"{form}:" if form else f"other:{name}"
-            unnamed = form in ("lmdb", None)
-            self.sources.append(
-                Source(place.argument, place.relative, place.path, (place.path,), layout, unnamed)
-            )
+            self.sources.append(_single_file(place, form))
 
     def _add_hdf5(self, place: _Place, group: str, name: str) -> None:
         prefix = group.rstrip("/") + "/"
@@ -218,6 +211,18 @@ def _split_group(given: str) -> tuple[str, str | None]:
 def _list(path: str) -> _Listing:
     with os.scandir(path) as entries:
         return {entry.name: entry for entry in sorted(entries, key=_BY_NAME) if entry.name[0] != "."}
+
+
+def _single_file(place: _Place, form: str) -> Source:
+    files, detail = [place.path], ""
+    if form == "ase-db":
+        _check_settled(place)
+    if form == "other":  # ASE tells many formats by name alone, so here the names decide what is read.
+        folder, name = os.path.split(place.path)
+        files += filter(os.path.isfile, (os.path.join(folder, other) for other in names.companions(name)))
+        detail = "\n".join(map(os.path.basename, files))
+    unnamed = form in ("lmdb", "other")
+    return Source(place.argument, place.relative, place.path, tuple(files), f"{form}:{detail}", unnamed)
 
 
 def _system(place: _Place, entries: _Listing, sets: list[os.DirEntry[str]]) -> Source:

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from rank0util.atoms.readers.sources import ReadOptions
 from rank0util.errors import DatasetError
 
-DEFAULT_KEYS = {"energy": ("energy", "ref_energy"), "forces": ("forces", "force", "ref_forces")}
-"""In lower case; any letter case matches."""
+NO_LABELS = ReadOptions(energy_key="", forces_key="")
+"""For counting frames, where two possible label keys are no fault."""
+
+_ENERGY_KEYS = ("energy", "ref_energy")
+_FORCES_KEYS = ("forces", "force", "ref_forces")
 
 _LOOKS_LIKE = {
     "energy": re.compile(r"ener|^e$|^e_|_e$|^e(tot|pot|dft|ref)|^u0?$|^u_?298|toten", re.IGNORECASE),
@@ -34,7 +37,11 @@ class Choice:
 class KeyChooser:
     """Picks the label keys for the frames of one file. It remembers them, since a file may use only one."""
 
-    def __init__(self, options: ReadOptions) -> None:
+    def __init__(
+        self, options: ReadOptions, energy: tuple[str, ...] = (), forces: tuple[str, ...] = ()
+    ) -> None:
+        """`energy` and `forces` are the format's own names, in lower case, beside the usual ones."""
+        self._defaults = {"energy": _ENERGY_KEYS + energy, "forces": _FORCES_KEYS + forces}
         self._given = {"energy": options.energy_key, "forces": options.forces_key}
         self._used: dict[str, str] = {}
 
@@ -57,7 +64,7 @@ class KeyChooser:
             return given if given in keys else None
         found = None
         for key in keys:
-            if key.lower() in DEFAULT_KEYS[label]:
+            if key.lower() in self._defaults[label]:
                 used = self._used.setdefault(label, key)
                 if used.lower() != key.lower() or found not in (None, key):
                     raise DatasetError(

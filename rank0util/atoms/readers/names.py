@@ -25,6 +25,7 @@ _STRUCTURE_FILE = re.compile(
     r"|\.(cif|vasp|poscar|pdb|gen|xsf|res|cell|castep|pwo|gro|sdf|mol|lammpstrj|dump|cfg)$"
 )
 _OTHER_DATA = re.compile(r"\.(npy|mdb|pkl|pickle|pt|parquet|zip|tar|tgz)$|\.(ext)?xyz[._-]", re.IGNORECASE)
+_VASP_FILES = ("POSCAR", "CONTCAR", "OUTCAR", ".vasp", ".poscar")
 _CP2K_VECTORS = re.compile(r"-(frc|vel)-\d+\.xyz$")
 
 KNOWN_STARTS = {
@@ -55,7 +56,16 @@ def without_compression(name: str) -> str:
 
 def dataset_format(name: str) -> str | None:
     """The format of a file that is read wherever it is found."""
-    return _FORMATS.get(os.path.splitext(without_compression(name))[1].lower())
+    plain = without_compression(name)
+    form = "lmdb" if name == "data.mdb" else _FORMATS.get(os.path.splitext(plain)[1].lower())
+    return "other" if form not in (None, "xyz") and plain != name else form
+
+
+def companions(name: str) -> list[str]:
+    """The neighboring files that ASE may consult: VASP keeps species and constraints apart from results."""
+    if structure_kind(name) not in _VASP_FILES:
+        return []
+    return [other for other in (*_VASP_FILES[:3], "POTCAR") if other != without_compression(name)]
 
 
 def is_sidecar(name: str) -> bool:
@@ -65,7 +75,7 @@ def is_sidecar(name: str) -> bool:
 def structure_kind(name: str) -> str | None:
     """The kind of a simulation's own input or output file. One run leaves the same structure in several."""
     match = _STRUCTURE_FILE.search(without_compression(name))
-    return match and (match[1] or match[2])
+    return match and (match[1] or "." + match[2])
 
 
 def may_hold_data(name: str) -> bool:

@@ -1,14 +1,16 @@
 """Which frames of a source to read: all (None), a rising range, or a sorted array of indices."""
 
+import itertools
 from bisect import bisect_left
-from collections.abc import Iterator
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Indices: TypeAlias = range | NDArray[np.int64]
 Selection: TypeAlias = Indices | None
+_Item = TypeVar("_Item")
 
 
 def within(select: Selection, start: int, stop: int) -> Indices:
@@ -30,6 +32,16 @@ def windows(select: Selection, start: int, stop: int, span: int) -> Iterator[Ind
         end = len(rest) if stop - start <= span else bisect_left(rest, rest[0] + span)
         yield rest[:end]
         rest = rest[end:]
+
+
+def pick(items: Iterable[_Item], select: Selection) -> Iterator[tuple[int, _Item]]:
+    """The selected items with their numbers, from a source that can only be read in turn."""
+    numbered = enumerate(items)
+    for wanted in itertools.count() if select is None else select:
+        found = next((pair for pair in numbered if pair[0] == wanted), None)
+        if found is None:
+            return
+        yield found
 
 
 def as_array(indices: Indices) -> NDArray[np.int64]:

@@ -1,10 +1,15 @@
 """What is to be read, and how."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
-from rank0util.errors import DatasetError
+from rank0util.atoms.readers.chunks import Block
+from rank0util.atoms.readers.names import describe_start
+from rank0util.atoms.readers.selection import Selection
+from rank0util.errors import DatasetError, Rank0Error
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,38 @@ class ReadOptions:
             object.__setattr__(self, "type_map", names)
 
 
+class Reader(Protocol):
+    """What each format's module defines."""
+
+    def count(self, source: Source) -> int: ...
+    def read(self, source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]: ...
+
+
 def source_name(path: str, relative: str) -> str:
     """What messages call the source at `relative` below the user's `path`."""
     return os.path.join(path, relative) if relative else path
+
+
+def first_bytes(source: Source) -> bytes:
+    with open(source.files[0], "rb") as file:
+        return file.read(64)
+
+
+def check_start(source: Source, magic: tuple[bytes, ...], what: str) -> None:
+    head = first_bytes(source)
+    if not head.startswith(magic):
+        raise DatasetError(f"{source.name} is not {what}{describe_start(head)}")
+
+
+@contextmanager
+def library_errors(where: str) -> Iterator[None]:
+    """Other packages meet a damaged file with exceptions of every kind. Make them say which file it is."""
+    try:
+        yield
+    except Rank0Error:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        if type(error) is not ValueError:
+            cause = f"{type(error).__name__}: {cause}" if cause else type(error).__name__
+        raise DatasetError(f"{where} cannot be read: {cause}") from error

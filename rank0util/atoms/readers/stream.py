@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import chain, islice
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 from rank0util.atoms.frames import Frames
 from rank0util.atoms.readers.chunks import Block, Chunk, join_blocks
 from rank0util.atoms.readers.discovery import find_sources
+from rank0util.atoms.readers.objects import is_atoms, object_blocks
 from rank0util.atoms.readers.selection import Selection
-from rank0util.atoms.readers.sources import ReadOptions, Source
+from rank0util.atoms.readers.sources import Reader, ReadOptions, Source
 from rank0util.errors import DatasetError
 from rank0util.log import logger
 
@@ -28,16 +29,9 @@ _MODULES = {
 }
 
 
-class _Reader(Protocol):
-    """What each format's module defines."""
-
-    def count(self, source: Source) -> int: ...
-    def read(self, source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]: ...
-
-
 @cache
-def _reader(form: str) -> _Reader:
-    return cast(_Reader, importlib.import_module(f"{__package__}.{_MODULES[form]}"))
+def _reader(form: str) -> Reader:
+    return cast(Reader, importlib.import_module(f"{__package__}.{_MODULES[form]}"))
 
 
 def count_frames(source: Source) -> int:
@@ -79,8 +73,6 @@ def _unreadable(source: Source, error: OSError) -> DatasetError:
 
 def read_objects(objects: Iterable[Any], options: ReadOptions) -> Iterator[Chunk]:
     """The frames of `ase.Atoms` and `Frames` objects, in one pass, numbered as those of source 0."""
-    from rank0util.atoms.readers.objects import object_blocks
-
     return join_blocks((0, block) for block in object_blocks(objects, options))
 
 
@@ -98,7 +90,7 @@ def read_frames(
     assumptions are logged. A missing, malformed or ambiguous file raises `DatasetError`.
     """
     options = ReadOptions(type_map, energy_key, forces_key)
-    single = isinstance(data, str | bytes | os.PathLike | Frames) or hasattr(data, "get_positions")
+    single = isinstance(data, str | bytes | os.PathLike | Frames) or is_atoms(data)
     items = iter([data] if single else cast(Iterable[Any], data))
     head = list(islice(items, 1))
     if head and isinstance(head[0], str | bytes | os.PathLike):

@@ -53,8 +53,14 @@ class Units:
     notes: tuple[str, ...] = ()
 
 
+@lru_cache(maxsize=1024)
 def is_unit_key(key: str) -> bool:
     return len(key) < 100 and _UNIT_KEY.fullmatch(key) is not None
+
+
+def is_length_key(key: str) -> bool:
+    match = _UNIT_KEY.fullmatch(key)
+    return match is not None and match.lastgroup == "length"
 
 
 def length_factor(unit: str) -> float:

@@ -1,8 +1,8 @@
 """xyz and extended xyz.
 
-The `extxyz` package is fast, but it refuses or misreads the comment lines of common dialects, and its cost for
-each call outweighs a small frame. So `framing` finds the frames, `comments` reads their second lines, and
-`atom_lines` hands the atom lines of many frames to that package at once.
+The `extxyz` package is fast, but it refuses or misreads the comment lines of common dialects, and its cost
+for each call outweighs a small frame. So `framing` finds the frames, `comments` reads their second lines,
+and `atom_lines` hands the atom lines of many frames to that package at once.
 """
 
 import itertools

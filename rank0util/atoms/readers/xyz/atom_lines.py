@@ -131,7 +131,7 @@ class AtomLines:
             if not all(word.lower() in TRUTH for word in words):
                 raise ValueError(f"move_mask should be T or F, not {excerpt(' '.join(words))}")
             moves = np.array([TRUTH[word.lower()] for word in words])[choices]
-            fixed = ~moves.reshape(len(types), -1).any(axis=1)
+            fixed = moves.reshape(len(types), -1).sum(axis=1) == 0
         forces = table[columns.forces] if columns.forces else None
         return Atoms(table[columns.positions], types, names, forces, fixed)
 
@@ -200,9 +200,10 @@ def _parse_quickly(text: bytes, columns: Columns) -> _Table | None:
         for column in columns.properties
     }
     declared = [f"c{column.start}:{kind}:{column.width}" for column, kind in kinds.items()]
-    if not columns.declared and (
-        extra := len(text[: text.index(b"\n")].split(None, 100)) - columns.width
-    ) > 0:
+    if (
+        not columns.declared
+        and (extra := len(text[: text.index(b"\n")].split(None, 100)) - columns.width) > 0
+    ):
         declared.append(f"extra:S:{extra}")
     lines = text.count(b"\n")
     if len(text) < 2 * lines * columns.width:  # It would allocate for columns that cannot be there.

@@ -33,7 +33,8 @@ _BRACKETS = str.maketrans("[]{}(),", "       ")
 _DECIMAL_COMMA = re.compile(r"\d,\d")
 
 _NO_CELL = (0.0,) * 9
-_OPEN, _PERIODIC = (False,) * 3, (True,) * 3
+_OPEN: tuple[bool, ...] = (False,) * 3
+_PERIODIC: tuple[bool, ...] = (True,) * 3
 _AS_STORED = Units()
 _MAX_MEANINGS = 1000
 

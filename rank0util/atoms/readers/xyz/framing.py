@@ -42,7 +42,7 @@ class Scanner:
         return True
 
     def pass_atoms(self, into: AtomLines | None) -> list[float]:
-        """Move past the atom lines, and keep them `into`. Return the cell vectors that follow them, if any."""
+        """Move past the atom lines, and keep them `into`. Return any cell vectors that follow them."""
         lines, missing = self._lines, self.atoms
         while missing:
             text, found = lines.run(missing)

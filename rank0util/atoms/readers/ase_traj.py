@@ -1,0 +1,35 @@
+"""ASE trajectories."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rank0util.atoms.readers.chunks import Block
+from rank0util.atoms.readers.selection import Selection, within
+from rank0util.atoms.readers.sources import ReadOptions, Source, check_start, library_errors
+from rank0util.atoms.readers.structures import StructureReader, from_atoms
+from rank0util.extras import require
+
+MAGIC = (b"- of UlmASE-Trajectory", b"AFFormatASE-Trajectory")
+
+
+def count(source: Source) -> int:
+    with _open(source) as trajectory:
+        return len(trajectory)
+
+
+def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
+    reader = StructureReader(source.name, options)
+    with _open(source) as trajectory:
+        for frame in map(int, within(select, 0, len(trajectory))):
+            with library_errors(f"{source.name}, frame {frame}"):
+                structure = from_atoms(trajectory[frame])
+            yield reader.block(frame, structure)
+
+
+@contextmanager
+def _open(source: Source) -> Iterator[Any]:
+    check_start(source, MAGIC, "an ASE trajectory")
+    module = require("ase.io.trajectory", extra="formats", purpose=f"Reading {source.name}")
+    with library_errors(source.name), module.TrajectoryReader(source.files[0]) as trajectory:
+        yield trajectory

@@ -1,0 +1,123 @@
+"""LMDB files, which hold either DeePMD's records or ASE's. Nothing is locked, and no pickle is loaded.
+
+A child process does the look-ups. The `lmdb` package refuses a file that is already open in the process, as a
+trainer's dataset is, and a damaged file can kill the process that maps it.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import IO, cast
+
+from rank0util.atoms.readers import lmdb_child
+from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES
+from rank0util.atoms.readers.chunks import Block
+from rank0util.atoms.readers.keys import NO_LABELS
+from rank0util.atoms.readers.lmdb_records import AseRecords, DeepmdRecords
+from rank0util.atoms.readers.names import describe_start
+from rank0util.atoms.readers.selection import Selection, within
+from rank0util.atoms.readers.sources import ReadOptions, Source, first_bytes, library_errors
+from rank0util.errors import DatasetError
+from rank0util.extras import require
+
+_MAGIC = b"\xde\xc0\xef\xbe"
+_KEYS_AT_ONCE = 256
+
+
+def has_magic(head: bytes) -> bool:
+    return _MAGIC in head[:32]
+
+
+def count(source: Source) -> int:
+    with _open(source) as store:
+        return _records(store, NO_LABELS).count
+
+
+def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
+    with _open(source) as store:
+        records = _records(store, options)
+        wanted = within(select, 0, records.count)
+        for start in range(0, len(wanted), _KEYS_AT_ONCE):
+            frames = [int(frame) for frame in wanted[start : start + _KEYS_AT_ONCE]]
+            for frame, data in zip(frames, store.get_many(list(map(records.key, frames))), strict=True):
+                with library_errors(f"{source.name}, frame {frame}"):
+                    if data is None:
+                        raise ValueError(f"its record {records.key(frame).decode()!r} is missing")
+                    block = records.block(frame, data)
+                yield block
+
+
+class _Store:
+    """The parent's end of the conversation that `lmdb_child` describes."""
+
+    def __init__(self, name: str, child: "subprocess.Popen[bytes]") -> None:
+        self.name = name
+        self._child = child
+        self._keys, self._answers = cast(IO[bytes], child.stdin), cast(IO[bytes], child.stdout)
+        self.entries = int(self._answer() or 0)
+        self.first = self._answer() or b""
+
+    def get(self, key: bytes) -> bytes | None:
+        return next(self.get_many([key]))
+
+    def get_many(self, keys: Sequence[bytes]) -> Iterator[bytes | None]:
+        self._keys.write(" ".join(key.hex() for key in keys).encode() + b"\n")
+        self._keys.flush()
+        return (self._answer() for _ in keys)
+
+    def _answer(self) -> bytes | None:
+        size = int.from_bytes(self._read(8), "little", signed=True)
+        if size > MAX_RECORD_BYTES:
+            raise DatasetError(f"{self.name} has a record past the limit of {MAX_RECORD_BYTES:,} bytes")
+        return None if size < 0 else self._read(size)
+
+    def _read(self, size: int) -> bytes:
+        data = self._answers.read(size)
+        if len(data) < size:
+            said = cast(IO[bytes], self._child.stderr).read().decode(errors="replace").strip().splitlines()
+            code = self._child.wait()
+            cause = (
+                said[-1] if said and code > 0 else f"the LMDB library died (signal {-code}). Is it damaged?"
+            )
+            raise DatasetError(f"{self.name} cannot be read: {cause}")
+        return data
+
+
+@contextmanager
+def _open(source: Source) -> Iterator[_Store]:
+    head = first_bytes(source)
+    if not has_magic(head):
+        raise DatasetError(f"{source.name} is not an LMDB file{describe_start(head)}")
+    require("lmdb", extra="formats", purpose=f"Reading {source.name}")
+    child = subprocess.Popen(
+        [sys.executable, lmdb_child.__file__, source.files[0]],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+    )
+    try:
+        with library_errors(source.name):
+            yield _Store(source.name, child)
+    finally:
+        with suppress(BrokenPipeError), child:  # Closing its input fails if a request could not be sent.
+            child.kill()
+
+
+def _records(store: _Store, options: ReadOptions) -> AseRecords | DeepmdRecords:
+    if not store.entries:
+        raise DatasetError(f"{store.name} holds no frames")
+    kind = next((kind for kind in (DeepmdRecords, AseRecords) if store.get(kind.MARK)), None)
+    if kind is None:
+        raise DatasetError(
+            f"{store.name} is an LMDB of neither DeePMD nor ASE. As for its first record"
+            f"{describe_start(store.first)}"
+        )
+    records = kind(store.name, options, store.get)
+    if not 0 <= records.count < store.entries:
+        raise DatasetError(f"{store.name} claims {records.count:,} frames, but has {store.entries:,} records")
+    if store.get(records.key(records.count)) is not None:
+        raise DatasetError(f"{store.name} has more frames than the {records.count:,} that it claims")
+    return records

@@ -1,0 +1,63 @@
+"""The members of an npz archive, decompressed only as far as they are read."""
+
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
+
+from numpy.typing import NDArray
+
+from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, check_expansion
+from rank0util.atoms.readers.npy import HEAD_BYTES, Header, Sliceable, read_header
+from rank0util.errors import DatasetError
+
+
+class Archive:
+    def __init__(self, file: zipfile.ZipFile, name: str, streams: ExitStack) -> None:
+        self._file = file
+        self._name = name
+        self._streams = streams
+        self.keys = [member[:-4] for member in file.namelist() if member.endswith(".npy")]
+        if len(set(self.keys)) < len(self.keys):
+            raise DatasetError(f"{name} has two arrays of one name")
+
+    def array(self, key: str, kinds: str = "fiu") -> Sliceable:
+        where = f"{self._name}: {key}"
+        member = self._file.getinfo(f"{key}.npy")
+        check_expansion(member.file_size, member.compress_size, where)
+        stream = self._streams.enter_context(self._file.open(member))
+        head = stream.read(HEAD_BYTES)
+        header = read_header(head, where, kinds)
+        header.check_size(member.file_size, where)
+        if len(head) == header.end:
+            return header.whole(head)
+        if not header.fortran:
+            return _Member(stream, header, where)
+        if header.end > MAX_RECORD_BYTES:
+            raise DatasetError(
+                f"{where} is in Fortran order, so it cannot be streamed, and it is past the limit of "
+                f"{MAX_RECORD_BYTES:,} bytes. Save np.ascontiguousarray of it"
+            )
+        return header.whole(head + stream.read())
+
+
+@contextmanager
+def open_npz(path: str, name: str) -> Iterator[Archive]:
+    with zipfile.ZipFile(path) as file, ExitStack() as streams:
+        yield Archive(file, name, streams)
+
+
+class _Member:
+    """Cheap only while the slices move forward."""
+
+    def __init__(self, stream: IO[bytes], header: Header, where: str) -> None:
+        self._stream = stream
+        self._header = header
+        self._where = where
+        self.shape = header.shape
+
+    def __getitem__(self, rows: slice, /) -> NDArray[Any]:
+        header = self._header
+        start, stop, _ = rows.indices(self.shape[0])
+        self._stream.seek(header.start + start * header.row_bytes)
+        return header.rows(self._stream.read((stop - start) * header.row_bytes), stop - start, self._where)
