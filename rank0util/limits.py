@@ -54,7 +54,7 @@ def usable_cpus() -> int:
 
 
 def memory_headroom() -> int:
-    """Bytes that this process can still allocate and touch before it is killed or refused. Swap is ignored."""
+    """Bytes that this process can still allocate and touch before it is killed or refused, without swap."""
     return max(0, min([_available_memory(), *_cgroup_headrooms(), *_rlimit_headrooms()]))
 
 

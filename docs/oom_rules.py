@@ -1,0 +1,62 @@
+"""Print the page of out-of-memory rules: python docs/oom_rules.py > docs/oom-rules.md"""
+
+from rank0util.batching import OomRule, vocabulary
+from rank0util.batching.rule import phrases
+from rank0util.batching.rules import RULES
+
+INTRODUCTION = """\
+# Out-of-memory rules
+
+<!-- Generated: python docs/oom_rules.py > docs/oom-rules.md -->
+
+These are the rules of [`classify_oom`](oom.md). The first that matches decides. Patterns are regular
+expressions and ignore case; names in capitals stand for the [shared wordings](#shared-wordings) below. A
+source shows one of a rule's wordings. No device message has been reproduced on an accelerator.
+
+| Rule | Vendor | Memory | Certain | Retryable | Patterns | Source |
+| --- | --- | --- | --- | --- | --- | --- |"""
+
+SHARED = {name: value for name, value in vars(vocabulary).items() if name.isupper()}
+
+
+def code(pattern: str) -> str:
+    for name, value in SHARED.items():
+        if isinstance(value, str) and pattern != value:
+            pattern = pattern.replace(value, name)
+    return "`" + pattern.replace("|", "\\|") + "`"
+
+
+def abridged(patterns: tuple[str, ...]) -> str:
+    names = []
+    for name, value in SHARED.items():
+        group = value if isinstance(value, tuple) else (value,)
+        if set(group) <= set(patterns):
+            names.append(name)
+            patterns = tuple(pattern for pattern in patterns if pattern not in group)
+    return ", ".join([*names, *map(code, patterns)])
+
+
+def row(rule: OomRule) -> str:
+    patterns = abridged(phrases(rule))
+    for word, pattern in (("near", rule.near), ("unless near", rule.unless)):
+        patterns += f"; {word} {abridged((pattern,))}" if pattern else ""
+    source = rule.source
+    if source.startswith("https://github.com/"):
+        source = f"[{'/'.join(source.split('/')[3:5])}]({source})"
+    flags = ["yes" if flag else "no" for flag in (rule.certain, rule.retryable)]
+    return (
+        f"| {' | '.join([f'`{rule.name}`', rule.vendor, rule.memory or 'none', *flags, patterns, source])} |"
+    )
+
+
+def main() -> None:
+    print(INTRODUCTION, *map(row, RULES), sep="\n")
+    print("\n## Shared wordings\n")
+    print("A message that holds one of DEVICE_DEAD or PROCESS_ENDED is never retryable.\n")
+    print("| Name | Patterns |\n| --- | --- |")
+    for name, value in SHARED.items():
+        print(f"| {name} | {', '.join(map(code, value if isinstance(value, tuple) else (value,)))} |")
+
+
+if __name__ == "__main__":
+    main()

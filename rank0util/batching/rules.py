@@ -1,0 +1,303 @@
+"""The rules that recognise out-of-memory messages. The first that matches decides.
+
+docs/oom-rules.md is generated from this table by docs/oom_rules.py.
+"""
+
+from rank0util.batching.rule import OomRule, check
+from rank0util.batching.vocabulary import (
+    ACCELERATORS,
+    COLLECTIVE_WORDS,
+    DEVICE_WORDS,
+    EXHAUSTED,
+    HOST_WORDS,
+    NOT_ABOUT_BATCHES,
+    OTHER_CAUSES,
+    REFUSED,
+    STATUS_CODES,
+)
+
+_GITHUB = "https://github.com/"
+_WINDOWS_COMMIT = (r"winerror (?:1455|8|14)\]", r"os error 1455\)", r"paging file is too small")
+
+# fmt: off
+_KILLED = (
+    OomRule(
+        "slurm-kill",
+        (r"oom[-_ ]kill events?", r"tasks? [\d,-]{1,80}: out of memory",
+         r"exceeded (?:job|step) memory limit",
+         r"(?:job|step) [\d.]{1,20} exceeded (?:virtual )?memory limit",
+         r"(?:state[:=]? ?|failed, | )out_of_me(?:mory|\+)(?: \(exit|, exit| {1,20}\d+:\d+|$)"),
+        memory="host", retryable=False,
+        vendor="Slurm", source=f"{_GITHUB}hafs-community/HAFS/issues/101",
+        advice="Raise --mem or --mem-per-cpu. `sacct -j JOB -o JobID,MaxRSS,ReqMem` shows the use.",
+    ),
+    OomRule(
+        "scheduler-kill",
+        (r"term_memlimit", r"job killed: p?v?mem \w{1,20} exceeded limit",
+         r"exceeded a memory resource limit", r"gone over (?:cgroup )?memory limit",
+         r"running beyond (?:physical|virtual) memory limits"),
+        memory="host", retryable=False,
+        vendor="LSF, PBS, HTCondor, YARN", source=f"{_GITHUB}marbl/canu/issues/530",
+    ),
+    OomRule(
+        "container-kill", (r"\boomkilled\b(?!\W{1,4}false)", r"low on resource: \[?memory"),
+        memory="host", retryable=False,
+        vendor="Kubernetes, Docker", source=f"{_GITHUB}kubernetes/kubernetes/issues/112927",
+        advice="Raise the container's memory request and limit.",
+    ),
+    OomRule(
+        "kernel-kill",
+        (r"out of memory: kill(?:ed)? process", r"invoked oom-killer", r"oom-kill:constraint",
+         r"cgroup out of memory", r"killed by (?:the )?(?:kernel(?:'s)? )?(?:oom|out.of.memory)",
+         r"\boom[ -]killed"),
+        memory="host", retryable=False,
+        vendor="Linux", source=f"{_GITHUB}equinor/ert/issues/7797",
+    ),
+    OomRule(
+        "worker-kill",
+        (r"running low on memory", r"% of the memory on node", r"killed due to memory pressure",
+         r"exceeded \d+% memory budget", r"ray\.exceptions\.outofmemoryerror"),
+        memory="host", retryable=False,
+        vendor="Ray, Dask", source=f"{_GITHUB}ray-project/ray/pull/30312",
+        advice="Run fewer tasks at once on each node.",
+    ),
+)
+
+_PYTORCH_ON_THE_CPU = OomRule(
+    "cpu-allocator", r"cpuallocator: (?:can't allocate|not enough) memory",
+    memory="host",
+    vendor="PyTorch", source=f"{_GITHUB}JingyunLiang/VRT/issues/49",
+)
+
+_SHARED = (
+    OomRule(
+        "dataloader-bus-error",
+        (r"killed by signal: bus error", r"unexpected bus error encountered in worker"),
+        memory="shm", retryable=False,
+        vendor="PyTorch", source=f"{_GITHUB}pytorch/pytorch/issues/5040",
+    ),
+    OomRule(
+        "collective-shm", (r"no space left on device", r"failed to extend /dev/shm"),
+        near=r"ccl-", memory="shm", retryable=False,
+        vendor="NCCL, RCCL", source=f"{_GITHUB}pytorch/ci-infra/pull/490",
+        advice="NCCL_SHM_DISABLE=1 avoids shared memory, at some cost in speed.",
+    ),
+    OomRule(
+        "tensor-shm",
+        (r"unable to (?:write to|resize) file </torch_", r"unable to allocate shared memory",
+         r"shared file mapping: [^\n]{0,200}<1455>", r"</torch_\w{1,60}>: cannot allocate memory",
+         r"no space left on device: '/(?:dev/shm/|psm_)", r"objectstorefullerror:",
+         r"object store (?:because it )?is full"),
+        unless=r"permission denied|not supported", memory="shm",
+        vendor="PyTorch, Ray", source="libtorch_cpu.so in torch 2.13",
+    ),
+)
+
+_DEVICE = (
+    OomRule(
+        "device-allocator",
+        (rf"\b(?:{ACCELERATORS})(?: backend)? out of memory\b", r"(?<!cpu) out of memory\. tried to allocate",
+         r"would exceed allowed memory", r"(?:^|error: )allocation on device ?$"),
+        vendor="PyTorch on any accelerator", source=f"{_GITHUB}opendatalab/MinerU/issues/1725",
+        advice="If much is reserved but unallocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+    ),
+    OomRule(
+        "collective", (*EXHAUSTED, *REFUSED, *STATUS_CODES),
+        near=COLLECTIVE_WORDS, retryable=False,
+        vendor="NCCL, RCCL, HCCL and the like", source=f"{_GITHUB}NVIDIA/nccl/issues/962",
+        advice="Collectives allocate outside PyTorch's cache: empty that cache before the first of them.",
+    ),
+    OomRule(
+        "on-chip-memory", r"out of memory in memory space [vs]mem",
+        certain=False,
+        vendor="XLA on TPUs", source=f"{_GITHUB}pytorch/xla/issues/9524",
+        advice="This is a kernel's scratch memory. Smaller blocks may matter more than a smaller batch.",
+    ),
+    OomRule(
+        "host-side-of-device", (*EXHAUSTED, *STATUS_CODES, r"\b207001\b"),
+        near=HOST_WORDS, memory="host",
+        vendor="Any accelerator runtime", source=f"{_GITHUB}heterodb/pg-strom/issues/215",
+        advice="If the memory was pinned, try pin_memory=False.",
+    ),
+    OomRule(
+        "library-status", STATUS_CODES,
+        vendor="cuBLAS, cuDNN, cuFFT, hipBLAS, MIOpen, OpenCL and the like",
+        source=f"{_GITHUB}QwenLM/Qwen3/issues/873",
+    ),
+    OomRule(
+        "numeric-status",
+        r"\b(?:cuda|curesult|hip) (?:runtime )?(?:error|failure)(?: code| +result)?\W{1,3}2\b",
+        unless=OTHER_CAUSES,
+        vendor="CUDA, HIP", source=f"{_GITHUB}fzyzcjy/torch_memory_saver/issues/4",
+    ),
+    OomRule(
+        "allocator-assert", r"(?:nvml_success == r|handles_\.at\(i\)) internal assert failed",
+        near=r"cachingallocator",
+        vendor="PyTorch on MIG and Jetson, or with expandable segments",
+        source=f"{_GITHUB}pytorch/pytorch/issues/185240",
+    ),
+    OomRule(
+        "metal",
+        (r"invalid buffer size: [\d.]{1,20} ?[kmgt]i?b", r"greater than the maximum allowed buffer size",
+         r"\[(?:metal::)?malloc(?:_or_wait)?\] unable to allocate"),
+        vendor="Apple MPS, MLX", source=f"{_GITHUB}ml-explore/mlx/issues/63",
+    ),
+    OomRule(
+        "ascend",
+        (r"(?:code|result|ret)\W{0,3}(?:is )?207001\b", r"\bel0004\b", r"failed to apply for memory"),
+        vendor="Huawei Ascend", source=f"{_GITHUB}PKU-YuanGroup/Helios/issues/62",
+    ),
+    OomRule(
+        "neuron", (r"status=4,? message=\W?allocation failure", r"\bn(?:rt|err)_resource\b"),
+        vendor="AWS Neuron", source=f"{_GITHUB}aws-neuron/aws-neuron-sdk/issues/369",
+    ),
+    OomRule(
+        "xla",
+        (r"attempting to (?:allocate|reserve) [^\n]{1,60}that was not possible", r"exceeded hbm capacity",
+         r"resource.?exhausted[^\n]{0,80}(?:failed to allocate|allocation of)"),
+        vendor="XLA, JAX, TensorFlow", source=f"{_GITHUB}pytorch/xla/issues/1735",
+    ),
+    OomRule(
+        "device-pool",
+        (r"allocating <= available failed", r"memory not available to allocate",
+         r"maximum pool size exceeded", r"no available memory for the cache blocks",
+         r"is smaller than requested bytes"),
+        vendor="PaddlePaddle, MIOpen, RMM, vLLM, ONNX Runtime",
+        source=f"{_GITHUB}PaddlePaddle/Paddle/issues/8992",
+    ),
+    OomRule(
+        "device-exhausted", EXHAUSTED,
+        near=DEVICE_WORDS, unless=NOT_ABOUT_BATCHES,
+        vendor="CUDA, HIP, Level Zero, Vulkan, Metal and any other runtime",
+        source=f"{_GITHUB}ggml-org/llama.cpp/issues/5441",
+    ),
+    OomRule(
+        "device-refused", REFUSED,
+        near=rf"{DEVICE_WORDS}|devmem", unless=rf"{OTHER_CAUSES}|{HOST_WORDS}",
+        vendor="Gaudi, Kokkos, ggml and any other allocator",
+        source=f"{_GITHUB}ggml-org/llama.cpp/issues/18160",
+    ),
+)
+
+_HOST = (
+    OomRule(
+        "memory-error", (r"(?:\b|array|arrow)memoryerror(?::|\(|$)", r"\bbad_alloc\b", r"\bbad allocation\b"),
+        memory="host",
+        vendor="Python, NumPy, C++", source=f"{_GITHUB}Akegarasu/lora-scripts/issues/170",
+    ),
+    OomRule(
+        "enomem", (r"\[errno 12\]", r"\(os error 12\)", r"\benomem\b"),
+        memory="host",
+        vendor="POSIX", source="errno.ENOMEM in Python",
+    ),
+    OomRule(
+        "windows-import", _WINDOWS_COMMIT,
+        near=r"error loading|dll load failed", memory="host", retryable=False,
+        vendor="Windows", source=f"{_GITHUB}pytorch/pytorch/issues/59904",
+        advice="Enlarge the paging file. Each DataLoader worker loads PyTorch's libraries again.",
+    ),
+    OomRule(
+        "windows-commit", _WINDOWS_COMMIT,
+        memory="host",
+        vendor="Windows", source=f"{_GITHUB}Comfy-Org/ComfyUI/issues/8065",
+        advice="Enlarge the paging file.",
+    ),
+    OomRule(
+        "host-exhausted",
+        (*EXHAUSTED, *REFUSED, r"could not allocate \w{1,12} object!", r"unable to mmap memory"),
+        unless=rf"{NOT_ABOUT_BATCHES}|{OTHER_CAUSES}", memory="host",
+        vendor="OpenCV, MKL, HDF5, pybind11 and any other library", source="libtorch_python.so in torch 2.13",
+    ),
+)
+
+_UNCERTAIN = (
+    OomRule(
+        "killed",
+        (r"killed by signal: killed", r"(?:signal:? |with |<signals\.)sigkill\b", r"signal:? 9\b",
+         r"(?:exit ?code|return ?code|exit status)\W{0,6}(?:-9|137)\b", r"(?:^|\d |: )killed(?: {2,40}\S|$)",
+         r"dataloader worker \(pid[^\n]{1,200}exited unexpectedly", r"process pool was terminated abruptly",
+         r"terminatedworkererror:"),
+        unless=r"time limit|preempt|closing signal|forcefully exiting", memory="host", certain=False,
+        retryable=False,
+        vendor="PyTorch, Python, shells", source="multiprocessing/spawn.py in torch 2.13",
+        advice="`dmesg` or the scheduler's accounting says whether the kill was for memory.",
+    ),
+    OomRule(
+        "collective-shm-opaque", r"error while creating shared memory segment",
+        memory="shm", certain=False, retryable=False,
+        vendor="NCCL", source=f"{_GITHUB}NVIDIA/nccl/issues/1518",
+    ),
+    OomRule(
+        "collective-opaque",
+        (r"unhandled (?:cuda|hip) error", r"failed to execute operation \w{1,20} from rank",
+         r"proxy call to rank \d+ failed"),
+        unless=rf"(?:cuda|hip) failure|{OTHER_CAUSES}", certain=False, retryable=False,
+        vendor="NCCL, RCCL", source=f"{_GITHUB}NVIDIA/nccl/issues/425",
+        advice="Run again with NCCL_DEBUG=WARN to see the cause.",
+    ),
+    OomRule(
+        "intel-device-lost", r"_result_error_device_lost",
+        certain=False, retryable=False,
+        vendor="Level Zero", source=f"{_GITHUB}intel/intel-extension-for-pytorch/issues/780",
+    ),
+    OomRule(
+        "library-opaque",
+        (r"(?:blas|dnn|solver|sparse|rand)_status_(?:not_initialized|internal_error|execution_failed)\b",
+         r"fft_(?:internal_error|exec_failed)\b", r"cudnn_status_not_supported\b",
+         r"cu\w{3,6} internal error", r"miopenstatus(?:internal|unknown)error", r"cusolver error: 7\b",
+         r"(?:_status_|error: )insufficient[ _](?:resources|workspace)"),
+        certain=False,
+        vendor="cuBLAS, cuDNN, cuFFT, cuSOLVER and their ROCm twins",
+        source=f"{_GITHUB}EleutherAI/lm-evaluation-harness/issues/1689",
+    ),
+    OomRule(
+        "no-algorithm",
+        (r"unable to find (?:an engine to execute|a valid cudnn algorithm)",
+         r"no valid convolution algorithms", r"failed to get convolution algorithm", r"no algorithm worked"),
+        certain=False,
+        vendor="cuDNN", source=f"{_GITHUB}marqo-ai/marqo/issues/101",
+    ),
+    OomRule(
+        "runtime-opaque",
+        (r"_out_of_resources\b", r"driver error: device not ready", r"malloc\] resource limit",
+         r"internal assert failed at [^\n]{0,200}cachingallocator\.cpp", r"dst tensor is not initialized",
+         r"blas \w{1,20} launch failed", r"api call failed at [^\n]{0,200}aoti_runner[/\\]"),
+        unless=r"nvmlinit", certain=False,
+        vendor="Level Zero, OpenCL, ROCm, CUDA, MLX, TensorFlow, AOTInductor",
+        source=f"{_GITHUB}intel/compute-runtime/issues/957",
+    ),
+    OomRule(
+        "launch-limit", r"invalid configuration argument",
+        memory=None, certain=False,
+        vendor="CUDA, HIP", source=f"{_GITHUB}pytorch/pytorch/issues/164048",
+    ),
+    OomRule(
+        "host-opaque",
+        (r"could not (?:create|execute) a primitive(?! descriptor)", r"can't start new thread",
+         r"libgomp: thread creation failed", r"failed to map segment from shared object", r"winerror 1450\]"),
+        memory="host", certain=False,
+        vendor="oneDNN, Python, the loader", source="libtorch_cpu.so in torch 2.13",
+    ),
+    OomRule(
+        "size-limit",
+        (r"canuse32bitindexmath", r"32[- ]?bit index", r"(?:than|[<>]=?|exceeds?) int_max",
+         r"representable by 32-bit", r"(?:size|stride) calculation overflowed",
+         r"integer multiplication overflow", r"array is too big",
+         r"maximum allowed (?:size|dimension) exceeded", r"total bytes of ndarray > 2",
+         r"vector larger than max_size", r"input tensor is too large",
+         r"(?:than|exceeds?) 2(?:\*\*|\^)3[12]\b", r"<=? std::numeric_limits<int(?:32_t)?>::max"),
+        memory=None, certain=False,
+        vendor="PyTorch, NumPy, TensorFlow", source="libc10.so in torch 2.13",
+    ),
+)
+# fmt: on
+
+RULES = [*_KILLED, *_SHARED, _PYTORCH_ON_THE_CPU, *_DEVICE, *_HOST, *_UNCERTAIN]
+
+
+def register_oom_rule(rule: OomRule) -> None:
+    """Put `rule` ahead of all others in this process, in place of any rule with the same name."""
+    if not isinstance(rule, OomRule):
+        raise TypeError(f"register_oom_rule takes an OomRule, not {type(rule).__name__}")
+    check(rule)
+    RULES[:] = [rule, *(other for other in RULES if other.name != rule.name)]

@@ -1,0 +1,92 @@
+"""Wordings that many vendors share. The rules combine them with each vendor's own names.
+
+Patterns are in lower case, with bounded repeats only, so that matching takes linear time. Each has a run of
+plain text outside any group: the classifier looks for that text first, which is far quicker.
+"""
+
+EXHAUSTED = (
+    r"\bout[ -]of[ -](?:(?:gpu|device|host|system|video|cuda|physical) )?memory\b(?! (?:bounds?|range))",
+    r"out_of_(?:device_|host_|gpu_)?memory(?![a-z_])",
+    r"(?:error|status|result|e_|: ?)outof(?:device|host)?memory\b",
+    r"(?:outofmemory|outofdevicememory)(?:error|exception)(?::|\(|$)",
+    r"insufficient[ _](?:(?:gpu|device|host|system|video|free|cuda) )?(?:memory|vram)\b",
+    r"not[ _]enough[ _](?:(?:gpu|video|device|host|system|free|available|cuda) ){0,2}(?:memory|vram|ram)\b",
+    r"(?:memory|vram)(?:\(id:\d+\))?(?: is not| isn't| not) enough",
+    r"memory (?:is )?(?:exhausted|insufficient)",
+    r"8007000e\b",
+    r"\boom (?:when|while|on (?:device|gpu)|during|error:)",
+    r"(?:cuda|gpu|error:) oom(?:[.:!]|$)",
+)
+"""Memory is named as the cause."""
+
+REFUSED = (
+    r"(?:failed|unable) to alloc(?:ate)? [^\n]{0,60}?(?:memory|buffer|bytes|\d ?[kmgtpe]i?b?\b)",
+    r"(?:can ?not|can't|could ?not|couldn't) allocate [^\n]{0,60}?(?:memory|buffer|bytes|\d ?[kmgtpe]i?b\b)",
+    r"(?:memory|buffer|mem)[ _]alloc(?:ation)?(?: of [^\n]{1,30}?)?[ _](?:fail(?:ed|ure)?|error)\b",
+    r"allocation (?:failed|failure)[^\n]{0,30}(?:size|bytes|memory)",
+    r"\b(?:[a-z]{0,8}m|c|re|[a-z]{2,4}host)alloc(?:\(\))?(?: of size \d+)? failed",
+    r"failed to (?:cuda|hip) ?\w{0,8}alloc",
+)
+"""An allocation failed. Memory is the cause unless the message gives another."""
+
+STATUS_CODES = (
+    r"[a-z]_alloc(?:ation|ator)?_fail(?:ed|ure)\b",
+    r"(?:status|error)alloc(?:ation)?failed\b",
+    r"errormemoryallocation\b",
+    r"_(?:status|error|rt)_memory_(?:error|allocation)\b",
+    r"_err(?:or)?_(?:nomem|no_memory|bad_alloc|device_alloc)\b",
+    r"errornomem\b",
+    r"failedtoallocate(?:device)?memory",
+)
+"""How accelerator libraries spell an allocation failure as a constant."""
+
+ACCELERATORS = r"cuda|hip|rocm|xpu|npu|mlu|musa|maca|hpu|tpu|gcu|sdaa|supa|mtia|mps|gpu"
+
+DEVICE_WORDS = (
+    rf"(?<![a-z])(?:{ACCELERATORS}|cu[a-z]{{0,8}}_|cupy|cumem|cnrt|acl|device|vram|hbm|video|vulkan|vk|metal"
+    r"|opencl|cl_|sycl|level.zero|rmm|tensorrt|trt|xla|miopen|resource.?exhausted)|outofdevice"
+    r"|torch\.outofmemoryerror|error code \d: |\[op:|dmlexecution"
+)
+
+HOST_WORDS = (
+    r"hostalloc|hostmalloc|mallochost|allochost|hostregister|pinned (?:host )?memory|page-locked"
+    r"|host[ _]?(?:memory|alloc)|allocator (?:mkl)?cpu|(?:gpu|cuda)_host|on host|pin memory thread"
+)
+
+COLLECTIVE_WORDS = (
+    r"ccl (?:warn|error|function)|ccl(?:unhandled\w{1,8}|system|internal)error|distbackenderror"
+)
+
+DEVICE_DEAD = (
+    r"illegal (?:memory access|instruction|address)",
+    r"device-side assert triggered",
+    r"misaligned address",
+    r"unspecified launch failure",
+    r"uncorrectable (?:ecc|nvlink)",
+    r"device[ _]?(?:lost|removed|hung)",
+)
+"""Errors after which every later call on the device fails too."""
+
+OTHER_CAUSES = "|".join(
+    (
+        *DEVICE_DEAD,
+        r"not.?(?:supported|permitted)|invalid.?(?:argument|value|device)|unknown error|permission denied",
+        r"too many open files|no space left|static tls|driver version|stream is capturing",
+    )
+)
+
+NOT_ABOUT_BATCHES = r"out of resource: |hardware limit|this is not a failure|skipping tactic"
+"""Triton's on-chip shared memory, and warnings from a search for a faster algorithm."""
+
+PROCESS_ENDED = (
+    r"childfailederror",
+    r"processraisedexception",
+    r"terminated with the following error",
+    r"root cause \(first observed failure\)",
+    r"terminate called after throwing",
+    r"terminating (?:due to|with) uncaught exception",
+    r"\[ft\]\[error\]",  # FasterTransformer throws from threads that nobody guards.
+    r"\bmemory allocation of \d+ bytes failed",  # Rust aborts.
+    r"(?:llvm|fatal) error: [^\n]{0,80}out of memory",
+)
+"""Reports of an error that has already ended its process, so that nothing is left to retry."""

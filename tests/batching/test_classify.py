@@ -1,0 +1,314 @@
+import builtins
+import json
+import re
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rank0util.batching import OomMatch, OomRule, classify_oom, is_oom, register_oom_rule
+from rank0util.batching.rule import check
+from rank0util.batching.rules import RULES
+from rank0util.batching.search import occurrences
+
+OOM = "CUDA out of memory. Tried to allocate 3.00 GiB"
+
+
+def verdict(error):
+    match = classify_oom(error)
+    if match is None:
+        return "not"
+    return f"{'oom' if match.certain else 'maybe'} {match.memory}{'' if match.retryable else ' final'}"
+
+
+def named(qualified, base):
+    module, _, name = qualified.rpartition(".")
+    return type(name, (base,), {"__module__": module})
+
+
+def rebuilt(row):
+    if row["kind"] == "log":
+        return row["message"]
+    base = getattr(builtins, row["base"])
+    kind = named(row["type"], named(row["parent"], base) if row.get("parent") else base)
+    kind.__str__ = lambda self: row["message"]
+    error = kind()
+    for attribute in {"errno", "winerror"} & set(row):
+        setattr(error, attribute, row[attribute])
+    return error
+
+
+def test_every_collected_message_gets_its_label(real_data):
+    rows = [json.loads(line) for line in (real_data / "oom/messages.jsonl").read_text("utf-8").splitlines()]
+    assert rows
+    for row in rows:
+        match = classify_oom(rebuilt(row))
+        label = "not" if match is None else "oom" if match.certain else "maybe"
+        assert (label, bool(match and match.retryable)) == (row["label"], row["retry"]), row
+
+
+# Model-labelled. Some are real wordings with other figures, and some follow a vendor's naming scheme.
+MESSAGES = {
+    "oom device": [
+        "MUSA out of memory. Tried to allocate 896.00 MiB.",
+        "ZPU out of memory. Tried to allocate 1.00 GiB (ZPU 0; 8.00 GiB total capacity)",
+        "CNNL error: CNNL_STATUS_ALLOC_FAILED",
+        "NVJPEG_STATUS_ALLOCATOR_FAILURE",
+        "rocblas_status_memory_error",
+        "hipErrorOutOfMemory",
+        "clEnqueueNDRangeKernel failed: MEM_OBJECT_ALLOCATION_FAILURE",
+        "ggml_vulkan: vk::Device::allocateMemory: ErrorOutOfDeviceMemory",
+        "Vulkan Error, code=-2: VK_ERROR_OUT_OF_DEVICE_MEMORY",
+        "ggml_gallocr_reserve_n_impl: failed to allocate Vulkan0 buffer of size 875352",
+        'nrt_load_collectives status=4 message="Allocation Failure"',
+        "[TDRV:dmem_alloc] Failed to alloc DEVICE memory: 4194304",
+        "MIOpen Error: handlehip.cpp:70: Memory not available to allocate buffer: 655360",
+        "[malloc_or_wait] Unable to allocate 124367104 bytes.",
+        "No available memory for the cache blocks.",
+        "CUresult error  result=2 file=csrc/saver.cpp",
+        "Check failed: error == cudaSuccess (2 vs. 0)  out of memory",
+        f'{{"level": "error", "message": "{OOM}"}}',
+        f"job 7 failed: OutOfMemoryError('{OOM}')",
+        f"\x1b[31m{OOM}\x1b[0m",
+    ],
+    "oom device final": [
+        "HCCL error in ProcessGroupHCCL.cpp: out of memory",
+        f"{OOM}\nCUDA error: an illegal memory access was encountered",
+        f"-- Process 1 terminated with the following error:\nRuntimeError: {OOM}",
+    ],
+    "oom host": [
+        "failed to alloc 4096 bytes on host: CUDA_ERROR_OUT_OF_MEMORY",
+        "Error tokenizing data. C error: out of memory",
+        "Out of Memory Error: failed to allocate data of size 2.0 GiB",
+        "java.lang.OutOfMemoryError: Java heap space",
+        "Intel oneMKL DFTI ERROR: Not enough memory to allocate",
+        "Could not allocate bytes object!",
+        "Could not load the model because of insufficient memory",
+        'File "/torch/cuda/amp.py", line 3, in on_device\n  f()\nMemoryError: Unable to allocate 9 GiB',
+    ],
+    "oom host final": [
+        "=>> PBS: job killed: mem 38427376kb exceeded limit 33554432kb",
+        "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.",
+        "State: OUT_OF_MEMORY (exit code 0)",
+        "python invoked oom-killer: gfp_mask=0x6200ca",
+        "2 Workers (tasks / actors) killed due to memory pressure (OOM)",
+        "memory allocation of 8000000000 bytes failed",
+        "terminate called after throwing an instance of 'std::bad_alloc'",
+    ],
+    "oom shm": [
+        "unable to allocate shared memory(shm) for file </torch_1_2_0>: No space left on device (28)"
+    ],
+    "oom shm final": ["NCCL WARN Error: failed to extend /dev/shm/nccl-x to 5967876 bytes"],
+    "maybe device": [
+        "HSA_STATUS_ERROR_OUT_OF_RESOURCES: The runtime failed to allocate the necessary resources.",
+        "HIPFFT_INTERNAL_ERROR",
+        "the launch failed, possibly because the GPU is out of memory",
+    ],
+    "maybe host final": ["job.sh: line 9: 4242 Killed    python train.py", "  exitcode  : -9 (pid: 12)"],
+    "maybe None": ["CUDA error: invalid configuration argument", "numel: integer multiplication overflow"],
+    "not": [
+        "Reduce the batch size to avoid CUDA out of memory errors",
+        "If you run out of memory, set --low-memory",
+        "could not convert string to float: 'out of memory'",
+        "'CUDA out of memory' is not a valid choice",
+        "cannot open /logs/cuda_out_of_memory/run.txt",
+        "cannot open '/logs/my CUDA out of memory runs'",
+        "DID NOT RAISE <class 'torch.OutOfMemoryError'>",
+        "cannot import name 'OutOfMemoryError' from 'torch'",
+        "libgomp.so.1: cannot allocate memory in static TLS block",
+        "cudaMallocManaged failed: an illegal memory access was encountered.",
+        "cuMemHostAlloc failed: OS call failed or operation not supported on this OS",
+        "CUBLAS_STATUS_EXECUTION_FAILED after: device-side assert triggered",
+        "Allocator (GPU_0_bfc) ran out of memory. The caller indicates that this is not a failure",
+        "Allocation of 123456 exceeds 10% of free system memory.",
+        "could not create a primitive descriptor for the matmul primitive",
+        "SharedMemoryError: the segment is closed",
+        '"OOMKilled": false',
+        "The node was low on resource: ephemeral-storage.",
+        "CUDA error 209: no kernel image is available",
+        f'[rank1]:   File "a.py", line 2, in f\n[rank1]:     log("{OOM}")\n[rank1]: ValueError: no',
+        f'----> 3 raise RuntimeError("{OOM}")\nValueError: no',
+    ],
+}
+
+
+@pytest.mark.parametrize(("expected", "message"), [(k, m) for k, group in MESSAGES.items() for m in group])
+def test_wordings_as_text_and_wrapped(expected, message):
+    wrapped = (
+        "Caught RuntimeError in replica 0.\nOriginal Traceback (most recent call last):\n"
+        f'  File "model.py", line 9, in forward\n    y = f(x)  # {OOM}\nRuntimeError: {message}\n'
+    )
+    assert verdict(message) == expected
+    assert "\n" in message or verdict(RuntimeError(wrapped)) == expected
+
+
+def raised_in_handler(outer, how):
+    try:
+        try:
+            raise torch.OutOfMemoryError(OOM)
+        except RuntimeError as error:
+            if how == "context":
+                raise outer  # noqa: B904
+            raise outer from (error if how == "cause" else None)
+    except BaseException as error:
+        return error
+
+
+@pytest.mark.parametrize(
+    ("outer", "how", "as_error", "as_text"),
+    [
+        (ValueError("step 3"), "cause", "oom device", "oom device"),
+        (RuntimeError("step 3 failed"), "context", "maybe device", "not"),
+        (RuntimeError("step 3 failed"), "hidden", "not", "not"),
+        (KeyError("failed"), "context", "not", "not"),
+        (RuntimeError("no checkpoint to resume from"), "context", "not", "not"),
+        (KeyboardInterrupt(), "context", "not", "not"),
+        (RuntimeError("an illegal memory access"), "cause", "oom device final", "oom device final"),
+    ],
+)
+def test_chains(outer, how, as_error, as_text):
+    error = raised_in_handler(outer, how)
+    assert verdict(error) == as_error
+    assert verdict("".join(traceback.format_exception(error))) == as_text
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs exception groups")
+def test_groups():
+    group = builtins.ExceptionGroup(
+        "tasks", [ValueError(), builtins.ExceptionGroup("inner", [MemoryError()])]
+    )
+    assert verdict(group) == verdict("".join(traceback.format_exception(group))) == "oom host"
+    assert verdict(builtins.ExceptionGroup("tasks", [ValueError()])) == "not"
+
+
+def test_cycles_and_long_chains_end():
+    first = last = ValueError()
+    for _ in range(2000):
+        last.__cause__ = last = ValueError()
+    last.__cause__ = first
+    assert not is_oom(first)
+    last.args = (OOM,)
+    assert is_oom(first)
+
+
+def test_real_errors_and_wrappers():
+    class Huge(torch.utils.data.Dataset):
+        def __getitem__(self, index):
+            return bytearray(2**60) if index else {}["out of memory"]
+
+    def from_worker(index):
+        next(iter(torch.utils.data.DataLoader(Huge(), sampler=[index], num_workers=1, timeout=120)))
+
+    for call, expected in [
+        (lambda: torch.empty(2**58), "oom host"),
+        (lambda: torch.empty(2**40, 2**40), "maybe None"),
+        (lambda: from_worker(1), "oom host"),
+        (lambda: from_worker(0), "not"),
+    ]:
+        with pytest.raises((RuntimeError, MemoryError, KeyError)) as caught:
+            call()
+        assert verdict(caught.value) == expected, caught.value
+
+
+def test_hostile_objects_do_not_make_it_raise():
+    class Hostile(MemoryError):
+        def __str__(self):
+            raise ValueError
+
+        errno = exceptions = __cause__ = property(lambda self: 1 / 0)
+
+    assert is_oom(Hostile())
+    assert not any(map(is_oom, [None, 7, MemoryError, "", "\0\udcff"]))
+
+
+@given(
+    st.lists(
+        st.text("ab \n\r:/\x1b[é\0", max_size=8)
+        | st.sampled_from([OOM, "\n", 'File "a", line 1', "'", "Traceback "])
+    )
+)
+def test_a_report_on_its_own_line_survives_any_text_after_it(pieces):
+    assert is_oom(f"RuntimeError: {OOM}\n{''.join(pieces)}")
+
+
+@pytest.mark.parametrize(
+    "filler",
+    [
+        "x",
+        " ",
+        "'",
+        "key '",
+        "/a",
+        "1",
+        "failed to allocate ",
+        "if out of memory ",
+        'File "',
+        "task 1",
+        "a\n",
+    ],
+)
+def test_megabytes_are_searched_to_their_end(filler):
+    # Quadratic matching would take hours here, far past the test's deadline.
+    assert is_oom(f"{filler * (2**20 // len(filler))}\nRuntimeError: {OOM}")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text"),
+    [
+        ("abc|d", "d"),
+        ("abcd?e", "abce"),
+        (r"a\x62c", "abc"),
+        ("(?x) a b", "ab"),
+        ("a[]bcd]", "a]"),
+        ("AB{0}", "a"),
+    ],
+)
+def test_the_search_for_plain_text_hides_no_match(pattern, text):
+    assert [match[0] for match in occurrences(pattern, text)] == [text]
+
+
+def test_users_add_and_replace_rules():
+    before = list(RULES)
+    try:
+        register_oom_rule(OomRule("acme", r"Acme pool \d+ is empty"))
+        register_oom_rule(OomRule("acme", r"Acme pool \d+ is empty", memory="shm", retryable=False))
+        assert classify_oom(OSError("ACME pool 3 is empty")) == OomMatch(True, False, "shm", "acme")
+        assert len(RULES) == len(before) + 1
+    finally:
+        RULES[:] = before
+
+
+@pytest.mark.parametrize(
+    "fields", [{"patterns": "("}, {"patterns": "a|"}, {"patterns": ()}, {"memory": "gpu"}]
+)
+def test_a_faulty_rule_is_refused(fields):
+    with pytest.raises(ValueError, match="OomRule 'acme'"):
+        register_oom_rule(OomRule(**{"name": "acme", "patterns": "a"} | fields))
+
+
+def test_each_rule_has_its_own_name_a_vendor_and_a_source():
+    assert len({rule.name for rule in RULES}) == len(RULES)
+    for rule in RULES:
+        check(rule)
+        assert rule.vendor and rule.source
+
+
+def test_no_framework_is_imported():
+    code = (
+        "import sys, rank0util.batching as b; b.is_oom(MemoryError());"
+        "list(b.BatchExecutor().map(len, 'ab')); print(*sys.modules)"
+    )
+    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout
+    assert "rank0util.batching" in modules
+    assert not re.search(r"(?:^| )(?:torch|numba|jax|tensorflow)\b", modules)
+
+
+def test_the_documented_table_is_current():
+    docs = Path(__file__).parents[2] / "docs"
+    page = subprocess.run([sys.executable, docs / "oom_rules.py"], capture_output=True, text=True, timeout=60)
+    assert page.stdout == (docs / "oom-rules.md").read_text(), "python docs/oom_rules.py > docs/oom-rules.md"
