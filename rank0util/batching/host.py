@@ -1,0 +1,84 @@
+"""Keep batches within host memory, where Linux kills a process instead of raising an error.
+
+A batch's cost in bytes is the rise of the process's peak resident size while it is read and processed.
+"""
+
+import math
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from rank0util.batching.backlog import Portion
+from rank0util.limits import memory_headroom, process_memory
+
+_SHARE = 0.5
+"""The part of the head-room that a batch may take. The rest is for batches that cost more than the last."""
+_GROWTH = 4
+"""No batch is more than this many times the largest that has been measured."""
+_HEADROOM_SECONDS = 0.1
+_LOCAL_SIZE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
+
+
+class HostMeter:
+    """Call `begin` before each batch is read, and `end` once it has succeeded."""
+
+    def __init__(self) -> None:
+        self._batches = 0
+        self._largest = 0.0
+        self._bytes_per_unit = 0.0
+        self._resident = 0
+        self._allowance = 0.0
+        self._ceiling = 0
+        self._ceiling_read_at = -math.inf
+
+    def begin(self, *, probe: bool) -> float:
+        """The largest batch that should fit now. With nothing measured yet: one item if `probe`, else any."""
+        figures = process_memory()
+        if "VmHWM" not in figures:
+            return math.inf
+        self._note_allowance(figures["VmRSS"])
+        if (
+            figures["VmHWM"] - self._resident > self._allowance / _GROWTH
+            or self._bytes_per_unit > self._allowance
+        ):
+            # A lower old peak only overstates a cost that is small anyway. This one would hold batches back.
+            _forget_peak()
+            self._ceiling_read_at = -math.inf
+            self._note_allowance(process_memory()["VmRSS"])
+        if not self._batches:
+            return 0 if probe else math.inf
+        return min(_GROWTH * self._largest, self._allowance / self._bytes_per_unit)
+
+    def end(self, portion: Portion) -> None:
+        peak = max(1, process_memory().get("VmHWM", 0) - self._resident)
+        # The first batch also pays for imports and caches, and a much smaller one for its fixed costs.
+        if portion.cost >= 2 * self._largest or (self._batches == 1 and portion.full):
+            self._bytes_per_unit = peak / portion.cost
+        elif portion.full and peak > self._allowance / _GROWTH:
+            self._bytes_per_unit = max(self._bytes_per_unit, peak / portion.cost)
+        self._largest = max(self._largest, portion.cost)
+        self._batches += 1
+
+    def _note_allowance(self, resident: int) -> None:
+        # Reading every limit takes most of a millisecond, which would slow small batches.
+        if time.monotonic() - self._ceiling_read_at > _HEADROOM_SECONDS:
+            self._ceiling = resident + memory_headroom()
+            self._ceiling_read_at = time.monotonic()
+        self._resident = resident
+        self._allowance = _SHARE * max(0, self._ceiling - resident) / _ranks_on_node()
+
+
+def _ranks_on_node() -> int:
+    counts = (os.environ.get(name, "") for name in _LOCAL_SIZE)
+    return max(1, next((int(count) for count in counts if count.isdecimal()), 1))
+
+
+def _forget_peak() -> None:
+    import ctypes
+
+    # Memory that malloc has kept for reuse would hide what the next batch takes.
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
