@@ -20,7 +20,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from rank0util.cache.objects import COPIED_BY_WRAPS, ObjectHasher, Unhashable
-from rank0util.cache.origins import Origins
+from rank0util.cache.origins import Origins, module_name
 from rank0util.cache.paths import Named, Prober
 from rank0util.cache.references import Reference, references
 from rank0util.cache.source import source_of
@@ -95,7 +95,9 @@ class Parts:
         if isinstance(definition, types.ModuleType):
             if not self.is_users(definition.__name__):
                 return text_token(f"module {definition.__name__}")
-            return self._part(f"module {definition.__name__}", vars(definition), self._add_namespace)
+            return self._part(
+                f"module {module_name(vars(definition))}", vars(definition), self._add_namespace
+            )
         if isinstance(definition, type):
             if not self.is_users(definition.__module__):
                 return text_token(f"class {definition.__module__}.{definition.__qualname__}")
@@ -145,8 +147,10 @@ class Parts:
     def _add_library_closure(self, label: str, function: types.FunctionType) -> None:
         """A library's wrapper holds the user's function, and settings such as autocast's dtype."""
         module = str(function.__globals__.get("__name__"))
-        held = {} if module.startswith(("rank0util.", "torch._dynamo")) else closure_values(function)
-        if module == "functools" and "registry" in vars(function):  # singledispatch also holds a cache.
+        held = closure_values(function)
+        if module.startswith(("rank0util.", "torch._dynamo")):  # All else that these hold is how to run.
+            held = {"version": getattr(held.get("options"), "version", None)}
+        elif module == "functools" and "registry" in vars(function):  # singledispatch also holds a cache.
             held = {"registry": vars(function)["registry"]}
         held["__wrapped__"] = vars(function).get("__wrapped__")
         name = f"{module} {function.__code__.co_name}"

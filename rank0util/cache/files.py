@@ -3,7 +3,7 @@
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import xxhash
@@ -42,10 +42,19 @@ class FileSet:
         contents = _contents(dict(self._regular_files()), Memo(directory))
         self.digests = [_digest(*pair, contents) for pair in zip(self._paths, self._found, strict=True)]
 
-    def changed(self) -> list[str]:
-        """The paths that were written to since, even if put back, or that are streams. Nothing is read."""
+    @property
+    def sizes(self) -> list[int]:
+        """The bytes of each path that is a regular file, and 0 for the others."""
+        return [found[0] if isinstance(found, tuple) else 0 for found in self._found]
+
+    def changed(self, which: Iterable[int] | None = None) -> list[str]:
+        """The paths that were written to since, even if put back, or that are streams. Nothing is read.
+
+        `which` holds indices into the paths, to look at only those.
+        """
         changed = []
-        for path, before in zip(self._paths, self._found, strict=True):
+        for index in range(len(self._paths)) if which is None else which:
+            path, before = self._paths[index], self._found[index]
             now = self._survey(path)
             if isinstance(before, list) and isinstance(now, list):
                 changed += sorted({path + name for name, _ in set(before) ^ set(now)})

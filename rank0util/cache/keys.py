@@ -19,6 +19,7 @@ from rank0util.cache.objects import Unhashable
 from rank0util.cache.origins import module_name
 from rank0util.cache.paths import Named, Prober
 from rank0util.cache.references import assigned_cells
+from rank0util.cache.sketch import sketch
 from rank0util.cache.values import Hasher, combine, digest_of, hex_digest, is_device
 from rank0util.errors import CacheKeyError
 
@@ -36,20 +37,22 @@ class CallKey:
     """It ends with digits that depend on `name` alone, so a function's entries can be found by file name."""
     parts: dict[str, str]
     """Digests by labels such as "argument cutoff"."""
+    arguments: dict[str, str]
+    """Short descriptions, for people."""
     _files: FileSet = field(repr=False, compare=False)
     _absent: set[str] = field(repr=False, compare=False)
 
     def header(self, seconds: float) -> dict[str, Any]:
         """The header of this call's entry, for work that took `seconds`."""
-        return {**provenance(self.name, seconds), "parts": self.parts}
+        return {**provenance(self.name, seconds), "arguments": self.arguments, "parts": self.parts}
 
     def changed_inputs(self) -> list[str]:
         """The paths that have changed or appeared since the key was made. If any has, store nothing."""
         return self._files.changed() + sorted(filter(Prober().exists, self._absent))
 
-    def is_relative(self, stem: str) -> bool:
-        """Whether the entry with this file name is of a function with the same name."""
-        return stem.partition("-")[0].endswith(self.digest[-_NAME_DIGITS:])
+    def is_relative(self, digest: str) -> bool:
+        """Whether `digest` is the key of a function with the same name."""
+        return digest.endswith(self.digest[-_NAME_DIGITS:])
 
     def distance(self, parts: Mapping[str, Any]) -> int:
         return len(_differing(parts, self.parts))
@@ -85,13 +88,14 @@ def call_key(
     key = key or {}
     root = inspect.unwrap(function)
     name = getattr(root, "__qualname__", type(root).__qualname__)
+    arguments = _arguments(function, args, kwargs, key)
     parts = Parts(root, follow_classes=version is None, ignored=key)
     try:
         if version is None:
             parts.add_variable("function", "", function)
         else:
             _add_version(parts, function, name, version)
-        for parameter, value in _arguments(function, args, kwargs, key).items():
+        for parameter, value in arguments.items():
             _add_argument(parts, name, parameter, value, key)
         parts.finish()
     except RecursionError:
@@ -109,7 +113,8 @@ def call_key(
             digests[f"files of {label}"] = _files_digest(named, contents)
     digest = digest_of([name, sorted(digests.items())]) + digest_of(name)[:_NAME_DIGITS]
     absent = {text for named in parts.paths.values() for text in named.absent}
-    return CallKey(name, digest, digests, files, absent)
+    shown = {word: sketch(value) for word, value in arguments.items() if f"argument {word}" in digests}
+    return CallKey(name, digest, digests, shown, files, absent)
 
 
 def argument_digests(

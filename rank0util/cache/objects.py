@@ -43,7 +43,7 @@ _DESCRIPTORS = (
 _WITHOUT_EFFECT = (logging.Logger, logging.LoggerAdapter, type(os.environ))
 # Where functools, numba, numpy and TorchScript keep the function that they wrap.
 _WRAPPED = ("__wrapped__", "py_func", "pyfunc", "_torchdynamo_inline")
-_WRAPPER_SETTINGS = ("__self__", "targetoptions", "otypes", "version")
+_WRAPPER_SETTINGS = ("__self__", "targetoptions", "otypes", "refresh")
 # How a DataLoader fetches does not change what it yields.
 _LOADER_SETTINGS = (
     "num_workers",
@@ -151,7 +151,7 @@ class ObjectHasher(Hasher):
         """Objects whose pickled form would differ between equal values, or leave out what they hold."""
         np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
         if issubclass(type(value), set | frozenset):
-            content: Any = set(value)
+            content: Any = {*value}
         elif np and isinstance(value, np.ndarray):
             content = np.asarray(value)
         elif torch and isinstance(value, torch.Tensor):

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import re
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -98,11 +99,7 @@ class Cache:
 
     def explain_miss(self, key: CallKey) -> str:
         """How `key` differs from the most similar recent entry of the same function."""
-        try:
-            names = [name for name in os.listdir(self.directory) if key.is_relative(name.partition(".")[0])]
-        except OSError:
-            names = []
-        paths = [self.directory / name for name in names if ENTRY.fullmatch(name)]
+        paths = [self.directory / entry[0] for entry in self._entries() if key.is_relative(entry["digest"])]
         earlier = []
         for path in sorted(paths, key=_identity, reverse=True)[:_ENTRIES_COMPARED]:
             with contextlib.suppress(OSError, codec.DecodeError), open_without_waiting(path) as file:
@@ -112,6 +109,16 @@ class Cache:
         if not earlier:
             return "no earlier result"
         return describe_difference(min(earlier, key=key.distance), key.parts)
+
+    def digests(self) -> set[str]:
+        """The digests that have a file, which `load` may still refuse."""
+        return {entry["digest"] for entry in self._entries()}
+
+    def _entries(self) -> list[re.Match[str]]:
+        try:
+            return list(filter(None, map(ENTRY.fullmatch, os.listdir(self.directory))))
+        except OSError:
+            return []
 
     def _paths(self, digest: str) -> tuple[Path, Path]:
         """An entry's name, and the one to use when an entry that only others can load has that name."""
