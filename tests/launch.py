@@ -139,6 +139,8 @@ def _be_a_rank(function, arguments, environment, log):
 def _environment(shared, own):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     defaults = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": path}
+    # torch asks the name server about every store connection, even on loopback, and may wait 5 s for it.
+    defaults["RES_OPTIONS"] = "attempts:0"
     merged = {**os.environ, **defaults, **(shared or {}), **own}
     return {name: str(value) for name, value in merged.items() if value is not None}
 

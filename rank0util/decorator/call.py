@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from rank0util import codec
-from rank0util.cache import Cache, CallKey, Entry, argument_digests, cache_directory, call_key
+from rank0util.cache import Cache, CallKey, Entry, argument_digests, cache_directory, call_key, digest_of
 from rank0util.decorator.options import Options, title_of
 from rank0util.devices import pinned, require_device
 from rank0util.log import logger
@@ -46,13 +46,15 @@ def call_once(
     local: bool = False,
     refresh: bool = False,
     keep: Callable[[], bool] | None = None,
+    agree: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Outcome[R]:
     """`on_rank0(**options)(function)(*args, **kwargs)`, and whether the value came from the cache.
 
     `keep` is asked after the work, on the rank that did it. False delivers the result without storing it.
+    `agree` holds plain values that the ranks compare as they do arguments. They are not part of the key.
     """
-    return Call(function, args, kwargs, Options(**options), keep).run(local=local, refresh=refresh)
+    return Call(function, args, kwargs, Options(**options), keep, agree).run(local=local, refresh=refresh)
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,13 @@ class Call(Generic[R]):
     kwargs: Mapping[str, Any]
     options: Options
     keep: Callable[[], bool] | None = None
+    agree: Mapping[str, Any] | None = None
 
     def run(self, *, local: bool = False, refresh: bool = False) -> Outcome[R]:
         options = self.options
         with meet(
             title_of(self.function),
-            lambda: argument_digests(self.function, self.args, self.kwargs, key=options.key),
+            self._digests_to_compare,
             join_timeout=options.join_timeout,
             group=options.group,
             per_node=options.per_node,
@@ -81,6 +84,12 @@ class Call(Generic[R]):
                 return Outcome(result.value, result.cached)
             parcel, facts = meeting.receive(self._fetch)
         return Outcome(self._decode(parcel), facts["cached"])
+
+    def _digests_to_compare(self) -> dict[str, str | None]:
+        digests = argument_digests(self.function, self.args, self.kwargs, key=self.options.key)
+        for name, value in (self.agree or {}).items():
+            digests[name] = "None" if value is None else digest_of(value)
+        return digests
 
     def _obtain(self, meeting: Meeting, refresh: bool) -> _Result:
         device = require_device(self.options.device)

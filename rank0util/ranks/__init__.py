@@ -2,7 +2,7 @@
 
 A call meets at torch.distributed's store (`roll_call`). A small result that is ready at once goes back the
 same way. Anything slower or larger gets a `tree` of private Gloo links, which shows a death at once and
-carries the result (`delivery`). `meeting` puts these in order. Nothing is kept from one call to the next.
+carries the result (`delivery`). `meeting` puts these in order.
 """
 
 from rank0util.ranks.identity import World, world

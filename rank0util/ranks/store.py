@@ -4,6 +4,7 @@ The store is held by one attribute and nowhere else, so `close` really lets go o
 keeps frames alive. A store that stayed alive would break the user's `destroy_process_group` and re-init.
 """
 
+import functools
 import os
 import socket
 from collections.abc import Sequence
@@ -83,30 +84,20 @@ class Store:
         if self._venue.address is None:
             self._store, self.host = _borrow(self._venue.group)
             return True
-        from torch.distributed import TCPStore  # type: ignore[attr-defined]
-
         host, port = self._venue.address
         serve = self._venue.temporary and self._venue.rank == self._venue.first
-        if not serve and not _listens(host, port):
-            return False
         try:
-            self._store = TCPStore(
-                host,
-                port,
-                is_master=serve,
-                timeout=timedelta(seconds=_CONNECT_SECONDS),
-                wait_for_workers=False,
-                multi_tenant=True,
-                use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
-            )
-        except RuntimeError as error:
+            if self._venue.temporary:
+                self._store = _open(host, port, serve=serve)
+            else:
+                self._store = _agent_store(host, port, os.getpid())
+        except (RuntimeError, OSError) as error:
             if not serve:
                 return False
             raise CoordinationError(
                 f"{self._title}: rank 0 cannot start a store at {host}:{port} ({error}). "
                 "Set MASTER_ADDR to rank 0's machine and MASTER_PORT to a port that is free there."
             ) from None
-        self._store.set_timeout(timedelta(minutes=5))
         return True
 
     def close(self) -> None:
@@ -162,13 +153,31 @@ def _borrow(group: Any) -> tuple[Any, str | None]:
     return store, getattr(innermost, "host", None)
 
 
-def _listens(host: str, port: int) -> bool:
-    """TCPStore's own retries are slow, loud and deaf to Ctrl-C, so it is only called once this is true."""
-    try:
+@functools.lru_cache(maxsize=1)
+def _agent_store(host: str, port: int, pid: int) -> Any:
+    """Kept between calls: torchrun's server outlives us anyway, and each connection costs a DNS query."""
+    return _open(host, port, serve=False)
+
+
+def _open(host: str, port: int, *, serve: bool) -> Any:
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    if not serve:
+        # TCPStore's own retries are slow, loud and deaf to Ctrl-C, so first see whether anyone listens.
         with socket.create_connection((host, port), timeout=2) as probe:
-            return bool(probe.getsockname() != probe.getpeername())
-    except OSError:
-        return False
+            if probe.getsockname() == probe.getpeername():
+                raise ConnectionRefusedError("the probe was given the store's port, and met itself")
+    store = TCPStore(
+        host,
+        port,
+        is_master=serve,
+        timeout=timedelta(seconds=_CONNECT_SECONDS),
+        wait_for_workers=False,
+        multi_tenant=True,
+        use_libuv=os.environ.get("USE_LIBUV", "1") == "1",
+    )
+    store.set_timeout(timedelta(minutes=5))
+    return store
 
 
 def _parts(count: int) -> list[slice]:
