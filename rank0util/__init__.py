@@ -4,6 +4,18 @@ The public names are those in `__all__` here, in `rank0util.atoms` and in `rank0
 module is internal.
 """
 
+from rank0util.batching import (
+    BatchExecutor,
+    OomMatch,
+    OomRule,
+    adaptive_batch_size,
+    classify_oom,
+    is_oom,
+    register_oom_rule,
+)
+from rank0util.cache import by_content
+from rank0util.decorator import on_rank0
+from rank0util.devices import pinned_device
 from rank0util.errors import (
     BatchTooLargeError,
     CacheKeyError,
@@ -12,14 +24,26 @@ from rank0util.errors import (
     DatasetError,
     Rank0Error,
 )
+from rank0util.ranks import world
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BatchExecutor",
     "BatchTooLargeError",
     "CacheKeyError",
     "ComputeError",
     "CoordinationError",
     "DatasetError",
+    "OomMatch",
+    "OomRule",
     "Rank0Error",
+    "adaptive_batch_size",
+    "by_content",
+    "classify_oom",
+    "is_oom",
+    "on_rank0",
+    "pinned_device",
+    "register_oom_rule",
+    "world",
 ]

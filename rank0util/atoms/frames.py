@@ -104,15 +104,19 @@ class Frames:
         return f"Frames({len(self)} frames, {len(self.types)} atoms, types {list(self.type_names)})"
 
 
+def atoms_of(frames: Frames, chosen: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The indices of the atoms of the `chosen` frames, and how many each of them has."""
+    sizes = np.diff(frames.offsets)[chosen]
+    return np.repeat(frames.offsets[chosen + 1] - np.cumsum(sizes), sizes) + np.arange(sizes.sum()), sizes
+
+
 def take_frames(frames: Frames, chosen: NDArray[np.int64]) -> Frames:
     """A copy of the frames with the indices `chosen`, in that order."""
-    sizes = np.diff(frames.offsets)[chosen]
-    offsets = np.concatenate([[0], np.cumsum(sizes)])
-    atoms = np.repeat(frames.offsets[chosen] - offsets[:-1], sizes) + np.arange(offsets[-1])
+    atoms, sizes = atoms_of(frames, chosen)
     return Frames(
         frames.positions[atoms],
         frames.types[atoms],
-        offsets,
+        np.concatenate([[0], np.cumsum(sizes)]),
         frames.cells[chosen],
         frames.pbc[chosen],
         frames.type_names,

@@ -10,7 +10,9 @@ with positions and cell as given, and the two are neighbors when `d2 < cutoff * 
 wrap, reduce and round as it likes in order to find candidates, but not to decide.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,3 +41,11 @@ class Counts:
     """[M, 2] each centre with a neighbor at d2 < OVERLAP ** 2, and its nearest one (the lowest in a tie)."""
     overlap_d2: NDArray[np.float64]
     """[M] their squared distances."""
+
+
+def earlier(one: Sequence[NDArray[Any]], other: Sequence[NDArray[Any]]) -> NDArray[np.bool_]:
+    """Where `one` sorts before `other`, each a sequence of keys: the rule for ties between closest pairs."""
+    result = np.zeros(one[0].shape, np.bool_)
+    for mine, theirs in zip(reversed(one), reversed(other), strict=True):
+        result = (mine < theirs) | ((mine == theirs) & result)
+    return result

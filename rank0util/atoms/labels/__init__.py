@@ -1,0 +1,1 @@
+"""Energy and force statistics, from accumulators that merge exactly."""

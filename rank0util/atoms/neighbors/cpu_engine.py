@@ -1,0 +1,144 @@
+"""Run the CPU kernel on threads: many frames in runs, a huge frame in slabs."""
+
+import functools
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rank0util.atoms.frames import Frames
+from rank0util.atoms.neighbors import records
+from rank0util.atoms.neighbors.compiled import kernel_function
+from rank0util.atoms.neighbors.counts import Counts, earlier
+from rank0util.atoms.neighbors.lattice import images_per_atom
+
+_SMALLEST_TASK = 2_000
+"""Atoms. Less work than this is not worth a thread."""
+_LARGEST_RUN = 1_000_000
+"""Atoms. Ctrl-C takes effect between runs."""
+_MOST_SLABS = 16
+"""Each slab reads all the frame's atoms once to find its own, so more slabs gain little."""
+
+
+class _Task(NamedTuple):
+    first: int
+    last: int
+    slab: int = 0
+    slabs: int = 1
+
+
+def count(frames: Frames, lattices: NDArray[np.void], cutoff: float, threads: int) -> Counts:
+    """Count the neighbors in `frames`, whose `lattices` come from `prepare`."""
+    kernel_function()
+    overlaps = np.zeros(len(frames.types), records.OVERLAP_RECORD)
+    run = functools.partial(_run, frames, lattices, cutoff, overlaps)
+    tasks = _tasks(frames.offsets, threads)
+    if threads == 1 or len(tasks) == 1:
+        return _joined([run(task) for task in tasks])
+    # A pool for each call, because one that is kept would not survive a fork.
+    with ThreadPoolExecutor(threads, thread_name_prefix="rank0util") as pool:
+        return _joined(list(pool.map(run, tasks)))
+
+
+def _tasks(offsets: NDArray[np.int64], threads: int) -> list[_Task]:
+    atoms, frames = int(offsets[-1]), len(offsets) - 1
+    share = max(-(-atoms // threads), _SMALLEST_TASK)
+    run = min(share, _LARGEST_RUN)
+    sizes = np.diff(offsets)
+    huge = np.flatnonzero(sizes > max(share // 2, 2 * _SMALLEST_TASK)) if threads > 1 else sizes[:0]
+    cuts = {0, frames, *np.searchsorted(offsets, np.arange(run, atoms, run)).tolist()}
+    cuts.update(huge.tolist(), (huge + 1).tolist())
+    tasks: list[_Task] = []
+    for first, last in itertools.pairwise(sorted(cuts)):
+        slabs = min(threads, _MOST_SLABS, int(sizes[first]) // _SMALLEST_TASK) if first in huge else 1
+        tasks += (_Task(first, last, slab, slabs) for slab in range(slabs))
+    return tasks or [_Task(0, 0)]
+
+
+def _run(
+    frames: Frames, lattices: NDArray[np.void], cutoff: float, overlaps: NDArray[np.void], task: _Task
+) -> records.Output:
+    offsets, lattices = frames.offsets[task.first : task.last + 1], lattices[task.first : task.last]
+    expected = (np.diff(offsets) * images_per_atom(lattices)).max(initial=0) / task.slabs
+    capacity, rows, kinds = int(1.5 * expected) + 4096, 512, len(frames.type_names)
+    while True:
+        out = _output(kinds, rows, overlaps)
+        images_wanted, rows_wanted = kernel_function()(
+            _frozen(frames.positions),
+            _frozen(frames.types),
+            _frozen(offsets),
+            lattices,
+            cutoff,
+            (task.slab, task.slabs),
+            _scratch(kinds, capacity),
+            out,
+        )
+        if not images_wanted and not rows_wanted:
+            return out
+        capacity, rows = max(capacity, images_wanted * 3 // 2), max(rows, 2 * rows_wanted)
+
+
+def _frozen(array: NDArray[np.generic]) -> NDArray[np.generic]:
+    """A read-only view. To numba that is a type of its own, and one type means one compilation."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _scratch(kinds: int, capacity: int) -> records.Scratch:
+    return records.Scratch(
+        window=np.empty(1, records.WINDOW),
+        images=np.empty(capacity, records.IMAGE),
+        grids=np.empty(2, records.GRID),
+        points=np.empty(capacity, records.POINT),
+        centres=np.empty(capacity, records.POINT),
+        starts=np.empty(2 * capacity + 2, np.uint32),
+        block=_on_cache_line(1, records.BLOCK),
+        runs=np.empty(capacity + 1, records.RUN),
+        doubts=np.empty(capacity, np.uint32),
+        lanes=_on_cache_line(kinds, records.TYPE_LANES),
+        present=np.empty(kinds, np.uint32),
+    )
+
+
+def _on_cache_line(length: int, dtype: np.dtype[np.void]) -> NDArray[np.void]:
+    """Zeros that start at a multiple of 64 bytes. A vector that straddles two lines is slow to update."""
+    raw = np.zeros(length * dtype.itemsize + 64, np.uint8)
+    return np.frombuffer(raw, dtype, length, -raw.ctypes.data % 64)
+
+
+def _output(kinds: int, rows: int, overlaps: NDArray[np.void]) -> records.Output:
+    per_type = np.zeros(kinds, records.TYPE_TOTALS)
+    per_type["last_frame"] = -1
+    closest = np.empty((kinds, kinds), records.PAIR)
+    closest[...] = (np.inf, -1, -1, 1.0)
+    return records.Output(
+        per_type, np.zeros(rows, np.int64), np.zeros((rows, kinds), np.int64), closest, overlaps
+    )
+
+
+def _joined(outputs: list[records.Output]) -> Counts:
+    tallest = max(outputs, key=lambda out: len(out.totals))
+    closest = tallest.closest
+    for out in outputs:
+        if out is not tallest:
+            tallest.totals[: len(out.totals)] += out.totals
+            tallest.by_type[: len(out.totals)] += out.by_type
+            better = earlier(
+                *(tuple(pairs[k] for k in ("d2", "centre", "neighbor")) for pairs in (out.closest, closest))
+            )
+            closest[better] = out.closest[better]
+    overlapping = np.flatnonzero(tallest.overlaps["partner"])
+    overlaps = tallest.overlaps[overlapping]
+    return Counts(
+        atoms=np.sum([out.per_type["atoms"] for out in outputs], axis=0),
+        pairs=np.sum([out.per_type["pairs"] for out in outputs], axis=0),
+        totals=tallest.totals,
+        by_type=tallest.by_type,
+        closest=closest["d2"],
+        closest_atoms=np.stack([closest["centre"], closest["neighbor"]], axis=2),
+        overlaps=np.stack([overlapping, overlaps["partner"] - 1], axis=1),
+        overlap_d2=overlaps["d2"],
+    )

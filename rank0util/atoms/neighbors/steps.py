@@ -1,0 +1,17 @@
+"""How a step of the kernel is compiled."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Without numba's runtime, passing an array costs no atomic reference count. There is no `fastmath`: the
+# deciding distances must round as numpy's do.
+OPTIONS = {"_nrt": False, "error_model": "numpy"}
+
+
+def step(function: _Function) -> _Function:
+    """Compile `function` for calls from other steps only, which spares the time to build its wrappers."""
+    return cast(_Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function))
