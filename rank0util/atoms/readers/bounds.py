@@ -6,7 +6,7 @@ MAX_ATOMS = 100_000_000
 """In one frame."""
 MAX_TYPES = 10_000
 MAX_COLUMNS = 10_000
-"""On one atom line of an xyz file."""
+"""On one atom line of an xyz file; also the keys and words on a comment line."""
 MAX_LINE_BYTES = 16 * 2**20
 """Of one line of an xyz file."""
 MAX_GAP_LINES = 100_000

@@ -177,7 +177,8 @@ def _fits(shape: tuple[int, ...], frames: int, width: int, strict: bool) -> bool
     if math.prod(shape) != frames * width:
         return False
     if frames == 0 or shape[0] == frames:
-        return True
-    if frames == 1:
-        return len(shape) == 1 or (len(shape) == 2 and shape[1] == 3)
-    return not strict and (len(shape) == 1 or shape[1:] == (3,) != (frames,))
+        return len(shape) < 3 or shape[-1] in (1, 3, width)
+    if strict and frames > 1:
+        return False
+    # Flat, or a vector a row. With three frames the latter could as well be a frame a column.
+    return len(shape) == 1 or (shape[1:] == (3,) and width % 3 == 0 and frames != 3)

@@ -104,7 +104,7 @@ def _contents(path: str) -> bytes:
 def _parse_types(data: bytes) -> deepmd.TypeList:
     """Messages start where the file's name would end."""
     if not data.translate(None, b"0123456789 \n") and data.strip():
-        numbers = np.fromstring(data, dtype=np.float64, sep=" ").astype(np.float32)
+        numbers = np.fromstring(data, dtype=np.float64, sep=" ")
         return deepmd.check_system_types(numbers, "")
     values = []
     for number, line in enumerate(deepmd.decode_text(data, "").split("\n"), 1):

@@ -110,6 +110,8 @@ class _Finder:
         """Add the folder if it is a system. Return the files and folders in it that are still to be seen."""
         entries = _list(place.path)
         sets = [entry for name, entry in entries.items() if name.startswith("set.") and entry.is_dir()]
+        if "type.raw" not in entries:
+            sets = [entry for entry in sets if os.path.lexists(f"{entry.path}/coord.npy")]
         is_system = bool(sets) or "coord.raw" in entries
         if is_system:
             self.sources.append(_system(place, entries, sets))

@@ -92,11 +92,11 @@ def _open(source: Source) -> Iterator[_Store]:
         raise DatasetError(f"{source.name} is not an LMDB file{describe_start(head)}")
     require("lmdb", extra="formats", purpose=f"Reading {source.name}")
     child = subprocess.Popen(
-        [sys.executable, lmdb_child.__file__, source.files[0]],
+        [sys.executable, "-S", lmdb_child.__file__, source.files[0]],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+        env=_child_environment(),
     )
     try:
         with library_errors(source.name):
@@ -104,6 +104,12 @@ def _open(source: Source) -> Iterator[_Store]:
     finally:
         with suppress(BrokenPipeError), child:  # Closing its input fails if a request could not be sent.
             child.kill()
+
+
+def _child_environment() -> dict[str, str]:
+    """Our module path, and none of the settings that make Python print: the child's pipes are spoken for."""
+    kept = {key: value for key, value in os.environ.items() if key == "PYTHONHOME" or key[:6] != "PYTHON"}
+    return kept | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
 
 
 def _records(store: _Store, options: ReadOptions) -> AseRecords | DeepmdRecords:

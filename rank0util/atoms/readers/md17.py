@@ -84,6 +84,12 @@ class _Dataset:
         for role, key in self._keys.items():
             if key is not None:
                 self._add(role, key, archive.array(key, "biu" if role == "pbc" else "fiu"))
+        if (
+            self._keys["cell"] is None
+            and self._keys["pbc"]
+            and archive.array(self._keys["pbc"], "biu")[:].any()
+        ):
+            raise DatasetError(f"{name}: pbc marks a periodic axis, but there is no cell")
         self._notes: list[str] = []
         self._length = self._read_units(archive)
         self._in_columns = str(self._keys["cell"]).lower() == "lattice"

@@ -23,9 +23,11 @@ _BY_MAGIC: dict[tuple[bytes, ...], Reader] = {
     md17.MAGIC: md17,
 }
 _XYZ = re.compile(
-    rb"(?:\xef\xbb\xbf)?\s*(?:#.*\n\s*){0,20}\d+[ \t\r]*\n(?:.*\bproperties=|.*\n[ \t]*\w+(?:[ \t]+[-+.\d]\S*){3}\s)",
+    rb"(?:\xef\xbb\xbf)?\s*(?:#.*\n\s*){0,20}\d+[ \t\r]*\n"  # a count,
+    rb"(?:.*\bproperties=|.*\n[ \t]*\w+(?:[ \t]+[-+.\d]\S*){3}\s)",  # then Properties or an atom
     re.IGNORECASE,
 )
+_LAMMPS_NOTE = "ASE takes LAMMPS types for atomic numbers unless it finds elements, and assumes metal units"
 _NEVER = ("bundletrajectory", "db", "mysql", "postgresql", "traj")
 """ASE formats that may unpickle, write or connect. Real databases and trajectories were told by magic."""
 
@@ -93,10 +95,13 @@ class _AseReader:
     def read(self, source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
         reader = StructureReader(source.name, options)
         for frame, atoms in pick(self._atoms(source), select):
+            if len(atoms) == 0:  # What several of ASE's readers make of a file in another format.
+                raise DatasetError(
+                    f"{source.name} has no atoms when it is read as ASE's format {self._format}"
+                )
             block = reader.block(frame, from_atoms(atoms))
             if self._format.startswith("lammps"):
-                note = "ASE takes LAMMPS types for atomic numbers unless it finds elements, and assumes metal units"
-                block.notes = [*block.notes, note]
+                block.notes = [*block.notes, _LAMMPS_NOTE]
             yield block
 
     def _atoms(self, source: Source) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """One structure with its named values, as ASE and the databases hold them, turned into a block."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class Structure:
     pbc: Any
     values: list[Mapping[Any, Any]]
     """Where labels may be: the calculator's results first, and then what the user attached."""
-    constraints: Iterable[Mapping[str, Any]] = field(default=())
+    constraints: Iterable[Mapping[str, Any]] = ()
     """In the form of ASE's `todict`."""
 
 
@@ -37,8 +37,19 @@ def from_atoms(atoms: Any) -> Structure:
         for base in type(constraint).__mro__
         if base.__name__ in _FIXING
     ]
-    values = [getattr(atoms.calc, "results", None) or {}, atoms.info, atoms.arrays]
+    values = [_results(atoms), atoms.info, atoms.arrays]
     return Structure(atoms.numbers, atoms.positions, atoms.cell[:], atoms.pbc, values, constraints)
+
+
+def _results(atoms: Any) -> Mapping[str, Any]:
+    """A working calculator may be shared by many structures, and holds the results of the last one only."""
+    calculator = atoms.calc
+    last = getattr(calculator, "atoms", None)
+    if last is not None and not type(calculator).__name__.startswith("SinglePoint"):
+        fields = ("numbers", "positions", "cell")
+        if not all(np.array_equal(getattr(last, name), getattr(atoms, name)) for name in fields):
+            return {}
+    return getattr(calculator, "results", None) or {}
 
 
 def from_row(row: Mapping[str, Any], data: Mapping[str, Any]) -> Structure:

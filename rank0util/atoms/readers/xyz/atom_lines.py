@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.atoms.readers.bounds import MAX_TYPES
+from rank0util.atoms.readers.bounds import MAX_COLUMNS, MAX_TYPES
 from rank0util.atoms.readers.elements import ATOMIC_NUMBERS, SYMBOLS, types_of
 from rank0util.atoms.readers.text import PIECE_BYTES, decoded, excerpt, parse_numbers
 from rank0util.atoms.readers.xyz.columns import TRUTH, Columns, Property
@@ -69,7 +69,7 @@ class AtomLines:
         table = _parse_quickly(text, columns)
         if table is None:
             table = self._parse_slowly()
-        elif not columns.declared and len(text[: text.index(b"\n")].split()) > columns.width:
+        elif not columns.declared and _first_width(text) > columns.width:
             self._note_extra_columns()
         try:
             return self._atoms(table)
@@ -195,18 +195,15 @@ def _parse_quickly(text: bytes, columns: Columns) -> _Table | None:
         return None
     from extxyz import cextxyz
 
-    kinds = {
-        column: "S" if columns.is_text(column) or column.kind in "SL" else "R"
-        for column in columns.properties
-    }
-    declared = [f"c{column.start}:{kind}:{column.width}" for column, kind in kinds.items()]
-    if (
-        not columns.declared
-        and (extra := len(text[: text.index(b"\n")].split(None, 100)) - columns.width) > 0
-    ):
+    numeric = [column for column in columns.wanted if not columns.is_text(column)]
+    declared = [f"c{c.start}:{'R' if c in numeric else 'S'}:{c.width}" for c in columns.properties]
+    extra = _first_width(text) - columns.width
+    if extra > 0 and not columns.declared:
         declared.append(f"extra:S:{extra}")
     lines = text.count(b"\n")
-    if len(text) < 2 * lines * columns.width:  # It would allocate for columns that cannot be there.
+    if len(text) < 2 * lines * (
+        columns.width + max(extra, 0)
+    ):  # It would allocate for columns that cannot be there.
         return None
     frame = b"%d\nProperties=%b\n%b" % (lines, ":".join(declared).encode(), text)
     stream = cextxyz.FILE_ptr(_libc().fmemopen(frame, len(frame), b"r"))
@@ -219,6 +216,10 @@ def _parse_quickly(text: bytes, columns: Columns) -> _Table | None:
     finally:
         cextxyz.cfclose(stream)
     return {column: arrays[f"c{column.start}"].reshape(lines, column.width) for column in columns.wanted}
+
+
+def _first_width(text: bytes) -> int:
+    return len(text[: text.index(b"\n")].split(None, MAX_COLUMNS))
 
 
 def _is_plain(text: bytes) -> bool:

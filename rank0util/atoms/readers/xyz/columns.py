@@ -90,7 +90,7 @@ def choose_columns(text: str | None, forces_key: str | None, numbered_types: boo
     if species is None and numbers is None:
         raise ValueError("Properties has neither a column `species` nor a column `Z`")
     for column, kinds, widths in (
-        (species, "SI", (1,)),
+        (species, "SIR", (1,)),  # ASE declares R for a frame without atoms.
         (numbers, "IR", (1,)),
         (positions, "RI", (3,)),
         (forces, "RI", (3,)),

@@ -7,7 +7,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 
+from rank0util.atoms.readers.bounds import MAX_COLUMNS
 from rank0util.atoms.readers.keys import KeyChooser
 from rank0util.atoms.readers.sources import ReadOptions
 from rank0util.atoms.readers.text import decoded, excerpt, parse_numbers
@@ -27,7 +29,7 @@ _PAIR = re.compile(
     """,
     re.VERBOSE,
 )
-_STRAY = re.compile(r"\b(lattice|properties)\s*=(?!\s*\\)", re.IGNORECASE)
+_STRAY = re.compile(r'(?<![\w.-])(lattice|properties)(?=\s*=(?!\s*\\)|:?\s+"|:")', re.IGNORECASE)
 _NESTED = re.compile(r"\[\s*\[")
 _BRACKETS = str.maketrans("[]{}(),", "       ")
 _DECIMAL_COMMA = re.compile(r"\d,\d")
@@ -78,6 +80,9 @@ class _Places:
     twins: tuple[tuple[int, int], ...]
     """Keys that occur twice, whose values must agree."""
 
+    def is_followed_by_word(self, place: int) -> bool:
+        return self.keys[place + 1 : place + 2] == ("",)
+
 
 @dataclass(frozen=True)
 class _Meaning:
@@ -102,6 +107,8 @@ class CommentReader:
             raise DatasetError(f"{self._name}, line {number}: {error}") from None
 
     def _read(self, text: str, number: int) -> Comment:
+        if len(text) > MAX_COLUMNS and next(islice(_PAIR.finditer(text), MAX_COLUMNS, None), None):
+            raise ValueError(f"the comment has more keys and words than the limit of {MAX_COLUMNS:,}")
         pairs = _PAIR.findall(text)
         keys, values = zip(*pairs, strict=True) if pairs else ((), ())
         places = _places(keys)
@@ -127,7 +134,7 @@ class CommentReader:
             remarks = meaning.remarks_without_cell
         pbc = _OPEN if cell is _NO_CELL else _PERIODIC
         if places.pbc is not None:
-            pbc = _pbc(values[places.pbc])
+            pbc = _pbc(values[places.pbc], places.is_followed_by_word(places.pbc))
             if cell is _NO_CELL and pbc != _OPEN:
                 raise ValueError("pbc marks a periodic axis, but there is no Lattice")
 
@@ -143,9 +150,7 @@ class CommentReader:
     def _meaning(self, places: _Places, properties: str | None, text: str, number: int) -> _Meaning:
         for word in _STRAY.findall(text):
             if getattr(places, word.lower()) is None:
-                raise ValueError(
-                    f"{word}= is there, but not as a key of its own. Is a quote or space missing?"
-                )
+                raise ValueError(f"{word} is there, but not as a key=value pair. Is a quote or an = missing?")
         properties = None if properties is None else _unquoted(properties)
         names = [column.name for column in parse_properties(properties)]
         choice = self._chooser.choose(filter(None, places.keys), names, f"{self._name}, line {number}")
@@ -154,12 +159,15 @@ class CommentReader:
         notes: tuple[str, ...] = ()
         if choice.energy == "E" and places.keys[0] == "i":
             notes = ("CP2K writes E in hartree; it is taken as stored",)
+        energy = tuple(place for place, key in enumerate(places.keys) if key and key == choice.energy)
+        if energy and places.is_followed_by_word(energy[0]):
+            notes += (f"a word follows {choice.energy}. If it is a unit, it is not applied",)
         without_cell = notes
         if places.pbc is None:
             without_cell += ("frames without a Lattice are read as not periodic",)
         return _Meaning(
             columns,
-            tuple(place for place, key in enumerate(places.keys) if key == choice.energy),
+            energy,
             Remarks(notes, choice.lookalikes),
             Remarks(without_cell, choice.lookalikes),
         )
@@ -227,10 +235,12 @@ def _lattice(value: str, factor: float) -> list[float]:
 
 
 @lru_cache(maxsize=64)
-def _pbc(value: str) -> tuple[bool, ...]:
+def _pbc(value: str, followed_by_word: bool) -> tuple[bool, ...]:
     words = _unquoted(value).lower().removeprefix("_json").translate(_BRACKETS).split()
     if len(words) == 1 and len(words[0]) == 3:  # TTF
         words = list(words[0])
+    if len(words) == 1 and followed_by_word:
+        raise ValueError('pbc needs quotes around its three values, as in pbc="T T F"')
     if len(words) not in (1, 3) or not all(word in TRUTH for word in words):
         raise ValueError(f'pbc should be like "T T F", not {excerpt(value)}')
     return tuple(TRUTH[word] for word in words) * (3 // len(words))
