@@ -1,0 +1,78 @@
+"""The parts of a report that exports use, checked as they are asked for."""
+
+from rank0util.atoms.readers.elements import ATOMIC_NUMBERS
+from rank0util.atoms.report import DatasetStats, EnergyStats, ForceStats, NeighborStats
+from rank0util.errors import DatasetError
+
+
+class Figures:
+    """A part that the report lacks is an error. One that needs care adds to `warnings`."""
+
+    def __init__(self, report: DatasetStats, trainer: str) -> None:
+        self.report = report
+        self.warnings: list[str] = []
+        self._trainer = trainer
+        if report.problem_count:
+            self.warnings.append(
+                f"the data has overlapping atoms or labels that are not finite ({report.problem_count:,} in "
+                "all). Such labels are left out of these figures, but the trainer will read them"
+            )
+
+    def impossible(self, reason: str) -> DatasetError:
+        return DatasetError(f"cannot export for {self._trainer}: {reason}")
+
+    def neighbors(self) -> NeighborStats:
+        if len(self.report.neighbors) > 1:
+            raise self.impossible("a model has one cutoff, so give --cutoff one value")
+        neighbors = self.report.neighbors[0]
+        if not neighbors.max_total:
+            raise self.impossible(f"no atom has a neighbor within the cutoff of {neighbors.cutoff:g}")
+        return neighbors
+
+    def elements(self) -> dict[str, int]:
+        """The atomic number of each type that occurs, in rising order."""
+        names = self._present()
+        if others := [name for name in names if not ATOMIC_NUMBERS.get(name)]:
+            hint = ". Name numbered types with --type-map" if all(map(str.isdigit, others)) else ""
+            raise self.impossible(f"it needs chemical elements, which the types {others} are not{hint}")
+        return {name: ATOMIC_NUMBERS[name] for name in sorted(names, key=ATOMIC_NUMBERS.__getitem__)}
+
+    def energy(self) -> EnergyStats:
+        if self.report.energy is None:
+            raise self.impossible("no frame has an energy. If it has an unusual name, give --energy-key")
+        self._warn_of_missing(self.report.energy.missing, "an energy")
+        return self.report.energy
+
+    def forces(self) -> ForceStats:
+        if self.report.forces is None:
+            raise self.impossible("no frame has forces. If they have an unusual name, give --forces-key")
+        self._warn_of_missing(self.report.forces.missing, "forces")
+        return self.report.forces
+
+    def fitted(self, energy: EnergyStats) -> dict[str, float]:
+        """The fitted reference energy of each type that occurs."""
+        names = self._present()
+        if undetermined := [name for name in energy.undetermined if name in names]:
+            self.warnings.append(
+                f"the data leaves the reference energies of {', '.join(undetermined)} undetermined (rank "
+                f"{energy.rank} for {len(names)} types). They suit its compositions, and no others"
+            )
+        return {name: energy.reference[name] for name in names}
+
+    def scale(self, rms: float | None, atoms: str = "atom") -> float:
+        """A force RMS as the factor on a model's output."""
+        if rms is None:
+            raise self.impossible(f"no {atoms} has a force")
+        if rms == 0:
+            self.warnings.append("every force is zero, and a scale of 0 would stop all learning, so it is 1")
+        return rms or 1.0
+
+    def _present(self) -> list[str]:
+        return [name for name, atoms in self.report.atoms_per_type.items() if atoms]
+
+    def _warn_of_missing(self, frames: int, label: str) -> None:
+        if frames:
+            self.warnings.append(
+                f"frames without {label} ({frames:,} of {self.report.frames:,}) are left out of that "
+                "label's figures. The trainer's own pass may count them as zero, or refuse them"
+            )
