@@ -7,7 +7,13 @@ into blocks, and `read_chunks` joins the blocks into chunks of a steady size. On
 from rank0util.atoms.readers.chunks import Chunk
 from rank0util.atoms.readers.discovery import find_sources
 from rank0util.atoms.readers.sources import ReadOptions, Source, source_name
-from rank0util.atoms.readers.stream import count_frames, read_chunks, read_frames, read_objects
+from rank0util.atoms.readers.stream import (
+    count_frames,
+    paths_or_objects,
+    read_chunks,
+    read_frames,
+    read_objects,
+)
 
 __all__ = [
     "Chunk",
@@ -15,6 +21,7 @@ __all__ = [
     "Source",
     "count_frames",
     "find_sources",
+    "paths_or_objects",
     "read_chunks",
     "read_frames",
     "read_objects",

@@ -52,6 +52,8 @@ def _identified(source: Source) -> Iterator[tuple[Reader, Source]]:
     head = next(text.stored_bytes(source.files[0]), b"")[:4096]
     if not head or head.startswith(tuple(names.KNOWN_STARTS)):
         raise DatasetError(f"{source.name} cannot be read{names.describe_start(head)}")
+    if head[257:262] == b"ustar":
+        raise DatasetError(f"{source.name} is a tar archive. Unpack it, and give the folder")
     if _XYZ.match(head):
         yield xyz, source
         return

@@ -16,6 +16,7 @@ from rank0util.atoms.readers.sources import Reader, ReadOptions, Source
 from rank0util.errors import DatasetError
 from rank0util.log import logger
 
+_PATHS = (str, bytes, os.PathLike)
 _MODULES = {
     "deepmd-npy": "deepmd_npy",
     "deepmd-raw": "deepmd_raw",
@@ -90,16 +91,25 @@ def read_frames(
     assumptions are logged. A missing, malformed or ambiguous file raises `DatasetError`.
     """
     options = ReadOptions(type_map, energy_key, forces_key)
-    single = isinstance(data, str | bytes | os.PathLike | Frames) or is_atoms(data)
-    items = iter([data] if single else cast(Iterable[Any], data))
+    paths, objects = paths_or_objects(data)
+    if paths is None:
+        return _logged(read_objects(objects, options), ["data"])
+    sources = find_sources(paths)
+    return _logged(read_chunks(sources, options), [source.name for source in sources])
+
+
+def paths_or_objects(data: Any) -> tuple[list[str] | None, Iterable[Any]]:
+    """(paths, nothing) or (None, objects). Only the first item of an iterator of objects is drawn."""
+    single = isinstance(data, (*_PATHS, Frames)) or is_atoms(data)
+    iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    items = iter(data if iterable and not single else [data])
     head = list(islice(items, 1))
-    if head and isinstance(head[0], str | bytes | os.PathLike):
-        paths = [*head, *items]
-        if not all(isinstance(path, str | bytes | os.PathLike) for path in paths):
-            raise DatasetError("give either paths or objects in memory, not both")
-        sources = find_sources(paths)
-        return _logged(read_chunks(sources, options), [source.name for source in sources])
-    return _logged(read_objects(chain(head, items), options), ["data"])
+    if not (head and isinstance(head[0], _PATHS)):
+        return None, chain(head, items)
+    paths = [*head, *items]
+    if not all(isinstance(path, _PATHS) for path in paths):
+        raise DatasetError("give either paths or objects in memory, not both")
+    return list(map(os.fsdecode, paths)), ()
 
 
 def _logged(chunks: Iterator[Chunk], names: list[str]) -> Iterator[Frames]:

@@ -139,6 +139,8 @@ def test_arguments_are_checked_at_the_call(tmp_path):
         read_frames(tmp_path / "absent")
     with pytest.raises(DatasetError, match="not both"):
         read_frames([tmp_path, IMAGES[0]])
+    with pytest.raises(DatasetError, match="is a NoneType"):
+        list(read_frames(None))
     with pytest.raises(DatasetError, match="list of names"):
         read_frames(tmp_path, type_map="OH")
 

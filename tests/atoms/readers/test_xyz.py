@@ -200,6 +200,7 @@ def test_declared_units_are_converted_frame_by_frame(save):
         ("1\nenergy=1 Ha\nH 0 0 0", "H", "If it is a unit"),
         ("1\n i = 0, time = 0.000, E = -8.07\nH 0 0 0", "H", "not periodic"),
         ("1\n\nH 0 0 0 0.4", "H", "columns after the coordinates"),
+        ("1\npositions{atomic_unit}\nH 0 0 0", "H", "not applied"),
         ("1\n\nCL 0 0 0", "Cl", "read as the element Cl"),
         ("1\n\n8 0 0 0", "O", "atomic numbers"),
         ("1\nAtoms. Timestep: 0\n8 0 0 0", "8", "not periodic"),

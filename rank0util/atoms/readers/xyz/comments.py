@@ -162,6 +162,8 @@ class CommentReader:
         energy = tuple(place for place, key in enumerate(places.keys) if key and key == choice.energy)
         if energy and places.is_followed_by_word(energy[0]):
             notes += (f"a word follows {choice.energy}. If it is a unit, it is not applied",)
+        if "{" in text and (places.lattice is not None or not ipi.CELL.search(text)):
+            notes += ipi.unapplied_units(text)
         without_cell = notes
         if places.pbc is None:
             without_cell += ("frames without a Lattice are read as not periodic",)

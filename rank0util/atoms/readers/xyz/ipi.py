@@ -28,6 +28,15 @@ def read_comment(text: str, marker: re.Match[str]) -> tuple[list[float], Units]:
     return [number * cell_factor for number in numbers], units
 
 
+def unapplied_units(text: str) -> tuple[str, ...]:
+    """Notes on the units that are left in a comment whose cell is not i-PI's."""
+    return tuple(
+        f"{name}{{{unit}}} is declared, but not applied, since the comment is not i-PI's own"
+        for name, unit in _QUANTITY.findall(text)
+        if name in (*_POSITIONS, "cell") and unit not in ("angstrom", "ase")
+    )
+
+
 def _units(declared: dict[str, str]) -> tuple[float, Units]:
     cell = declared.pop("cell", None)
     positions = next((declared[name] for name in _POSITIONS if name in declared), None)
