@@ -5,12 +5,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: lint test test-gpu
+.PHONY: demo lint test test-integration test-trainers test-gpu bench bench-gpu
 
 $(READY): setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
 	touch $@
+
+demo: export RANK0UTIL_CACHE_DIR := build/demo/cache
+demo: export OMP_NUM_THREADS := 1
+demo: $(READY)
+	rm -rf build/demo
+	$(BIN)/python examples/make_dataset.py build/demo/data
+	$(BIN)/rank0util stats build/demo/data --cutoff 6
+	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
+		examples/train_ddp.py build/demo/data
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -19,6 +28,21 @@ lint: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2
+
+test-integration: $(READY)
+	tests/integration/install.sh $(VENV)
+	$(BIN)/pytest -q -rs tests/integration
+
+test-trainers: $(READY)
+	tests/trainers/install.sh
+	$(BIN)/pytest -q -rs tests/trainers
+
+bench: $(READY)
+	tests/trainers/install.sh deepmd
+	$(BIN)/python benchmarks/run.py $(ONLY)
+
+bench-gpu: $(READY)
+	$(BIN)/python benchmarks/gpu.py
 
 test-gpu: $(READY)
 	$(BIN)/pytest -q -rs tests/gpu

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.atoms.labels.outliers import far_from_the_rest
+from rank0util.atoms.labels.outliers import FEWEST_FRAMES, SPREADS, spread_of
 from rank0util.atoms.labels.table import ISOLATED, FrameTable, type_codes
 
 _Floats = NDArray[np.float64]
@@ -50,7 +50,7 @@ class Energies:
         """The energy statistics as plain data, or None where no frame has an energy."""
         if not len(self.rows):
             return None
-        fit = self._fit(np.ones(len(self.rows), np.bool_))
+        fit = self._fit(np.ones(len(self.rows)))
         per_atom, residual = self._energy / self._atoms, self._residual(fit.reference)
         counts, edges = np.histogram(residual, 60, _range(residual))
         return {
@@ -70,28 +70,30 @@ class Energies:
         """The table's rows whose energy per atom is far from the fit, and by how much.
 
         One wrong energy drags a least-squares fit, and so every frame, with it. The fit is therefore made
-        again without the frames that stand out. Isolated atoms are expected to stand out, and are left alone.
+        again with less weight on the frames that stand out, for as long as that narrows the spread. Isolated
+        atoms are expected to stand out, and are left alone.
         """
         judged = ~self._isolated
-        if not judged.any():
+        if np.count_nonzero(judged) < FEWEST_FRAMES:
             return self.rows[:0], self._energy[:0]
-        resolution = 1e-6 * float(np.median(np.abs(self._energy / self._atoms)))  # of labels kept in float32
-        trusted = judged
-        for _ in range(5):
-            residual = self._residual(self._fit(trusted).reference)
+        # Labels that were kept in float32 differ by this much through rounding alone.
+        resolution = max(1e-6 * float(np.median(np.abs(self._energy / self._atoms))), 1e-12)
+        weights, spread = judged.astype(np.float64), np.inf
+        for _ in range(20):
+            residual = self._residual(self._fit(weights).reference)
             residual -= np.median(residual[judged])
-            before, trusted = trusted, judged.copy()
-            trusted[judged] = ~far_from_the_rest(residual[judged], resolution)
-            if np.array_equal(before, trusted):
+            before, spread = spread, max(spread_of(residual[judged]), resolution)
+            if spread > 0.9 * before:
                 break
-        far = judged & ~trusted
+            weights = judged / np.minimum(1 + (residual / spread) ** 2, 1e12)
+        far = judged & (np.abs(residual) > SPREADS * spread)
         return self.rows[far], residual[far]
 
-    def _fit(self, included: NDArray[np.bool_]) -> _Fit:
+    def _fit(self, weights: _Floats) -> _Fit:
         """Minimum-norm least squares of total energy on type counts, by QR over blocks of compositions."""
         kinds = len(self._names)
-        frames = np.add.reduceat(included, self._first, dtype=np.float64)
-        means = np.add.reduceat(self._energy * included, self._first) / np.maximum(frames, 1)
+        frames = np.add.reduceat(weights, self._first)
+        means = np.add.reduceat(self._energy * weights, self._first) / np.where(frames > 0, frames, 1)
         triangle = np.zeros((kinds + 1, kinds + 1))
         for start in range(0, len(frames), _BLOCK):
             rows = slice(start, start + _BLOCK)

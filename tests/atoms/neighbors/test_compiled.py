@@ -20,7 +20,11 @@ def test_a_read_only_install_compiles_once_says_so_and_survives_damage(tmp_path)
     # Permissions do not stop root, but a file in the place of a folder stops everyone.
     for blocked in (package / "atoms" / "neighbors" / "__pycache__", tmp_path / "home"):
         blocked.touch()
-    environment = {**os.environ, "HOME": str(tmp_path / "home"), "RANK0UTIL_CACHE_DIR": str(tmp_path / "cache")}
+    environment = {
+        **os.environ,
+        "HOME": str(tmp_path / "home"),
+        "RANK0UTIL_CACHE_DIR": str(tmp_path / "cache"),
+    }
     for name in ("XDG_CACHE_HOME", "NUMBA_CACHE_DIR"):
         environment.pop(name, None)
 

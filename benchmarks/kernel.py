@@ -1,0 +1,59 @@
+"""`neighbor_stats` on frames in memory: against vesin, and on two threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numba
+import workloads
+from measure import best_times, report, require_equal
+from peer import Answer, each_frame, vesin_answer
+from workloads import CUTOFF, WORKLOADS
+
+from rank0util.atoms import Frames, neighbor_stats
+from rank0util.limits import usable_cpus
+
+TARGETS = {"water": 6, "crystals": 8, "molecules": 20, "large": 5}
+
+
+def against_vesin() -> None:
+    print("Times as fast as vesin's half list and bincount, one thread each")
+    for name, target in TARGETS.items():
+        frames = WORKLOADS[name]()
+        ours, peer = partial(neighbor_stats, frames, CUTOFF, threads=1), partial(_peer, frames)
+        require_equal(name, [Answer.of(ours()), peer()])
+        mine, theirs = (1e6 * seconds / len(frames.types) for seconds in best_times(ours, peer, rounds=7))
+        report(name, theirs / mine, f"{mine:.3f} against {theirs:.2f} µs an atom", least=target)
+
+
+def two_threads() -> None:
+    print("The gain from a second thread, as a share of a plain compute loop's gain")
+    if usable_cpus() < 2:
+        print("  skipped: this process has one CPU")
+        return
+    cases = {
+        "4,000 frames of water": workloads.water(4000),
+        "one frame of 648,000 atoms": workloads.water(1, 15),
+    }
+    for name, frames in cases.items():
+        ours = [partial(neighbor_stats, frames, CUTOFF, threads=threads) for threads in (1, 2)]
+        require_equal(name, [side() for side in ours])
+        one, two, loop_one, loop_two = best_times(*ours, partial(_loops, 1), partial(_loops, 2), rounds=15)
+        gain, loop = one / two, loop_one / loop_two
+        report(name, gain / loop, f"{gain:.2f} times against {loop:.2f}", least=0.9)
+
+
+def _peer(frames: Frames) -> Answer:
+    return vesin_answer(each_frame(frames), frames.type_names, CUTOFF)
+
+
+def _loops(threads: int) -> None:
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(_loop, [80_000_000 // threads] * threads))
+
+
+@numba.njit(nogil=True)
+def _loop(steps: int) -> float:
+    total = 0.0
+    for step in range(steps):
+        total += (step + 1.0) ** 0.5
+    return total

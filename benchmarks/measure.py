@@ -1,0 +1,57 @@
+"""Timing, peak memory, and the one line that each comparison prints."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+# A child's peak memory starts at its parent's, so a small process stands between.
+_WATCH = """
+import os, subprocess, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stderr=subprocess.STDOUT).pid, 0)
+print(time.perf_counter() - start, usage.ru_maxrss / 1024)
+sys.exit(status > 0)
+"""
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    mebibytes: float
+    output: str
+
+
+def best_times(*sides: Callable[[], object], rounds: int = 5) -> list[float]:
+    """Each side's shortest wall time. The sides take turns, so that a slow spell of the machine hits all."""
+    times = [float("inf")] * len(sides)
+    for _ in range(rounds):
+        for index, side in enumerate(sides):
+            start = time.perf_counter()
+            side()
+            times[index] = min(times[index], time.perf_counter() - start)
+    return times
+
+
+def run_process(*words: object, env: dict[str, str] | None = None) -> Run:
+    watched = [sys.executable, "-S", "-c", _WATCH, *map(str, words)]
+    result = subprocess.run(watched, capture_output=True, text=True, env=env, timeout=1800)
+    if result.returncode:
+        raise SystemExit(f"{words} failed:\n{result.stdout}{result.stderr}")
+    *output, figures = result.stdout.splitlines()
+    seconds, mebibytes = map(float, figures.split())
+    return Run(seconds, mebibytes, "\n".join(output))
+
+
+def require_equal(what: str, answers: Sequence[object]) -> None:
+    if any(answer != answers[0] for answer in answers):
+        raise SystemExit(f"{what}: the answers differ: {answers}")
+
+
+def report(
+    what: str, ratio: float, detail: str, *, least: float | None = None, most: float | None = None
+) -> None:
+    target = f"at least {least:g}" if least else f"at most {most:g}" if most else ""
+    missed = (least is not None and ratio < least) or (most is not None and ratio > most)
+    print(f"  {what:<42}{ratio:7.2f}  {target:<14}{'MISSED  ' * missed}{detail}", flush=True)

@@ -1,0 +1,36 @@
+"""Run the CPU benchmarks: all of them, or those named on the command line.
+
+Each generates its workload, checks that both sides give the same answer, and prints a ratio from this run.
+"""
+
+import logging
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import command
+import files
+import kernel
+
+BENCHMARKS: dict[str, Callable[[Path], object]] = {
+    "kernel": lambda folder: kernel.against_vesin(),
+    "threads": lambda folder: kernel.two_threads(),
+    "extxyz": files.extxyz,
+    "growth": files.growth,
+    "systems": files.many_systems,
+    "command": command.against_deepmd,
+    "delivery": lambda folder: subprocess.run(
+        [sys.executable, Path(__file__).with_name("delivery.py")], check=True
+    ),
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+        sys.exit(f"unknown: {' '.join(unknown)}. Choose from: {' '.join(BENCHMARKS)}")
+    logging.getLogger("rank0util").setLevel(logging.WARNING)
+    for name in sys.argv[1:] or BENCHMARKS:
+        with tempfile.TemporaryDirectory() as scratch:
+            BENCHMARKS[name](Path(scratch))
+        print(flush=True)

@@ -1,0 +1,38 @@
+"""`rank0util neighbor-stat`: the flags and the two result lines of `dp neighbor-stat`."""
+
+import argparse
+import math
+import sys
+
+import numpy as np
+
+from rank0util.atoms import dataset_stats
+from rank0util.cli.cache_flags import add_cache_arguments, chosen_cache
+from rank0util.log import logger
+from rank0util.ranks import world
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-s", "--system", default=".", metavar="DIR", help="the folder to search (default: .)"
+    )
+    parser.add_argument("-r", "--rcut", required=True, type=float, metavar="R", help="the cutoff")
+    parser.add_argument("-t", "--type-map", nargs="+", metavar="TYPE", help="default: the data's own")
+    parser.add_argument("--mixed-type", "--one-type", action="store_true", help="count all types as one")
+    add_cache_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    report = dataset_stats(args.system, args.rcut, type_map=args.type_map, cache=chosen_cache(args))
+    if world().rank != 0:
+        return 0
+    (neighbors,) = report.neighbors
+    if args.type_map is None and not args.mixed_type:
+        logger.info("type_map: %s", report._type_map)
+    for problem in report.problems[:5]:
+        logger.warning("%s, frame %d: %s", problem.file, problem.frame, problem.message)
+    per_type = [neighbors.max_per_type.get(name, 0) for name in report._type_map]
+    sizes = np.array([neighbors.max_total] if args.mixed_type else per_type)
+    print(f"min_nbor_dist: {math.inf if neighbors.min_distance is None else neighbors.min_distance:f}")
+    print(f"max_nbor_size: {np.array2string(sizes, max_line_width=sys.maxsize, threshold=sys.maxsize)}")
+    return 0

@@ -1,0 +1,136 @@
+"""`rank0util stats`: scan a dataset, or find its cached statistics, and report them."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from rank0util.atoms import DatasetStats, NeighborStats, dataset_stats
+from rank0util.atoms.exports import TRAINERS, export
+from rank0util.cli.cache_flags import add_cache_arguments, chosen_cache
+from rank0util.cli.json_text import json_text
+from rank0util.cli.stats_table import stats_table
+from rank0util.errors import DatasetError, Rank0Error
+from rank0util.extras import require
+from rank0util.ranks import world
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="data files, or folders to search")
+    parser.add_argument("--cutoff", required=True, nargs="+", type=float, metavar="R", help="one or several")
+
+    data = parser.add_argument_group("reading")
+    data.add_argument("--type-map", nargs="+", metavar="TYPE", help="the types, in your model's order")
+    data.add_argument("--energy-key", metavar="KEY", help="default: energy or REF_energy")
+    data.add_argument("--forces-key", metavar="KEY", help="default: forces, force or REF_forces")
+    data.add_argument(
+        "--frames",
+        metavar="SLICE|FILE",
+        help="use only these frames, numbered from 0 through all paths: START:STOP:STEP, or a text or .npy "
+        "file of indices",
+    )
+
+    output = parser.add_argument_group("output")
+    output.add_argument("--json", action="store_true", help="print JSON instead of the table")
+    output.add_argument("--output", metavar="FILE", help="write the JSON report, or the export, to this file")
+    output.add_argument(
+        "--export", choices=TRAINERS, help="write what this trainer reads; say how to pass it"
+    )
+    output.add_argument("--plot", metavar="FILE", help="draw the distributions in a .png, .pdf or .svg file")
+    output.add_argument(
+        "--sel",
+        nargs="+",
+        type=int,
+        metavar="N",
+        help="say what share of atoms has more neighbors than this: one number in all, or one for each type",
+    )
+    output.add_argument(
+        "--strict", action="store_true", help="exit with 1 on overlapping atoms or labels that are not finite"
+    )
+
+    work = parser.add_argument_group("computing")
+    work.add_argument("--device", default="cpu", help="cpu (the default), or an indexed device like cuda:0")
+    work.add_argument("--threads", type=int, metavar="N", help="default: the CPUs that this process may use")
+    work.add_argument("--distributed", action="store_true", help="under torchrun, share the scan among ranks")
+    add_cache_arguments(work)
+
+
+def run(args: argparse.Namespace) -> int:
+    speaks = world().rank == 0
+    if speaks:
+        _check_outputs(args)
+    report = dataset_stats(
+        args.paths,
+        args.cutoff,
+        type_map=args.type_map,
+        energy_key=args.energy_key,
+        forces_key=args.forces_key,
+        frames=args.frames,
+        device=args.device,
+        threads=args.threads,
+        cache=chosen_cache(args),
+        distributed=args.distributed,
+    )
+    if not speaks:
+        return 0
+    _present(report, args)
+    if args.strict and report.problems:
+        first = report.problems[0]
+        raise DatasetError(
+            f"--strict: the data has {report.problem_count:,} problem{'s' * (report.problem_count > 1)}. "
+            f"The first is in {first.file}, frame {first.frame}: {first.message}"
+        )
+    return 0
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Find out now, and not after the scan, that its results would have nowhere to go."""
+    if args.export and len(args.cutoff) > 1:
+        raise Rank0Error("--export takes one cutoff, the model's")
+    if args.export and args.json and not args.output:
+        raise Rank0Error(
+            "--export and --json would both be printed; name a file for the export with --output"
+        )
+    for path in filter(None, (args.output, args.plot)):
+        if os.path.isdir(path):
+            raise Rank0Error(f"cannot write {path}: it is a folder")
+        if not os.access(path if os.path.exists(path) else os.path.dirname(path) or ".", os.W_OK):
+            raise Rank0Error(f"cannot write {path}: its folder is missing or read-only")
+        if os.path.isfile(path) and any(os.path.exists(p) and os.path.samefile(path, p) for p in args.paths):
+            raise Rank0Error(f"will not write {path}: it is one of the data files")
+    if args.plot:
+        require("matplotlib", extra="plot", purpose="--plot")
+        from rank0util.atoms.plot import image_format
+
+        image_format(args.plot)
+
+
+def _present(report: DatasetStats, args: argparse.Namespace) -> None:
+    data = report.to_dict()
+    if args.sel:
+        for item, neighbors in zip(data["neighbors"], report.neighbors, strict=True):
+            item["truncated"] = _truncated(neighbors, args.sel)
+    shown = json_text(data) if args.json else stats_table(data)
+    saved, advice = json_text(data), ""
+    if args.export:
+        exported = export(report, args.export, args.output)
+        saved, advice = exported.text, exported.instructions
+    if args.output:
+        Path(args.output).write_text(saved, encoding="utf-8")
+    elif args.export:
+        shown = saved
+    print(shown, end="", flush=True)
+    if advice:  # after the table; but JSON or an export on stdout must stay fit to redirect
+        print(f"\n{advice}", end="", file=sys.stdout if args.output and not args.json else sys.stderr)
+    if args.plot:
+        from rank0util.atoms.plot import save_plot
+
+        save_plot(report, args.plot)
+
+
+def _truncated(neighbors: NeighborStats, sel: list[int]) -> list[dict[str, object]]:
+    types = list(neighbors.max_per_type)
+    if len(sel) not in (1, len(types)):
+        raise DatasetError(f"--sel takes one number, or one for each of the types {' '.join(types)}")
+    limits = zip([None] if len(sel) == 1 else types, sel, strict=True)
+    return [{"type": name, "sel": most, "share": neighbors.truncated(most, name)} for name, most in limits]

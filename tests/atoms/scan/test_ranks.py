@@ -1,0 +1,132 @@
+"""`dataset_stats` in several real processes."""
+
+import json
+import os
+import signal
+
+import numpy as np
+import pytest
+
+from rank0util import Rank0Error
+from rank0util.atoms import dataset_stats
+from rank0util.atoms.scan import together
+from tests.atoms.samples import content, structures, write_system, write_xyz
+from tests.launch import fork_ranks, launch, values
+
+BEFORE_THE_GROUP = """
+import json, sys, torch, torch.distributed as dist
+from rank0util.atoms import dataset_stats
+
+report = dataset_stats(sys.argv[1], cutoff=6.0)
+dist.init_process_group("gloo")
+total = torch.ones(1)
+dist.all_reduce(total)
+again = dataset_stats(sys.argv[1], cutoff=6.0)
+with open(f"{dist.get_rank()}.json", "w") as file:
+    json.dump([report.to_dict(), again.to_dict(), total.item()], file)
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture
+def data(tmp_path):
+    write_xyz(tmp_path / "data" / "big.xyz", structures(60))
+    write_xyz(tmp_path / "data" / "small.xyz", structures(1, seed=1))
+    write_system(tmp_path / "data" / "system", frames=20)
+    return tmp_path / "data"
+
+
+def test_torchrun_ranks_find_a_precomputed_entry_and_then_make_their_own_group(data, tmp_path):
+    expected = {**dataset_stats(data, 6).to_dict(), "cached": True}
+    (tmp_path / "train.py").write_text(BEFORE_THE_GROUP)
+    launch(["train.py", data], 3, use_torchrun=True, cwd=tmp_path)
+    for rank in range(3):
+        assert json.loads((tmp_path / f"{rank}.json").read_text()) == [expected, expected, 3]
+
+
+def test_the_distributed_command_makes_the_report_and_the_entry_of_one_process(data, tmp_path, cache_dir):
+    alone = dataset_stats(data, [3, 4], cache=tmp_path / "alone")
+    words = [
+        "-m",
+        "rank0util",
+        "stats",
+        data,
+        "--cutoff",
+        3,
+        4,
+        "--distributed",
+        "--output",
+        tmp_path / "r.json",
+    ]
+    (finished,) = launch(words, 3, use_torchrun=True)
+    assert finished.output.count("Neighbors within 3") == 1
+    assert json.loads((tmp_path / "r.json").read_text()) == alone.to_dict()
+    assert sorted(p.name for p in cache_dir.glob("*.r0")) == sorted(
+        p.name for p in tmp_path.glob("alone/*.r0")
+    )
+    assert dataset_stats(data, [3, 4]).to_dict() == {**alone.to_dict(), "cached": True}
+
+
+def scan_shares(rank, data, round_bytes, options):
+    together._ROUND_BYTES, read_chunks, frames = round_bytes, together.read_chunks, []
+
+    def counting(*arguments):
+        for chunk in read_chunks(*arguments):
+            frames.append(len(chunk.frames))
+            yield chunk
+
+    together.read_chunks = counting
+    first, second = (dataset_stats(data, 4, distributed=True, **options) for _ in range(2))
+    return content(first), content(second), second.cached, sum(frames)
+
+
+@pytest.mark.parametrize(
+    ("name", "round_bytes", "options"),
+    [("big.xyz", 1 << 30, {}), ("", 1, {"frames": "1::2"}), ("", 1 << 30, {"cache": False})],
+)
+def test_every_rank_scans_a_share_and_no_frame_is_scanned_twice(data, name, round_bytes, options):
+    expected = content(dataset_stats(data / name, 4, **{**options, "cache": False}))
+    results = values(fork_ranks(scan_shares, 3, data / name, round_bytes, options))
+    cached = options.get("cache", True)
+    assert [result[:3] for result in results] == [(expected, expected, cached)] * 3
+    shares = [result[3] for result in results]
+    assert min(shares) > 0
+    assert sum(shares) == expected["frames"] * (1 if cached else 2)
+
+
+def error_of(rank, paths, options):
+    if options.pop("die", False) and rank == 1:
+        together.read_chunks = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(Rank0Error) as caught:
+        dataset_stats(paths[rank], 4, **options)
+    return type(caught.value).__name__, str(caught.value)
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_a_bad_frame_ends_every_rank_with_its_cause(tmp_path, cache_dir, distributed):
+    frames = structures(30)
+    frames[28].positions[0, 0] = np.nan
+    path = write_xyz(tmp_path / "a.xyz", frames)
+    for _, message in values(fork_ranks(error_of, 3, [path] * 3, {"distributed": distributed})):
+        assert "a.xyz, frame 28: atom 0 has a non-finite coordinate" in message.splitlines()[0]
+    assert not list(cache_dir.glob("*.r0"))
+
+
+def test_a_killed_rank_ends_a_distributed_scan(data):
+    first, killed, last = fork_ranks(error_of, 3, [data] * 3, {"distributed": True, "die": True}, check=False)
+    assert killed.code == -signal.SIGKILL
+    for kind, message in values([first, last]):
+        assert (kind, "rank 1" in message.lower()) == ("CoordinationError", True)
+
+
+def test_ranks_that_name_different_files_are_stopped(data):
+    for kind, message in values(fork_ranks(error_of, 2, [data / "big.xyz", data / "small.xyz"], {})):
+        assert (kind, "paths" in message) == ("CoordinationError", True)
+
+
+def stats_of_objects(rank):
+    return dataset_stats(None if rank else structures(5), 4)
+
+
+def test_only_rank_0_need_hold_frames_in_memory():
+    assert values(fork_ranks(stats_of_objects, 2)) == [stats_of_objects(0)] * 2
