@@ -55,23 +55,17 @@ _forked_from_group: int | None = None
 
 def world() -> World:
     """This process's rank, the number of ranks, and its rank on its node. Never imports torch."""
-    launched = launched_world()
-    group = default_group()
-    if group is None:
-        return launched
+    if default_group() is None:
+        return launched_world()
     distributed = sys.modules["torch.distributed"]
     rank = distributed.get_rank()
-    local_rank = _integer("LOCAL_RANK")
-    if local_rank is None:
-        local_rank = launched.local_rank if launched.size > 1 else rank
-    return World(rank, distributed.get_world_size(), local_rank, "torch.distributed")
+    return World(rank, distributed.get_world_size(), _local_rank(rank), "torch.distributed")
 
 
 def launched_world() -> World:
     """What the environment alone says."""
     for launcher in LAUNCHERS:
         rank, size = _integer(launcher.rank), _integer(launcher.size)
-        # Several launchers write -1 for "not distributed".
         if rank is None or size is None:
             continue
         if rank >= size:
@@ -79,8 +73,7 @@ def launched_world() -> World:
                 f"{launcher.rank}={rank} does not fit {launcher.size}={size}: ranks count from 0. "
                 "Correct the variables, or unset them to run as one process."
             )
-        local_ranks = (_integer(launcher.local_rank), _integer("LOCAL_RANK"), rank)
-        return World(rank, size, next(n for n in local_ranks if n is not None), launcher.name)
+        return World(rank, size, _local_rank(rank), launcher.name)
     return World(0, 1, 0, "single process")
 
 
@@ -159,7 +152,14 @@ def _inherited_rank() -> bool:
     return all(launched_with.get(name) == os.environ.get(name) for name in RANK_VARIABLES)
 
 
+def _local_rank(rank: int) -> int:
+    """From any launcher that agrees on the rank. Where none says, the job is taken to have one node."""
+    agreeing = [launcher.local_rank for launcher in LAUNCHERS if _integer(launcher.rank) == rank]
+    return next((n for n in map(_integer, ["LOCAL_RANK", *agreeing]) if n is not None), rank)
+
+
 def _integer(variable: str) -> int | None:
+    """None also for -1, which some launchers write for "not distributed"."""
     text = os.environ.get(variable, "").strip()
     return int(text) if text.isdecimal() else None
 

@@ -24,7 +24,10 @@ _CONNECT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Venue:
-    """Who takes part in a call, and where they meet: at `group`'s store, or else at `address`."""
+    """Who takes part in a call, and where they meet: at `address`, or else at `group`'s store.
+
+    None stands for the default group. To hold that group itself would keep its store alive.
+    """
 
     members: Sequence[int]
     rank: int
@@ -38,7 +41,7 @@ class Venue:
     @property
     def temporary(self) -> bool:
         """Whether the first rank starts a store server for the call."""
-        return self.group is None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        return self.address is not None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
 def find_venue(group: Any) -> Venue | None:
@@ -54,8 +57,7 @@ def find_venue(group: Any) -> Venue | None:
         # The MPI backend has no store.
         if dist.get_backend(group) != "mpi":
             members = range(dist.get_world_size()) if group is None else dist.get_process_group_ranks(group)
-            chosen = dist.group.WORLD if group is None else group
-            return Venue(members, dist.get_rank(), group=chosen) if len(members) > 1 else None
+            return Venue(members, dist.get_rank(), group=group) if len(members) > 1 else None
         if group is not None:
             return None
     launched = launched_world()
@@ -147,7 +149,7 @@ def _borrow(group: Any) -> tuple[Any, str | None]:
     """A group's store and its host. torch has no public way to get it in every version that we support."""
     from torch.distributed.distributed_c10d import _get_process_group_store
 
-    store = innermost = _get_process_group_store(group)
+    store = innermost = _get_process_group_store(default_group() if group is None else group)
     while hasattr(innermost, "underlying_store"):
         innermost = innermost.underlying_store
     return store, getattr(innermost, "host", None)

@@ -1,0 +1,208 @@
+"""Large results: one copy a node, private to each rank, with or without a disk in common."""
+
+import os
+import resource
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from rank0util import on_rank0
+from rank0util.decorator import call_once, spread
+from tests.decorator.scene import attempt, entries_in, line_up, mark, marks, scene, wait_for_marks
+from tests.launch import fork_ranks, rank_environments, values
+
+MIB = 1 << 20
+
+
+def on_nodes(nodes, folder=None):
+    """Rank i is on node `nodes[i]`. With a `folder`, each node has a cache of its own in it."""
+    return [
+        {**own, "GROUP_RANK": node, **({"RANK0UTIL_CACHE_DIR": folder / node} if folder else {})}
+        for own, node in zip(rank_environments(len(nodes)), nodes, strict=True)
+    ]
+
+
+def ramp(nbytes):
+    mark("computed")
+    return np.arange(nbytes // 8)
+
+
+def is_ramp(array):
+    """Reads every page, and allocates nothing of the array's size."""
+    return int(array.sum()) == len(array) * (len(array) - 1) // 2 and array[-1] == len(array) - 1
+
+
+def hold_a_large_result(rank, nbytes, cache, calls):
+    def proportional_memory(name):
+        line_up(f"{name} begins")
+        size = psutil.Process().memory_full_info().pss
+        line_up(f"{name} ends")
+        return size
+
+    call_once(ramp, (8,), {}, cache=cache)
+    before, costs = proportional_memory("baseline"), []
+    for call in range(calls):
+        array = call_once(ramp, (nbytes,), {}, cache=cache).value
+        assert is_ramp(array)
+        costs.append(proportional_memory(f"call {call}") - before)
+        array[0] = 100 + rank
+        line_up(f"written {call}")
+        assert array[0] == 100 + rank
+        del array
+    return costs
+
+
+@pytest.mark.parametrize(
+    ("nodes", "nbytes", "cache", "calls"),
+    [("0000", 512 * MIB, True, 2), ("0000", 128 * MIB, False, 1), ("0101", 128 * MIB, True, 2)],
+)
+def test_a_node_holds_one_copy_that_each_rank_may_write_to(nodes, nbytes, cache, calls, tmp_path):
+    costs = np.array(values(fork_ranks(hold_a_large_result, on_nodes(nodes, tmp_path), nbytes, cache, calls)))
+    for node in set(nodes):
+        summed = costs[[name == node for name in nodes]].sum(axis=0)
+        assert np.all((summed > 0.75 * nbytes) & (summed < 1.25 * nbytes))
+    assert len(marks("computed")) == 2
+    for entry in entries_in(tmp_path / "0"):
+        entry.unlink()  # pytest keeps its temporary folders.
+
+
+def receive_a_ramp(rank, nbytes, cache):
+    array = call_once(ramp, (nbytes,), {}, cache=cache).value
+    mapped = [region.path for region in psutil.Process().memory_maps() if region.size >= nbytes]
+    return is_ramp(array), any(path.endswith(".r0") for path in mapped)
+
+
+def test_a_payload_over_2_gib_crosses_to_another_node():
+    if psutil.virtual_memory().available < 8 << 30:
+        pytest.skip("needs 8 GiB of free memory")
+    finished = fork_ranks(receive_a_ramp, on_nodes("01"), 2049 * MIB, False, deadline=280)
+    assert values(finished) == [(True, False)] * 2
+
+
+def test_nodes_that_share_the_cache_map_the_entry():
+    assert values(fork_ranks(receive_a_ramp, on_nodes("011"), 8 * MIB, True)) == [(True, True)] * 3
+
+
+def test_a_result_is_relayed_through_nodes_that_are_not_linked_to_rank_0(tmp_path):
+    finished = fork_ranks(receive_a_ramp, on_nodes("01234566", tmp_path), 8 * MIB, True)
+    assert values(finished) == [(True, True)] + [(True, False)] * 7
+
+
+def receive_without_files(rank):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, MIB))
+    return receive_a_ramp(rank, 8 * MIB, True)
+
+
+def test_a_result_arrives_where_no_file_can_hold_it():
+    finished = fork_ranks(receive_without_files, 3)
+    assert values(finished) == [(True, False)] * 3
+    assert "cannot write to the cache" in finished[0].output
+
+
+@dataclass
+class Statistics:
+    mean: torch.Tensor
+    names: tuple[str, ...]
+
+
+class Opaque:
+    def __init__(self, size):
+        self.weights = np.ones(size)
+
+
+@on_rank0
+def mixture(size):
+    return {"data": Statistics(torch.ones(size, dtype=torch.bfloat16), ("H", "O")), "other": Opaque(size)}
+
+
+def describe_the_mixture(rank):
+    results = [mixture(size) for size in (3, 3, 100_000, 100_000, MIB, MIB)]
+    return [
+        (type(r["data"]), r["data"].mean.dtype, r["data"].names, type(r["other"]), r["other"].weights.sum())
+        for r in results
+    ]
+
+
+def test_every_rank_gets_the_same_types_on_a_miss_and_on_a_hit():
+    sizes = (3, 3, 100_000, 100_000, MIB, MIB)
+    expected = [(Statistics, torch.bfloat16, ("H", "O"), Opaque, size) for size in sizes]
+    assert values(fork_ranks(describe_the_mixture, on_nodes("001"))) == [expected] * 3
+
+
+@on_rank0(per_node=True, key={"disk": None})
+def unpack(disk: Path, fail_on=None):
+    mark(f"unpacked {os.environ['GROUP_RANK']}")
+    if os.environ["GROUP_RANK"] == fail_on:
+        raise OSError("the disk is full")
+    disk.mkdir()
+    return disk, os.environ["RANK"]
+
+
+def unpack_on_each_node(rank):
+    disk = scene(f"disk {os.environ['GROUP_RANK']}")
+    results = [unpack(disk), unpack(disk)]
+    line_up()
+    if rank == 1:
+        disk.rmdir()
+    return [*results, unpack(disk)], attempt(unpack, disk / "more", fail_on="1")
+
+
+def test_per_node_computes_once_on_each_node_even_with_one_cache():
+    for rank, (results, raised) in enumerate(values(fork_ranks(unpack_on_each_node, on_nodes("0101")))):
+        assert results == [(scene(f"disk {rank % 2}"), str(rank % 2))] * 3
+        assert raised.kind == ("OSError" if rank == 1 else "ComputeError")
+        assert "the disk is full" in raised.message
+    # The miss, the disk that was wiped, and the failure.
+    assert len(marks("unpacked 1")) == 3
+
+
+def add_up(rank, size):
+    def work(plan, index, ranks, check):
+        return np.full(size, plan * index), ramp_locally(8)[0]
+
+    ramp_locally = on_rank0(ramp)
+    return spread("sum", lambda: 10, work, lambda plan, shares: [s[0].sum() for s in shares], agree={"a": 1})
+
+
+@pytest.mark.parametrize("size", [1, MIB])
+def test_spread_merges_the_shares_in_rank_order(size):
+    assert values(fork_ranks(add_up, on_nodes("0110"), size)) == [[0, 10 * size, 20 * size, 30 * size]] * 4
+
+
+def test_spread_in_one_process():
+    assert add_up(0, 2) == [0]
+
+
+def fail_in_a_share(rank, how):
+    def work(plan, index, ranks, check):
+        mark("working")
+        if index == 2:
+            wait_for_marks("working", 3)
+            if how == "dies":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise ValueError("frame 7 is bad")
+        while True:
+            scene("working").stat()
+            check()
+
+    agree = {"cutoff": 6 + (how == "disagrees" and rank == 2)}
+    return attempt(spread, "scan", lambda: None, work, lambda plan, shares: None, agree=agree)
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ("raises", "scan failed on rank 2: ValueError: frame 7 is bad"),
+        ("dies", "rank 2 died"),
+        ("disagrees", "'cutoff' on rank 2"),
+    ],
+)
+def test_one_ranks_failure_ends_a_spread_with_its_cause(how, words):
+    for raised in values(fork_ranks(fail_in_a_share, on_nodes("011"), how, check=False))[:2]:
+        assert words in raised.message.splitlines()[0]

@@ -1,0 +1,102 @@
+"""Whole scripts in new interpreters, under the launchers that come with torch."""
+
+import json
+import sys
+
+import pytest
+
+from tests.decorator.scene import marks, scene
+from tests.launch import free_port, launch, run_commands, torchrun
+
+SCRIPT = """
+import json, multiprocessing, os, sys, time
+from dataclasses import dataclass
+from pathlib import Path
+
+from rank0util import on_rank0, world
+
+
+@dataclass
+class Result:
+    rank: int
+    square: int
+
+
+@on_rank0
+def square(x):
+    with open(Path(os.environ["SCENE"], f"square {x}"), "a") as file:
+        print(os.getpid(), file=file)
+    return Result(world().rank, x * x)
+
+
+@on_rank0(cache=False)
+def fragile():
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0" and os.environ["TORCHELASTIC_MAX_RESTARTS"] != "0":
+        os._exit(1)
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT")
+
+
+def main(spawned_rank=None):
+    import torch
+    import torch.distributed as dist
+
+    results = []
+    if spawned_rank is None:
+        results += [square(2), square(2)]
+        if world().rank == 1:
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                pool.map(square, [9])
+        attempt = fragile()
+        dist.init_process_group("gloo")
+    else:
+        attempt = None
+        dist.init_process_group("gloo", rank=spawned_rank, world_size=2)
+    results += [square(2), square(3)]
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    assert all(type(result) is Result for result in results)
+    report = {"results": [vars(result) for result in results], "total": total.item(), "attempt": attempt}
+    Path(os.environ["SCENE"], f"report {world().rank}").write_text(json.dumps(report))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    if "spawn" in sys.argv:
+        import torch.multiprocessing
+
+        torch.multiprocessing.spawn(main, nprocs=2)
+    else:
+        main()
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    path = tmp_path / "train.py"
+    path.write_text(SCRIPT)
+    return path
+
+
+def check_reports(squares, attempt=None):
+    results = [{"rank": 0, "square": square} for square in squares]
+    for rank in range(2):
+        report = json.loads(scene(f"report {rank}").read_text())
+        assert report == {"results": results, "total": 2, "attempt": attempt}
+    assert [len(marks("square 2")), len(marks("square 3"))] == [1, 1]
+
+
+def test_plain_processes(script):
+    launch([script], 2)
+    check_reports([4, 4, 4, 9])
+    assert len(marks("square 9")) == 1
+
+
+def test_torchrun_with_an_elastic_restart_in_the_middle_of_a_call(script):
+    run_commands([([*torchrun(2, "--max-restarts=1"), script], {})], deadline=280)
+    check_reports([4, 4, 4, 9], attempt="1")
+
+
+def test_torch_multiprocessing_spawn(script):
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    run_commands([([sys.executable, script, "spawn"], address)])
+    check_reports([4, 9])

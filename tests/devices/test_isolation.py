@@ -1,0 +1,162 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from rank0util import ComputeError, on_rank0
+from rank0util.devices import isolation
+from rank0util.devices.isolation import child_environment
+from tests.decorator.scene import attempt, is_running
+from tests.launch import fork_ranks, run_commands, values, wait_for
+
+
+@pytest.mark.parametrize(
+    ("device", "parent", "masks", "there"),
+    [
+        ("cpu", {}, {"CUDA_VISIBLE_DEVICES": ""}, "cpu"),
+        ("cpu", {"HIP_VISIBLE_DEVICES": "1"}, {"HIP_VISIBLE_DEVICES": ""}, "cpu"),
+        ("cuda:2", {}, {"CUDA_VISIBLE_DEVICES": "2"}, "cuda:0"),
+        ("cuda:1", {"CUDA_VISIBLE_DEVICES": "4, 6,7"}, {"CUDA_VISIBLE_DEVICES": "6"}, "cuda:0"),
+        ("cuda:1", {"CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b"}, {"CUDA_VISIBLE_DEVICES": "GPU-b"}, "cuda:0"),
+        ("cuda:1", {"HIP_VISIBLE_DEVICES": "2,3"}, {"HIP_VISIBLE_DEVICES": "3"}, "cuda:0"),
+        ("xpu:1", {}, {"CUDA_VISIBLE_DEVICES": "", "ZE_AFFINITY_MASK": "1"}, "xpu:0"),
+    ],
+)
+def test_the_mask_narrows_within_the_parents(device, parent, masks, there):
+    ranks = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": "1", "SLURM_PROCID": "0"}
+    assert child_environment(device, {**parent, **ranks, "HOME": "h"}) == ({**masks, "HOME": "h"}, there)
+
+
+SCRIPT = """
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from rank0util import on_rank0, world
+
+SCALE = 3
+
+@dataclass
+class Result:
+    values: np.ndarray
+    pid: int
+    seen: tuple
+
+class Box:
+    @on_rank0(isolate=True)
+    def clone(self):
+        return Box()
+
+class Odd(Exception):
+    pass
+
+@on_rank0
+def helper(n):
+    return np.arange(n) * SCALE
+
+@on_rank0(isolate=True)
+def work(n):
+    if n < 0:
+        raise Odd("negative")
+    return Result(helper(n), os.getpid(), (world().size, os.environ["CUDA_VISIBLE_DEVICES"]))
+
+for result in work(500_000), work(500_000):
+    assert type(result) is Result and result.values[2] == 6
+    assert result.pid != os.getpid() and result.seen == (1, "")
+assert type(Box().clone()) is Box
+try:
+    work(-1)
+except Odd as error:
+    assert "in work" in str(error.__cause__)
+    print("all as expected")
+"""
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+def test_functions_and_classes_of_a_script_or_a_notebook_work(has_file, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    command = [sys.executable, *([tmp_path / "script.py"] if has_file else ["-c", SCRIPT])]
+    (finished,) = run_commands([(command, {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 2})])
+    assert "all as expected" in finished.output
+
+
+def end_the_child(rank):
+    isolated = on_rank0(isolate=True)
+    return [
+        attempt(isolated(lambda: os.kill(os.getpid(), signal.SIGKILL))),
+        attempt(isolated(lambda: os.kill(os.getpid(), signal.SIGTERM))),
+        attempt(isolated(lambda: os._exit(0))),
+    ]
+
+
+def test_a_child_that_dies_is_an_error_on_every_rank():
+    for killed, terminated, exited in values(fork_ranks(end_the_child, 2)):
+        assert {killed.kind, terminated.kind, exited.kind} == {"ComputeError"}
+        assert "killed by SIGKILL" in killed.message
+        assert "memory" in killed.message.lower()
+        assert "killed by SIGTERM. Memory is an unlikely cause" in terminated.message
+        assert "exited with code 0 and no result" in exited.message
+
+
+@pytest.mark.parametrize(("kills", "words"), [(3, "unlikely"), (4, "most likely"), (None, "does not say")])
+def test_the_kernels_count_decides_whether_memory_is_blamed(kills, words, monkeypatch):
+    monkeypatch.setattr(isolation.limits, "oom_kill_count", lambda: kills)
+    assert words in isolation._fate(-signal.SIGKILL, 3)
+
+
+def test_what_cannot_cross_between_the_processes_is_explained():
+    def raise_the_unpicklable():
+        raise ValueError("held", threading.Lock())
+
+    with pytest.raises(ComputeError, match="cannot be pickled"):
+        on_rank0(isolate=True, cache=False)(lambda lock: 1)(threading.Lock())
+    with pytest.raises(ComputeError, match=r"ValueError.*held"):
+        on_rank0(isolate=True)(raise_the_unpicklable)()
+
+
+def sleeper(folder):
+    def sleep_with_a_grandchild():
+        grandchild = subprocess.Popen(["sleep", "600"])
+        (folder / "partial").write_text(f"{os.getpid()} {grandchild.pid}")
+        (folder / "partial").rename(folder / "pids")
+        time.sleep(600)
+
+    return sleep_with_a_grandchild
+
+
+def signal_the_parent(rank, folder, number):
+    def send():
+        wait_for((folder / "pids").exists)
+        os.kill(os.getpid(), number)
+
+    threading.Thread(target=send).start()
+    raised = attempt(on_rank0(isolate=True, cache=False)(sleeper(folder)))
+    wait_for(lambda: not any(is_running(int(pid)) for pid in (folder / "pids").read_text().split()))
+    return raised.kind
+
+
+def test_ctrl_c_ends_the_child_and_what_it_started(tmp_path):
+    assert values(fork_ranks(signal_the_parent, 1, tmp_path, signal.SIGINT)) == ["KeyboardInterrupt"]
+
+
+def kill_one_and_watch(rank, folder):
+    if rank == 0:
+        return signal_the_parent(rank, folder, signal.SIGKILL)
+    wait_for((folder / "pids").exists)
+    wait_for(lambda: not is_running(int((folder / "pids").read_text().split()[0])))
+    return "the child is gone"
+
+
+def test_the_child_dies_with_its_parent(tmp_path):
+    parent, watcher = fork_ranks(kill_one_and_watch, [{}, {}], tmp_path, check=False)
+    assert (parent.code, watcher.value) == (-signal.SIGKILL, "the child is gone")
+
+
+def test_a_timeout_ends_a_child_that_nothing_else_could_interrupt():
+    with pytest.raises(TimeoutError):
+        on_rank0(isolate=True, timeout=2)(lambda: sum(range(10**15)))()
