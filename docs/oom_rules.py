@@ -16,7 +16,7 @@ source shows one of a rule's wordings. No device message has been reproduced on 
 | Rule | Vendor | Memory | Certain | Retryable | Patterns | Source |
 | --- | --- | --- | --- | --- | --- | --- |"""
 
-SHARED = {name: value for name, value in vars(vocabulary).items() if name.isupper()}
+SHARED = {name: value for name, value in vars(vocabulary).items() if name.isupper() and name[0] != "_"}
 
 
 def code(pattern: str) -> str:

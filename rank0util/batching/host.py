@@ -48,7 +48,9 @@ class HostMeter:
             self._note_allowance(process_memory()["VmRSS"])
         if not self._batches:
             return 0 if probe else math.inf
-        return min(_GROWTH * self._largest, self._allowance / self._bytes_per_unit)
+        fits = self._allowance / self._bytes_per_unit
+        # Beyond what has been measured, allow for memory that grows with the square of the size.
+        return min(fits, math.sqrt(fits * self._largest), _GROWTH * self._largest)
 
     def end(self, portion: Portion) -> None:
         peak = max(1, process_memory().get("VmHWM", 0) - self._resident)

@@ -7,6 +7,7 @@ from itertools import accumulate, islice, tee
 
 from rank0util.batching.classify import OomMatch, classify_oom, printed_lines
 from rank0util.batching.quoting import without_source
+from rank0util.batching.recovery import RETRYING
 from rank0util.batching.rule import phrases
 from rank0util.batching.rules import RULES
 from rank0util.batching.search import occurrences
@@ -53,6 +54,8 @@ def _candidates(texts: list[str]) -> list[int]:
 
 
 def _classify_line(texts: list[str], index: int) -> OomMatch | None:
+    if RETRYING in texts[index]:
+        return None  # The executor recovered from this one.
     alone = classify_oom(texts[index])
     if alone and index and texts[index - 1].rstrip().endswith(":"):
         # The lines that lead up to "Last error:" say whose error it is.

@@ -16,7 +16,7 @@ _ECHOING_ERRORS = (
 )
 _NOUNS = (
     "attribute|named?|key|file|directory|path|option|argument|float|base \\d+|column|field|value|label|token"
-    "|choice|variable|module|pattern|regex|got|expected"
+    "|choice|variable|module|pattern|regex|(?<=, )got|but got|expected"
     "|(?:unknown|invalid|unsupported|unrecognized) \\w{1,20}"
 )
 _ECHOES = re.compile(

@@ -18,6 +18,7 @@ from rank0util.log import logger
 
 T = TypeVar("T")
 
+RETRYING = "retrying with a smaller batch"
 _BACKENDS = ("cuda", "xpu", "npu", "mlu", "musa", "hpu")
 
 
@@ -61,10 +62,11 @@ def attempt(
         with suppress(Exception):  # Emptying a cache can itself run out of memory.
             backend.empty_cache()
     logger.info(
-        "a batch of %.12g %s (%s); retrying with less%s",
+        "a batch of %.12g %s (%s); %s%s",
         size,
         "ran out of memory" if match.certain else "may have been too large",
         match.rule,
+        RETRYING,
         ". If this work runs collectives, the other ranks will hang" if _has_peers() else "",
     )
     return None

@@ -35,7 +35,8 @@ _KILLED = (
         "scheduler-kill",
         (r"term_memlimit", r"job killed: p?v?mem \w{1,20} exceeded limit",
          r"exceeded a memory resource limit", r"gone over (?:cgroup )?memory limit",
-         r"running beyond (?:physical|virtual) memory limits"),
+         r"running beyond (?:physical|virtual) memory limits",
+         r"killed [^\n]{0,40}for exceeding (?:physical )?memory limit"),
         memory="host", retryable=False,
         vendor="LSF, PBS, HTCondor, YARN", source=f"{_GITHUB}marbl/canu/issues/530",
     ),
@@ -47,8 +48,10 @@ _KILLED = (
     ),
     OomRule(
         "kernel-kill",
-        (r"out of memory: kill(?:ed)? process", r"invoked oom-killer", r"oom-kill:constraint",
-         r"cgroup out of memory", r"killed by (?:the )?(?:kernel(?:'s)? )?(?:oom|out.of.memory)",
+        (r"out of memory: kill(?:ed)? process", r"invoked oom-killer",
+         r"killed process \d+ [^\n]{1,40}total-vm:", r"oom-kill:constraint",
+         r"cgroup out of memory", r"kernel counted an oom kill",
+         r"killed by (?:the )?(?:kernel(?:'s)? )?(?:oom|out.of.memory)",
          r"\boom[ -]killed"),
         memory="host", retryable=False,
         vendor="Linux", source=f"{_GITHUB}equinor/ert/issues/7797",
@@ -95,17 +98,17 @@ _SHARED = (
 
 _DEVICE = (
     OomRule(
+        "collective", (*EXHAUSTED, *REFUSED, *STATUS_CODES),
+        near=COLLECTIVE_WORDS, retryable=False,
+        vendor="NCCL, RCCL, HCCL and the like", source=f"{_GITHUB}NVIDIA/nccl/issues/962",
+        advice="Collectives allocate outside PyTorch's cache: empty that cache before the first of them.",
+    ),
+    OomRule(
         "device-allocator",
         (rf"\b(?:{ACCELERATORS})(?: backend)? out of memory\b", r"(?<!cpu) out of memory\. tried to allocate",
          r"would exceed allowed memory", r"(?:^|error: )allocation on device ?$"),
         vendor="PyTorch on any accelerator", source=f"{_GITHUB}opendatalab/MinerU/issues/1725",
         advice="If much is reserved but unallocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
-    ),
-    OomRule(
-        "collective", (*EXHAUSTED, *REFUSED, *STATUS_CODES),
-        near=COLLECTIVE_WORDS, retryable=False,
-        vendor="NCCL, RCCL, HCCL and the like", source=f"{_GITHUB}NVIDIA/nccl/issues/962",
-        advice="Collectives allocate outside PyTorch's cache: empty that cache before the first of them.",
     ),
     OomRule(
         "on-chip-memory", r"out of memory in memory space [vs]mem",
@@ -161,8 +164,9 @@ _DEVICE = (
         "device-pool",
         (r"allocating <= available failed", r"memory not available to allocate",
          r"maximum pool size exceeded", r"no available memory for the cache blocks",
-         r"is smaller than requested bytes"),
-        vendor="PaddlePaddle, MIOpen, RMM, vLLM, ONNX Runtime",
+         r"is smaller than requested bytes",
+         r"exceeded max size of memory object"),
+        vendor="PaddlePaddle, MIOpen, RMM, vLLM, ONNX Runtime, OpenVINO",
         source=f"{_GITHUB}PaddlePaddle/Paddle/issues/8992",
     ),
     OomRule(
@@ -181,7 +185,8 @@ _DEVICE = (
 
 _HOST = (
     OomRule(
-        "memory-error", (r"(?:\b|array|arrow)memoryerror(?::|\(|$)", r"\bbad_alloc\b", r"\bbad allocation\b"),
+        "memory-error", (r"(?:\b|array|arrow)memoryerror(?::|\(|$)", r"\bbad_alloc\b",
+         r"\bbad allocation\b(?! [a-z])"),
         memory="host",
         vendor="Python, NumPy, C++", source=f"{_GITHUB}Akegarasu/lora-scripts/issues/170",
     ),
@@ -216,9 +221,9 @@ _UNCERTAIN = (
         (r"killed by signal: killed", r"(?:signal:? |with |<signals\.)sigkill\b", r"signal:? 9\b",
          r"(?:exit ?code|return ?code|exit status)\W{0,6}(?:-9|137)\b", r"(?:^|\d |: )killed(?: {2,40}\S|$)",
          r"dataloader worker \(pid[^\n]{1,200}exited unexpectedly", r"process pool was terminated abruptly",
-         r"terminatedworkererror:"),
-        unless=r"time limit|preempt|closing signal|forcefully exiting", memory="host", certain=False,
-        retryable=False,
+         r"terminatedworkererror:", r"killed by sigkill"),
+        unless=r"time limit|preempt|closing signal|forcefully exiting|memory is an unlikely cause",
+        memory="host", certain=False, retryable=False,
         vendor="PyTorch, Python, shells", source="multiprocessing/spawn.py in torch 2.13",
         advice="`dmesg` or the scheduler's accounting says whether the kill was for memory.",
     ),
@@ -245,6 +250,7 @@ _UNCERTAIN = (
         (r"(?:blas|dnn|solver|sparse|rand)_status_(?:not_initialized|internal_error|execution_failed)\b",
          r"fft_(?:internal_error|exec_failed)\b", r"cudnn_status_not_supported\b",
          r"cu\w{3,6} internal error", r"miopenstatus(?:internal|unknown)error", r"cusolver error: 7\b",
+         r"blas runtime error : library not initialized", r"dnn library initialization failed",
          r"(?:_status_|error: )insufficient[ _](?:resources|workspace)"),
         certain=False,
         vendor="cuBLAS, cuDNN, cuFFT, cuSOLVER and their ROCm twins",
@@ -259,7 +265,8 @@ _UNCERTAIN = (
     ),
     OomRule(
         "runtime-opaque",
-        (r"_out_of_resources\b", r"driver error: device not ready", r"malloc\] resource limit",
+        (r"(?<!launch)_out_of_resources\b", r"out of gpu resources",
+         r"driver error: device not ready", r"malloc\] resource limit",
          r"internal assert failed at [^\n]{0,200}cachingallocator\.cpp", r"dst tensor is not initialized",
          r"blas \w{1,20} launch failed", r"api call failed at [^\n]{0,200}aoti_runner[/\\]"),
         unless=r"nvmlinit", certain=False,
@@ -273,7 +280,7 @@ _UNCERTAIN = (
     ),
     OomRule(
         "host-opaque",
-        (r"could not (?:create|execute) a primitive(?! descriptor)", r"can't start new thread",
+        (r"could not (?:create|execute) a (?:primitive|memory)(?! descriptor)", r"can't start new thread",
          r"libgomp: thread creation failed", r"failed to map segment from shared object", r"winerror 1450\]"),
         memory="host", certain=False,
         vendor="oneDNN, Python, the loader", source="libtorch_cpu.so in torch 2.13",

@@ -16,6 +16,7 @@ _MENTIONS = 50
 _ADVICE = re.compile(
     r"\b(?:avoid\w*|prevent\w*|if|whether|in case|risk"
     r"|(?:may|might|can|could) (?!be |not )|not an?\b)[^.:;,\n]*\Z"
+    r"|\b(?:no|reduces?|without) (?:cuda |gpu )?\Z"
 )
 _GUESS = re.compile(r"\b(?:possibl[ey]|probably|perhaps|likely|maybe|(?:may|might|could) be)\b[^.:;\n]*\Z")
 _PATH_BEFORE = re.compile(r"(?:^|\s)\.{0,2}/[\w./-]*\Z")

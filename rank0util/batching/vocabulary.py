@@ -5,47 +5,56 @@ plain text outside any group: the classifier looks for that text first, which is
 """
 
 EXHAUSTED = (
-    r"\bout[ -]of[ -](?:(?:gpu|device|host|system|video|cuda|physical) )?memory\b(?! (?:bounds?|range))",
-    r"out_of_(?:device_|host_|gpu_)?memory(?![a-z_])",
+    r"\bout[ -]of[ -](?:(?:gpu|device|host|system|video|cuda|physical|pre-allocated) ){0,2}memory\b"
+    r"(?![- ](?:bound|range|region|bank|mapped|protection))",
+    r"(?:\b|(?:err|error|status|result|cuda|\bcl|\bgl|dnnl)_)out_of_(?:device_|host_|gpu_)?memory(?![a-z_])",
     r"(?:error|status|result|e_|: ?)outof(?:device|host)?memory\b",
     r"(?:outofmemory|outofdevicememory)(?:error|exception)(?::|\(|$)",
     r"insufficient[ _](?:(?:gpu|device|host|system|video|free|cuda) )?(?:memory|vram)\b",
     r"not[ _]enough[ _](?:(?:gpu|video|device|host|system|free|available|cuda) ){0,2}(?:memory|vram|ram)\b",
     r"(?:memory|vram)(?:\(id:\d+\))?(?: is not| isn't| not) enough",
     r"memory (?:is )?(?:exhausted|insufficient)",
+    r"no (?:more )?memory (?:is )?(?:available|left)",
     r"8007000e\b",
     r"\boom (?:when|while|on (?:device|gpu)|during|error:)",
     r"(?:cuda|gpu|error:) oom(?:[.:!]|$)",
 )
 """Memory is named as the cause."""
 
+_STORAGE = r"[^\n:]{0,60}?(?:memory|buffer|bytes|array|tensor|workspace|region|\d ?[kmgtpe]i?b?\b)"
+
 REFUSED = (
-    r"(?:failed|unable) to alloc(?:ate)? [^\n]{0,60}?(?:memory|buffer|bytes|\d ?[kmgtpe]i?b?\b)",
-    r"(?:can ?not|can't|could ?not|couldn't) allocate [^\n]{0,60}?(?:memory|buffer|bytes|\d ?[kmgtpe]i?b\b)",
-    r"(?:memory|buffer|mem)[ _]alloc(?:ation)?(?: of [^\n]{1,30}?)?[ _](?:fail(?:ed|ure)?|error)\b",
+    rf"(?:failed|unable) to (?:re)?alloc(?:ate)? {_STORAGE}",
+    rf"(?:can ?not|can't|could ?not|couldn't) (?:re)?allocate {_STORAGE}",
+    r"(?:mem(?:ory)?|buffer)[ _]alloc(?:ation)?(?: of [^\n]{1,30}?)?[ _](?:still )?(?:fail|error\b)",
+    r"alloc(?:ate)? (?:device |host )?memory failed",
     r"allocation (?:failed|failure)[^\n]{0,30}(?:size|bytes|memory)",
     r"\b(?:[a-z]{0,8}m|c|re|[a-z]{2,4}host)alloc(?:\(\))?(?: of size \d+)? failed",
-    r"failed to (?:cuda|hip) ?\w{0,8}alloc",
+    r"failed to (?:cuda|hip) ?(?:host )?\w{0,8}alloc",
+    r"posix_memalign\([^\n]{0,80}\b12 vs 0",
 )
 """An allocation failed. Memory is the cause unless the message gives another."""
 
 STATUS_CODES = (
     r"[a-z]_alloc(?:ation|ator)?_fail(?:ed|ure)\b",
     r"(?:status|error)alloc(?:ation)?failed\b",
+    r"_(?:allocator_error|memory_allocation_err)\b",
+    r"\b(?:cu|hip)[a-z ]{0,14} (?:error|failure)[ \d]{0,4}: "
+    r"(?:the )?(?:resource )?allocation failed",
     r"errormemoryallocation\b",
     r"_(?:status|error|rt)_memory_(?:error|allocation)\b",
     r"_err(?:or)?_(?:nomem|no_memory|bad_alloc|device_alloc)\b",
     r"errornomem\b",
     r"failedtoallocate(?:device)?memory",
 )
-"""How accelerator libraries spell an allocation failure as a constant."""
+"""How accelerator libraries spell an allocation failure as a constant, and as its text."""
 
 ACCELERATORS = r"cuda|hip|rocm|xpu|npu|mlu|musa|maca|hpu|tpu|gcu|sdaa|supa|mtia|mps|gpu"
 
 DEVICE_WORDS = (
     rf"(?<![a-z])(?:{ACCELERATORS}|cu[a-z]{{0,8}}_|cupy|cumem|cnrt|acl|device|vram|hbm|video|vulkan|vk|metal"
     r"|opencl|cl_|sycl|level.zero|rmm|tensorrt|trt|xla|miopen|resource.?exhausted)|outofdevice"
-    r"|torch\.outofmemoryerror|error code \d: |\[op:|dmlexecution"
+    r"|torch\.outofmemoryerror|error code \d: |\[op:|dmlexecution|8007000e|\bdram\b|on tile"
 )
 
 HOST_WORDS = (
@@ -58,7 +67,7 @@ COLLECTIVE_WORDS = (
 )
 
 DEVICE_DEAD = (
-    r"illegal (?:memory access|instruction|address)",
+    r"illegal[ _](?:memory access|instruction|address)",
     r"device-side assert triggered",
     r"misaligned address",
     r"unspecified launch failure",
@@ -72,6 +81,7 @@ OTHER_CAUSES = "|".join(
         *DEVICE_DEAD,
         r"not.?(?:supported|permitted)|invalid.?(?:argument|value|device)|unknown error|permission denied",
         r"too many open files|no space left|static tls|driver version|stream is capturing",
+        r"not.?initiali[sz]ed|no cuda-capable device",
     )
 )
 

@@ -23,6 +23,11 @@ def small_objects(batch):
     kept = [bytes([i % 256]) * 4096 for i in range(len(batch) * 512)]
     return batch
 
+def all_pairs(batch):
+    sizes.append(len(batch))
+    np.ones((len(batch), len(batch), MIB // 24), np.uint8)
+    return batch
+
 def loaded(count):
     return (np.full(2 * MIB, i % 256, np.uint8) for i in range(count))
 
@@ -39,7 +44,8 @@ def finished(process):
 
 
 @pytest.mark.parametrize(
-    "call", ["arrays, range(256)", "small_objects, range(256)", "first_bytes, loaded(256)"]
+    "call",
+    ["arrays, range(256)", "small_objects, range(256)", "all_pairs, range(256)", "first_bytes, loaded(256)"],
 )
 def test_a_job_that_is_killed_at_a_fixed_size_completes_under_the_executor(call):
     code = f"{JOB}\njoin_cgroup()\nresults = BatchExecutor(256).map({call}){REPORT}"

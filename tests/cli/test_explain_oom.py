@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from rank0util import adaptive_batch_size
 from rank0util.cli import main
 
 LOG = """\
@@ -64,6 +65,12 @@ def test_an_error_over_several_lines_is_found_at_any_place_in_a_long_log(explain
 def test_a_log_with_no_error(explain, content):
     status, report = explain(content)
     assert (status, report.startswith("No out-of-memory error found")) == (0, True)
+
+
+def test_an_error_that_was_survived_is_not_blamed(explain, caplog):
+    adaptive_batch_size(start=2)(lambda size: bytearray(2**60 * (size - 1)))()
+    assert "ran out of memory" in caplog.text
+    assert explain(caplog.text)[1].startswith("No out-of-memory error found")
 
 
 def test_bad_files_get_a_short_message(explain, tmp_path, capsys):

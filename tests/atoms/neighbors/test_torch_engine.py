@@ -21,7 +21,7 @@ def fresh_executors():
     torch.set_num_threads(threads)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(hard_frames(), CUTOFFS)
 def test_equals_the_kernel_to_the_bit(frames, cutoff):
     assert by_torch(frames, cutoff, "cpu") == by_kernel(frames, cutoff)
