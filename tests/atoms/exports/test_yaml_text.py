@@ -1,0 +1,42 @@
+import yaml
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from rank0util.atoms.exports.yaml_text import yaml_text, yaml_value
+
+FLOATS = st.floats(allow_nan=False, allow_infinity=False)
+TRAPS = [
+    "No",
+    "Y",
+    "N",
+    "on",
+    "1",
+    "1e3",
+    "null",
+    "~",
+    'a"b',
+    "it's",
+    "a: b",
+    "#",
+    "é",
+    "😀",
+    "\x85",
+    "a\u2028 b",
+]
+
+
+@given(st.lists(st.text(max_size=20)))
+@example(TRAPS)
+def test_text_stays_text(names):
+    assert yaml.safe_load(yaml_text({"names": names})) == {"names": names}
+    assert yaml.safe_load(yaml_value(dict.fromkeys(names, 1.0))) == dict.fromkeys(names, 1.0)
+
+
+@given(FLOATS)
+@example(1e-05)
+@example(-1e16)
+@example(5e-324)
+@example(6.0)
+def test_a_float_stays_the_same_float(number):
+    loaded = yaml.safe_load(yaml_text({"model": {"shift": number}}))["model"]["shift"]
+    assert type(loaded) is float and loaded == number
