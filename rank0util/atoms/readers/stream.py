@@ -32,7 +32,7 @@ _MODULES = {
 
 @cache
 def _reader(form: str) -> Reader:
-    return cast(Reader, importlib.import_module(f"{__package__}.{_MODULES[form]}"))
+    return cast(Reader, importlib.import_module(f"rank0util.atoms.readers.{_MODULES[form]}"))
 
 
 def count_frames(source: Source) -> int:
