@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Install the launchers that tests/integration drives. Usage: install.sh VENV. Safe to run again.
+set -euo pipefail
+
+venv="${1:?usage: install.sh VENV}"
+
+declare -A package_of=(
+    [mpirun]=openmpi-bin
+    [ip]=iproute2
+    [munged]=munge
+    [slurmctld]=slurm-wlm
+)
+missing=()
+for program in "${!package_of[@]}"; do
+    PATH="$PATH:/usr/sbin:/sbin" command -v "$program" >/dev/null || missing+=("${package_of[$program]}")
+done
+
+if [ "${#missing[@]}" -gt 0 ]; then
+    if [ "$(id -u)" -ne 0 ] || ! command -v apt-get >/dev/null; then
+        echo "The integration tests need system packages, and installing them takes root and apt-get." >&2
+        echo "Run this, or your system's equivalent, and try again:" >&2
+        echo "    sudo apt-get install --no-install-recommends ${missing[*]}" >&2
+        exit 1
+    fi
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
+fi
+
+# Naming the installed torch keeps pip from replacing it.
+torch="$("$venv/bin/python" -c 'from importlib.metadata import version; print(version("torch").split("+")[0])')"
+"$venv/bin/python" -m pip install --quiet "torch==$torch" accelerate lightning deepspeed

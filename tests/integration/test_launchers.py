@@ -1,0 +1,67 @@
+"""The launchers that do not come with torch, on one machine."""
+
+import re
+import sys
+from pathlib import Path
+
+from tests.integration.reports import JOB, address, check_job, program
+from tests.launch import ROOT, free_port, launch, run_commands
+
+BIN = Path(sys.executable).parent
+
+
+def mpirun(ranks):
+    loopback = ["--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]
+    return [program("mpirun"), "--allow-run-as-root", "--oversubscribe", *loopback, "-n", ranks]
+
+
+def test_mpirun_without_an_address_shares_through_the_cache(tmp_path):
+    run_commands([([*mpirun(3), sys.executable, JOB, tmp_path, "without_a_group"], {})])
+    check_job(tmp_path, 3, source="Open MPI", meets_early=False)
+
+
+def test_mpirun_with_an_address(tmp_path):
+    run_commands([([*mpirun(2), sys.executable, JOB, tmp_path, "with_torch"], address())])
+    check_job(tmp_path, 2, source="Open MPI", heads=[0, 0])
+
+
+def test_accelerate_launch(tmp_path):
+    # Accelerate starts several processes itself only in its multi-GPU mode. The script then picks the CPU.
+    options = ["--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1"]
+    command = [BIN / "accelerate", "launch", *options, f"--main_process_port={free_port()}"]
+    run_commands([([*command, JOB, tmp_path, "with_accelerate"], {"HF_HOME": tmp_path / "hf"})])
+    check_job(tmp_path, 2, source="environment", heads=[0, 0])
+
+
+def test_the_deepspeed_launcher(tmp_path):
+    options = ["--no_local_rank", "--num_gpus=2", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    command = [BIN / "deepspeed", f"--hostfile={tmp_path / 'none'}", *options]
+    own = {"DS_ACCELERATOR": "cpu", "TRITON_CACHE_DIR": tmp_path / "triton"}
+    run_commands([([*command, JOB, tmp_path, "with_torch"], own)], cwd=tmp_path)
+    check_job(tmp_path, 2, source="environment", heads=[0, 0])
+
+
+def test_lightning_before_and_after_it_launches(tmp_path):
+    run_commands([([sys.executable, JOB, tmp_path, "with_lightning"], address())])
+    check_job(tmp_path, 2, source="single process", heads=[0, 0])
+
+
+def test_lightning_on_two_nodes_with_node_rank_set_and_rank_unset(tmp_path):
+    command = [sys.executable, JOB, tmp_path, "with_lightning"]
+    nodes = [(command, {"NODE_RANK": node}) for node in range(2)]
+    run_commands(nodes, env={**address(), "NODES": 2, "WORLD_SIZE": 4}, deadline=280)
+    check_job(tmp_path, 4, source="single process", heads=[0, 0, 2, 2])
+
+
+def test_the_lightning_example(tmp_path):
+    example = ROOT / "examples" / "lightning_module.py"
+    (finished,) = run_commands([([sys.executable, example], address())], cwd=tmp_path)
+    means = dict(re.findall(r"rank (\d) normalises with mean (\d+\.\d{4})", finished.output))
+    assert means["0"] == means["1"]
+    assert 48 < float(means["0"]) < 52
+    assert finished.output.count("normalisation: computing") == 1
+
+
+def test_no_collective_of_a_default_group_that_is_not_gloo_is_called(tmp_path):
+    launch([JOB, tmp_path, "with_a_backend_that_refuses"], 2)
+    check_job(tmp_path, 2, source="environment", heads=[0, 0])
