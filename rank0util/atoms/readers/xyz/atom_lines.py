@@ -191,7 +191,8 @@ def _distinct(words: NDArray[np.str_]) -> tuple[list[str], NDArray[np.int64]]:
 
 def _parse_quickly(text: bytes, columns: Columns) -> _Table | None:
     """None if the text is not safe for the C parser, or if that refuses it."""
-    if not _is_plain(text):
+    lines = int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+    if not _is_plain(text, lines):
         return None
     from extxyz import cextxyz
 
@@ -200,7 +201,6 @@ def _parse_quickly(text: bytes, columns: Columns) -> _Table | None:
     extra = _first_width(text) - columns.width
     if extra > 0 and not columns.declared:
         declared.append(f"extra:S:{extra}")
-    lines = text.count(b"\n")
     if len(text) < 2 * lines * (
         columns.width + max(extra, 0)
     ):  # It would allocate for columns that cannot be there.
@@ -222,14 +222,15 @@ def _first_width(text: bytes) -> int:
     return len(text[: text.index(b"\n")].split(None, MAX_COLUMNS))
 
 
-def _is_plain(text: bytes) -> bool:
+def _is_plain(text: bytes, lines: int) -> bool:
     """Printable ASCII in short words, without quotes, comments or what C takes for hexadecimal."""
     if not text.isascii() or any(mark in text for mark in (b'"', b"'", b"#", b"\x7f")):
         return False
     if (b"x" in text and b"0x" in text) or (b"X" in text and b"0X" in text):
         return False
     codes = np.frombuffer(text, np.uint8)
-    if ((codes < ord(" ")) & (codes != ord("\n")) & (codes != ord("\t"))).any():
+    controls = np.count_nonzero(codes < ord(" ")) - lines
+    if controls and controls != np.count_nonzero(codes == ord("\t")):
         return False
     filled = np.packbits(codes[: len(codes) // _BLOCK * _BLOCK] > ord(" ")).view(np.uint32)
     return not (filled == 2**_BLOCK - 1).any()
