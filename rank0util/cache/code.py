@@ -5,30 +5,33 @@ holds only that label, so recursion needs no care, and a miss can name the helpe
 """
 
 import collections
-import contextlib
 import enum
 import functools
-import importlib
-import importlib.util
-import inspect
 import os
-import pathlib
 import re
-import sys
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
+from rank0util.cache.introspection import (
+    UNDEFINED,
+    closure_values,
+    defaults,
+    is_made_at_run_time,
+    is_our_decorator,
+    narrowed,
+    read_attribute,
+    run_import,
+)
 from rank0util.cache.objects import COPIED_BY_WRAPS, ObjectHasher, Unhashable
+from rank0util.cache.opaque import stand_in
 from rank0util.cache.origins import Origins, module_name
+from rank0util.cache.path_uses import EVERYTHING
 from rank0util.cache.paths import Named, Prober
 from rank0util.cache.references import Reference, references
 from rank0util.cache.source import source_of
 from rank0util.cache.values import combine, hex_digest, text_token
-from rank0util.log import logger
 
-_UNDEFINED = object()
-_OUR_DECORATORS = ("on_rank0", "adaptive_batch_size")
 # What the interpreter and the standard library note on a class, some of it only once the class is used.
 _CLASS_NOTES = COPIED_BY_WRAPS | {
     "__dict__",
@@ -45,8 +48,6 @@ _CLASS_NOTES = COPIED_BY_WRAPS | {
     "_abc_impl",
     "_value2member_map_",
 }
-# Modules whose objects hold no data: locks, threads, pools, terminals, process groups.
-_PLUMBING = ("_thread", "threading", "_contextvars", "_queue", "multiprocessing", "torch.distributed", "_abc")
 
 
 class Parts:
@@ -72,11 +73,11 @@ class Parts:
 
     def add_variable(self, label: str, name: str, value: Any, *, track_files: bool = True) -> None:
         """Add something that the code reaches. What cannot be hashed counts by its type alone."""
-        hasher = ObjectHasher(self, self._prober, functools.partial(_stand_in, label))
+        hasher = ObjectHasher(self, self._prober, functools.partial(stand_in, label))
         try:
             self.digests[label] = hex_digest(hasher.named(name, value))
         except Unhashable as error:
-            self.digests[label] = hex_digest(hasher.token(_stand_in(label, error.args[0])))
+            self.digests[label] = hex_digest(hasher.token(stand_in(label, error.args[0])))
         if track_files:
             self.paths[label] = hasher.paths
 
@@ -99,12 +100,16 @@ class Parts:
                 f"module {module_name(vars(definition))}", vars(definition), self._add_namespace
             )
         if isinstance(definition, type):
-            if not self.is_users(definition.__module__):
-                return text_token(f"class {definition.__module__}.{definition.__qualname__}")
-            return self._part(f"class {definition.__qualname__}", definition, self._add_class)
+            if self.is_users(definition.__module__) or is_made_at_run_time(definition):
+                return self._part(f"class {definition.__qualname__}", definition, self._add_class)
+            # A library may derive a class from the user's, as torch does to parametrize a module.
+            bases = [self.token(base) for base in definition.__mro__ if self.is_users(base.__module__)]
+            return combine(f"class {definition.__module__}.{definition.__qualname__}", bases)
         module = definition.__globals__.get("__name__")
         if self.is_users(module) or definition is self._root:
-            return self._part(f"code of {definition.__qualname__}", definition, self._add_function)
+            own = definition.__code__.co_name
+            around = f"{own} around " if own != definition.__name__ else ""
+            return self._part(f"code of {around}{definition.__qualname__}", definition, self._add_function)
         if definition.__closure__ or "__wrapped__" in vars(definition):
             return self._part(f"wrapper {definition.__qualname__}", definition, self._add_library_closure)
         return text_token(f"function {module}.{definition.__qualname__}")
@@ -130,11 +135,11 @@ class Parts:
 
     def _add_function(self, label: str, function: types.FunctionType) -> None:
         source = source_of(function.__code__)
-        texts = [text for text in source.decorators if not _is_our_decorator(text, function.__globals__)]
+        texts = [text for text in source.decorators if not is_our_decorator(text, function.__globals__)]
         tokens = [text_token(text) for text in (source.text, *texts)]
         tokens += [self._reference(function, reference) for reference in references(function.__code__)]
         owner = label.removeprefix("code of ")
-        for name, value in _defaults(function).items():
+        for name, value in defaults(function).items():
             if function is not self._root:
                 tokens.append(self._variable(f"default {name} of {owner}", name, value))
             elif name not in self._ignored:  # If it is in use, it is an argument too, with its files.
@@ -181,91 +186,24 @@ class Parts:
         first, *attributes = reference.chain
         namespace = function.__globals__
         if reference.scope == "closure":
-            value = closure_values(function).get(first, _UNDEFINED)
+            value = closure_values(function).get(first, UNDEFINED)
         elif reference.scope == "import":
-            value = self._import(reference, namespace)
+            value = run_import(reference, namespace, self.is_users)
         elif first in ("globals", "eval", "exec") and first not in namespace:
             return self._part("globals()", namespace, self._add_namespace)
         elif first == "__file__" and first in namespace:
             return text_token(os.path.realpath(namespace[first]))
         else:
-            value = _UNDEFINED if first in ("__name__", "__doc__") else namespace.get(first, _UNDEFINED)
-        if value is _UNDEFINED:
+            value = UNDEFINED if first in ("__name__", "__doc__") else namespace.get(first, UNDEFINED)
+        if value is UNDEFINED:
             return b"?"
         followed = [first]
         for attribute in attributes:
-            if (inner := self._attribute(value, attribute)) is _UNDEFINED:
+            if (inner := read_attribute(value, attribute, self.is_users)) is UNDEFINED:
                 break
             value = inner
             followed.append(attribute)
+        if reference.scope != "import" and len(followed) == 1:
+            value = narrowed(value, source_of(function.__code__).parts_read.get(first, {EVERYTHING}))
         scope = "closure variable" if reference.scope == "closure" else "global"
         return self._variable(f"{scope} {'.'.join(followed)}", followed[-1], value)
-
-    def _attribute(self, value: Any, name: str) -> Any:
-        """`value.name`, if that is all that reading it can involve: `args.cutoff` leaves `args.rank` out."""
-        cls = type(value)
-        if issubclass(cls, types.ModuleType):
-            return vars(value).get(name, _UNDEFINED) if self.is_users(value.__name__) else _UNDEFINED
-        computed = hasattr(cls, "__rank0_key__") or inspect.isfunction(cls.__getattribute__)
-        if computed or callable(value) or inspect.isdatadescriptor(inspect.getattr_static(cls, name, None)):
-            return _UNDEFINED
-        return getattr(value, "__dict__", {}).get(name, _UNDEFINED)
-
-    def _import(self, reference: Reference, namespace: Mapping[str, Any]) -> Any:
-        """Import what the function will, if it is the user's. A failure is the function's to report."""
-        with contextlib.suppress(Exception, SystemExit):
-            module, start = (
-                importlib.util.resolve_name(name, namespace.get("__package__"))
-                for name in (reference.module, reference.chain[0])
-            )
-            if self.is_users(module):
-                __import__(module, fromlist=reference.chain[1:2] if start == module else ())
-                return sys.modules[start]
-        return _UNDEFINED
-
-
-def closure_values(function: Any) -> dict[str, Any]:
-    values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The cell is empty.
-            values[name] = cell.cell_contents
-    return values
-
-
-def _defaults(function: types.FunctionType) -> dict[str, Any]:
-    names = function.__code__.co_varnames[: function.__code__.co_argcount]
-    positional = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
-    return positional | (function.__kwdefaults__ or {})
-
-
-def _is_our_decorator(text: str, namespace: Mapping[str, Any]) -> bool:
-    """Our decorators' arguments say where and how to run, which is never in a key."""
-    name = text.partition("(")[0]
-    module = getattr(namespace.get(name), "__module__", None)
-    return name.rpartition(".")[2] in _OUR_DECORATORS or str(module).startswith("rank0util.")
-
-
-def _stand_in(label: str, value: Any) -> Any:
-    """What counts for an object whose state cannot be read: the file that it reads, if any."""
-    cls = type(value)
-    mode = getattr(value, "mode", None)
-    if cls.__module__.startswith(_PLUMBING) or (isinstance(mode, str) and not mode.startswith("r")):
-        return None
-    with contextlib.suppress(Exception):
-        handle = getattr(value, "file", value)  # An HDF5 dataset belongs to a file.
-        path = getattr(handle, "filename", None) or handle.name
-        if isinstance(path, str | os.PathLike) and os.path.isfile(path):
-            return pathlib.Path(path), os.fsencode(getattr(value, "name", ""))
-    if cls.__module__ != "_io":
-        _warn_unseen(label, f"{cls.__module__}.{cls.__qualname__}")
-    return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _warn_unseen(label: str, kind: str) -> None:
-    logger.warning(
-        "the cache key cannot see into a %s in the %s; if the result depends on it, pass what identifies it "
-        "as an argument",
-        kind,
-        label,
-    )

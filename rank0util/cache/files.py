@@ -18,6 +18,7 @@ _STREAM = "stream"
 _EMPTY = xxhash.xxh3_128_hexdigest(b"")
 _BLOCK = 1 << 16
 _WORTH_A_MESSAGE = 1 << 30
+_PATIENCE_SECONDS = 10
 _CHANGED_BY_READING = ("__pycache__", "lock.mdb")
 
 State = Signature | str
@@ -76,15 +77,18 @@ class FileSet:
         if stat.S_ISREG(status.st_mode):
             return _signature(status)
         if stat.S_ISDIR(status.st_mode):
-            return self._list(path, status)
+            return "root" if os.path.samestat(status, os.stat("/")) else self._list(path, status)
         return _EMPTY if path == os.devnull else _STREAM
 
     def _list(self, root: str, root_status: os.stat_result) -> Listing:
         listing: Listing = []
         seen = {(root_status.st_dev, root_status.st_ino): ""}
-        pending = [""]
+        pending, next_message = [""], time.monotonic() + _PATIENCE_SECONDS
         while pending:
             folder = pending.pop()
+            if time.monotonic() > next_message:
+                logger.info("still listing %s, to know when it changes: %d names so far", root, len(listing))
+                next_message += 6 * _PATIENCE_SECONDS
             try:
                 names = sorted(os.listdir(root + folder))
             except OSError:
@@ -177,7 +181,7 @@ def _outwait_timestamps(ctimes: Sequence[int]) -> None:
     long_ago = time.time_ns() - 60 * 10**9
     recent = [ctime for ctime in ctimes if ctime > long_ago]
     if recent:
-        time.sleep(0.02 if any(ctime % 10**9 for ctime in recent) else 2.02)
+        time.sleep(0.02 if all(ctime % 10**9 for ctime in recent) else 2.02)
 
 
 def _read(path: str) -> tuple[str, Signature]:

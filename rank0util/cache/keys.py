@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rank0util.cache.code import Parts, closure_values
+from rank0util.cache.code import Parts
 from rank0util.cache.files import MISSING, FileSet
+from rank0util.cache.introspection import closure_values
 from rank0util.cache.objects import Unhashable
 from rank0util.cache.origins import module_name
 from rank0util.cache.paths import Named, Prober
@@ -44,7 +45,11 @@ class CallKey:
 
     def header(self, seconds: float) -> dict[str, Any]:
         """The header of this call's entry, for work that took `seconds`."""
-        return {**provenance(self.name, seconds), "arguments": self.arguments, "parts": self.parts}
+        return {
+            **provenance(self.digest, self.name, seconds),
+            "arguments": self.arguments,
+            "parts": self.parts,
+        }
 
     def changed_inputs(self) -> list[str]:
         """The paths that have changed or appeared since the key was made. If any has, store nothing."""
@@ -58,10 +63,11 @@ class CallKey:
         return len(_differing(parts, self.parts))
 
 
-def provenance(name: str, seconds: float) -> dict[str, Any]:
+def provenance(digest: str, name: str, seconds: float) -> dict[str, Any]:
     from rank0util import __version__  # The package imports this module before it has a version.
 
     return {
+        "key": digest,
         "name": name,
         "seconds": seconds,
         "created": time.time(),

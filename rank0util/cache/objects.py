@@ -150,8 +150,8 @@ class ObjectHasher(Hasher):
     def _subclass(self, value: Any) -> bytes | None:
         """Objects whose pickled form would differ between equal values, or leave out what they hold."""
         np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-        if issubclass(type(value), set | frozenset):
-            content: Any = {*value}
+        if isinstance(value, set | frozenset):
+            content: Any = set(value)
         elif np and isinstance(value, np.ndarray):
             content = np.asarray(value)
         elif torch and isinstance(value, torch.Tensor):
@@ -175,6 +175,9 @@ class ObjectHasher(Hasher):
         except Exception as error:
             if isinstance(error, RecursionError | MemoryError):
                 raise
+            torch = sys.modules.get("torch")
+            if torch and isinstance(value, torch.nn.Module):  # One with parametrizations refuses to pickle.
+                return self._instance(value, [self._state(vars(value))])
             return self._unreadable(value)
         if isinstance(reduced, str):  # A module's own object, which is pickled by name.
             where = str(getattr(value, "__module__", None))
@@ -183,7 +186,8 @@ class ObjectHasher(Hasher):
                     value, [text_token(reduced), self._state(getattr(value, "__dict__", None))]
                 )
             return combine("library", [text_token(f"{where}.{reduced}")])
-        make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+        make, arguments, *rest = reduced
+        state, items, pairs = [*rest, None, None, None][:3]
         if getattr(make, "__module__", None) == "copyreg" or make is type(value):
             make, arguments = None, tuple(item for item in arguments if item is not type(value))
         tokens = [self.token(make), self.token(arguments), self._state(state)]

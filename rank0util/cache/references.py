@@ -27,14 +27,16 @@ class Reference:
 def references(code: CodeType) -> tuple[Reference, ...]:
     """Sorted, so that their order does not depend on how a Python version compiles."""
     bodies = [
-        [step for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+        [step for step in dis.get_instructions(inner) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
         for inner in nested_code(code)
     ]
     imports: dict[str, set[_Import]] = {}
     for name, imported in itertools.chain.from_iterable(map(_imports, bodies)):
         imports.setdefault(name, set()).add(imported)
 
-    found = set()
+    found = {
+        Reference("import", (module,), module) for steps in bodies for module in _imported_by_call(steps)
+    }
     for opname, name, attributes in itertools.chain.from_iterable(map(_loads, bodies)):
         found |= {Reference("import", chain + attributes, module) for module, chain in imports.get(name, ())}
         if "GLOBAL" in opname or opname == "LOAD_NAME":
@@ -83,6 +85,17 @@ def _imports(steps: list[dis.Instruction]) -> Iterator[tuple[str, _Import]]:
             chain = (start, step.argval) if is_from else (*chain, step.argval)
         elif step.opname.startswith("STORE") and steps[index - 1].opname.startswith("IMPORT"):
             yield _variables(step)[0], (module, chain)
+
+
+def _imported_by_call(steps: list[dis.Instruction]) -> Iterator[str]:
+    for function, argument in itertools.pairwise(steps):
+        is_text = argument.opname == "LOAD_CONST" and isinstance(argument.argval, str)
+        if (
+            is_text
+            and isinstance(function.argval, str)
+            and function.argval in ("import_module", "__import__")
+        ):
+            yield argument.argval
 
 
 def _variables(step: dis.Instruction) -> tuple[str, ...]:

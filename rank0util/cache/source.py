@@ -12,9 +12,11 @@ import inspect
 import linecache
 import sys
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from types import CodeType
+
+from rank0util.cache.path_uses import parts_read
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _MEANINGFUL_FLAGS = (
@@ -30,6 +32,7 @@ _MEANINGFUL_FLAGS = (
 class Source:
     text: str
     decorators: tuple[str, ...] = ()
+    parts_read: Mapping[str, set[str]] = field(default_factory=dict)
 
 
 def source_of(code: CodeType) -> Source:
@@ -85,9 +88,9 @@ def _unparse(definition: _Definition) -> Source:
             has_docstring = ast.get_docstring(node, clean=False) is not None
             node.body = node.body[has_docstring:] or [ast.Pass()]
     if isinstance(definition, ast.Lambda):
-        return Source(ast.unparse(definition))
+        return Source(ast.unparse(definition), (), parts_read(definition))
     decorators, definition.decorator_list = definition.decorator_list, []
-    return Source(ast.unparse(definition), tuple(map(ast.unparse, decorators)))
+    return Source(ast.unparse(definition), tuple(map(ast.unparse, decorators)), parts_read(definition))
 
 
 def _bytecode(code: CodeType) -> str:

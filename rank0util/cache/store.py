@@ -48,20 +48,20 @@ class Cache:
         """The verified entry, with a large one's arrays mapped copy-on-write. Nothing is written."""
         shared, private = self._paths(digest)
         try:
-            return _read(shared, home)
+            return _read(shared, digest, home)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, codec.DecodeError) as error:
             problem = str(error)
         with contextlib.suppress(OSError, codec.DecodeError):
-            return _read(private, home)
+            return _read(private, digest, home)
         self._warn_once(f"ignoring the cache entry {shared}: {problem}")
         return None
 
     def store(self, digest: str, encoded: codec.Encoded) -> Path | None:
         """Write an entry and return its path, or warn and return None."""
         shared, private = self._paths(digest)
-        path = private if _is_taken(shared) else shared
+        path = private if _is_taken(shared, digest) else shared
         try:
             # Even under a generous umask, a pickle that others could write would never be loaded.
             with replacing(path, 0o644 if encoded.pickled else 0o666) as file:
@@ -81,7 +81,7 @@ class Cache:
 
     def save(self, digest: str, value: Any, *, name: str, seconds: float) -> Path | None:
         """Store a value that no decorated call made."""
-        return self.store(digest, codec.encode(value, provenance(name, seconds)))
+        return self.store(digest, codec.encode(value, provenance(digest, name, seconds)))
 
     def lease(
         self, digest: str, *, name: str = "cache", check: Callable[[], object] | None = None
@@ -140,20 +140,23 @@ def read_bytes(file: IO[bytes], size: int) -> bytearray | mmap.mmap:
     return bytearray(file.read(size))
 
 
-def _read(path: Path, home: Home) -> Entry:
+def _read(path: Path, digest: str, home: Home) -> Entry:
     with open_without_waiting(path) as file:
-        status = _inspect(file)
+        status = _inspect(file, digest)
         buffer = read_bytes(file, status.st_size)
     decoded = codec.decode(buffer, allow_pickle=_is_ours_alone(status), home=home)
     return Entry(decoded.value, decoded.header, path, decoded.checksum, buffer, status)
 
 
-def _inspect(file: IO[bytes]) -> os.stat_result:
+def _inspect(file: IO[bytes], digest: str) -> os.stat_result:
     """The status of an open entry, if its header shows that we may load it."""
     status = os.fstat(file.fileno())
     if not stat.S_ISREG(status.st_mode):
         raise codec.DecodeError("it is not a regular file")
-    pickled_by = codec.read_summary(file, status.st_size).pickled_by
+    summary = codec.read_summary(file, status.st_size)
+    if summary.header.get("key", digest) != digest:
+        raise codec.DecodeError("it was stored under another key")
+    pickled_by = summary.pickled_by
     if pickled_by and not _is_ours_alone(status):
         raise _NotForUs("it holds a pickle, and another user owns it or can write to it")
     if pickled_by not in (None, codec.PYTHON):
@@ -165,10 +168,10 @@ def _is_ours_alone(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _is_taken(path: Path) -> bool:
+def _is_taken(path: Path, digest: str) -> bool:
     try:
         with open_without_waiting(path) as file:
-            _inspect(file)
+            _inspect(file, digest)
     except (OSError, codec.DecodeError) as error:
         return isinstance(error, _BELONGS_TO_OTHERS)
     return False

@@ -1,7 +1,6 @@
 """`rank0util array-stats`: per-channel statistics of the arrays in npy, npz and HDF5 files."""
 
 import argparse
-import json
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from rank0util.arrays.files import naming
 from rank0util.arrays.moments import Axis, Moments
 from rank0util.arrays.stats import file_stats
 from rank0util.cli.columns import aligned
+from rank0util.cli.json_text import json_text
 
 _ROWS_SHOWN = 200
 _COLUMNS = {
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     results = file_stats(args.files, args.axis, weights, args.key)
     if args.json:
         arrays = [{"name": name, **moments.to_dict()} for name, moments in results.items()]
-        print(json.dumps({"format": 1, "axis": args.axis, "arrays": arrays}, allow_nan=False))
+        print(json_text({"format": 1, "axis": args.axis, "arrays": arrays}), end="")
     else:
         print("\n\n".join(_table(name, moments) for name, moments in results.items()))
     return 0

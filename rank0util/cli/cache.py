@@ -1,7 +1,6 @@
 """`rank0util cache`: see what the cache holds, check it, and free its space."""
 
 import argparse
-import json
 import math
 import re
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 from rank0util.cache import cache_directory, inventory
 from rank0util.cache.inventory import ListedEntry, OwnFile
 from rank0util.cli.columns import aligned
+from rank0util.cli.json_text import json_text
 from rank0util.errors import Rank0Error
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400}
@@ -66,7 +66,7 @@ def _list(directory: Path, args: argparse.Namespace) -> int:
     entries = inventory.entries(directory)
     if args.json:
         listed = [_facts(entry) for entry in entries]
-        print(json.dumps({"format": 1, "directory": str(directory), "entries": listed}, allow_nan=False))
+        print(json_text({"format": 1, "directory": str(directory), "entries": listed}), end="")
         return 0
     rows = [["ID", "SIZE", "AGE", "SAVES", "CALL"]]
     for entry in entries:
@@ -89,7 +89,7 @@ def _show(directory: Path, args: argparse.Namespace) -> int:
         raise Rank0Error(f"{len(found)} entries have IDs that start with {args.id!r}; give more characters")
     entry = found[0]
     if args.json:
-        print(json.dumps({"format": 1, **_facts(entry), "parts": _texts(entry, "parts")}, allow_nan=False))
+        print(json_text({"format": 1, **_facts(entry), "parts": _texts(entry, "parts")}), end="")
         return 0
     made_by = (entry.header.get(name, "?") for name in ("host", "python", "rank0util"))
     rows = {

@@ -16,7 +16,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from rank0util.cache.code import closure_values
+from rank0util.cache.introspection import closure_values
 from rank0util.cache.sketch import sketch
 from rank0util.cli.conversion import annotation_of, convert
 from rank0util.decorator.call import Call

@@ -1,0 +1,76 @@
+"""What a function's names lead to while the program runs."""
+
+import contextlib
+import importlib.util
+import inspect
+import os
+import pathlib
+import sys
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rank0util.cache.path_uses import EVERYTHING
+from rank0util.cache.references import Reference
+
+UNDEFINED = object()
+_OUR_DECORATORS = ("on_rank0", "adaptive_batch_size")
+
+
+def read_attribute(value: Any, name: str, is_users: Callable[[str], bool]) -> Any:
+    """`value.name`, if that is all that reading it can involve: `args.cutoff` leaves `args.rank` out."""
+    cls = type(value)
+    if issubclass(cls, types.ModuleType):
+        return vars(value).get(name, UNDEFINED) if is_users(value.__name__) else UNDEFINED
+    computed = hasattr(cls, "__rank0_key__") or inspect.isfunction(cls.__getattribute__)
+    if computed or callable(value) or inspect.isdatadescriptor(inspect.getattr_static(cls, name, None)):
+        return UNDEFINED
+    return getattr(value, "__dict__", {}).get(name, UNDEFINED)
+
+
+def run_import(reference: Reference, namespace: Mapping[str, Any], is_users: Callable[[str], bool]) -> Any:
+    """Import what the function will, if it is the user's. A failure is the function's to report."""
+    with contextlib.suppress(Exception, SystemExit):
+        module, start = (
+            importlib.util.resolve_name(name, namespace.get("__package__"))
+            for name in (reference.module, reference.chain[0])
+        )
+        if is_users(module):
+            __import__(module, fromlist=reference.chain[1:2] if start == module else ())
+            return sys.modules[start]
+    return UNDEFINED
+
+
+def closure_values(function: Any) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            values[name] = cell.cell_contents
+    return values
+
+
+def is_made_at_run_time(cls: type) -> bool:
+    """`make_dataclass` and `type(...)` may credit a class to the module that built it."""
+    return cls.__module__ in ("types", "abc") and not hasattr(sys.modules[cls.__module__], cls.__name__)
+
+
+def narrowed(value: Any, parts: set[str]) -> Any:
+    """If `value` is a path of which only `parts` are read: its name, untracked, and those parts."""
+    if not isinstance(value, str | pathlib.Path) or EVERYTHING in parts:
+        return value
+    below = [pathlib.Path(value, part) for part in sorted(parts)]
+    # What does not exist may be a pattern, or the start of other names.
+    return (os.fsencode(value), below) if all(map(os.path.exists, below)) else value
+
+
+def defaults(function: types.FunctionType) -> dict[str, Any]:
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    positional = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
+    return positional | (function.__kwdefaults__ or {})
+
+
+def is_our_decorator(text: str, namespace: Mapping[str, Any]) -> bool:
+    """Our decorators' arguments say where and how to run, which is never in a key."""
+    name = text.partition("(")[0]
+    module = getattr(namespace.get(name), "__module__", None)
+    return name.rpartition(".")[2] in _OUR_DECORATORS or str(module).startswith("rank0util.")
