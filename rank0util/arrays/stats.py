@@ -118,8 +118,8 @@ def _pick(batch: Any, key: int | str | None) -> Any:
 
 
 def _review(moments: Moments, name: str) -> None:
-    if not moments.count.size:
-        raise DatasetError(f"{name}: there is no data")
+    if not np.any(moments.count + moments.nan_count + moments.inf_count):
+        raise DatasetError(f"{name}: there is no data, or none with a weight above zero")
     findings = {
         "constant, so dividing by the standard deviation would fail": moments.min == moments.max,
         "without any finite value": moments.count == 0,

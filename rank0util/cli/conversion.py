@@ -113,7 +113,7 @@ def _collection(given: Any, cls: type, arguments: tuple[Any, ...]) -> Any:
     if isinstance(items, str):
         inner = items[1:-1] if items[:1] + items[-1:] in ("[]", "()", "{}") else items
         items = [word.strip() for word in inner.split(",") if word.strip()]
-        arguments = arguments or ((Any, ...) if cls is tuple else (Any,))
+        items = list(map(_literal, items)) if arguments in ((), (Any,), (Any, ...)) else items
     if not isinstance(items, list | tuple | set):
         raise ValueError(f"{given!r} is not a {cls.__name__}")
     if cls is tuple and arguments and arguments[-1] is not ...:
@@ -124,7 +124,7 @@ def _collection(given: Any, cls: type, arguments: tuple[Any, ...]) -> Any:
 
 
 def _item(given: Any, annotation: Any) -> Any:
-    return given if annotation is None else convert(given, annotation)
+    return given if annotation in (None, Any, object) else convert(given, annotation)
 
 
 def _dict(given: Any) -> dict[Any, Any]:
