@@ -2,20 +2,23 @@
 
     torchrun --nproc-per-node 2 -m rank0util.integrations.deepmd --pt train input.json
 
-Only the scan is replaced. DeePMD-kit still chooses the systems, judges the result and derives `sel`.
+DeePMD-kit still chooses the systems, judges the result and derives `sel`.
 """
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rank0util.errors import Rank0Error
 from rank0util.integrations.deepmd_scan import Request, shared_extremes
+from rank0util.log import logger
+from rank0util.ranks import world
 
 __all__ = ["main"]
 
 _SUPPORTED = "3.2"
-"""The release whose internals `_replace_scan` and `deepmd_scan` rely on."""
+"""The release whose internals this module and `deepmd_scan` rely on."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.backend != "pytorch":
             raise Rank0Error(f"this launcher supports only DeePMD-kit's --pt backend, not {args.backend}")
         _replace_scan()
+        if args.command == "train" and "LOCAL_RANK" in os.environ:
+            _allow_ranks_without_gpus()
         deepmd.main.main(words)
     except Rank0Error as error:
         print(f"rank0util: error: {error}", file=sys.stderr)
@@ -80,6 +85,22 @@ def _replace_scan() -> None:
 
     data_system.process_systems = process_systems
     BaseUpdateSel.get_nbor_stat = get_nbor_stat
+
+
+def _allow_ranks_without_gpus() -> None:
+    """Under torchrun DeePMD-kit asks for NCCL, a CUDA device and device ids, even when it runs on the CPU."""
+    import torch
+    from deepmd.pt.train import training
+    from deepmd.pt.utils import env
+
+    if env.DEVICE.type != "cpu":
+        return
+    if world().rank == 0:
+        logger.warning("DeePMD-kit is not using a GPU, so the ranks train on the CPU, over Gloo")
+    stock_init, stock_ddp = torch.distributed.init_process_group, training.DDP
+    torch.distributed.init_process_group = lambda backend=None, **options: stock_init("gloo", **options)
+    torch.cuda.set_device = lambda device: None
+    training.DDP = lambda module, device_ids, output_device, **options: stock_ddp(module, **options)
 
 
 if __name__ == "__main__":

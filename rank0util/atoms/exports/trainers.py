@@ -55,6 +55,10 @@ def _mace(figures: Figures, path: str | None) -> Export:
         raise figures.impossible("no frame but the isolated atoms has an energy")
     else:
         e0s, mean = energy.isolated.reference, energy.isolated.residual_mean
+        figures.warnings.append(
+            "MACE prefers its own reading of the IsolatedAtom frames, and reads an energy whose key is plain "
+            "`energy` as 0. If yours is, rename it to REF_energy"
+        )
     statistics = {
         "atomic_energies": repr({number: e0s[name] for name, number in elements.items()}),
         "atomic_numbers": repr(list(elements.values())),

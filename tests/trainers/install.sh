@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Usage: install.sh [TRAINER...]
+# Makes .venv-TRAINER in the project root for each trainer (by default all): their requirements conflict.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+# Named in every install, so that pip never picks another build.
+torch="${TORCH:-torch==2.13.0}"
+
+add() { "$venv/bin/pip" install --quiet --no-compile "$torch" "$@"; }
+
+install_deepmd() {
+    add deepmd-kit==3.2.0 mpich e3nn --editable .
+    # This optional library is built for torch 2.11, and `dp --pt` stops when it cannot load it.
+    rm -f "$venv"/lib/python*/site-packages/deepmd/lib/libdeepmd_op_pt.so
+}
+
+install_mace() { add mace-torch==0.3.17; }
+
+install_nequip() { add nequip==0.19.1; }
+
+install_sevennet() { add sevenn==0.13.0; }
+
+install_fairchem() {
+    # Its requirements, less those that only a GPU uses.
+    add ase ase-db-backends backoff clusterscope==0.0.18 e3nn huggingface-hub hydra-core "lmdb<=1.7.3" monty \
+        numba "numpy<2.5" orjson pyyaml requests scipy "setuptools<81" submitit torchtnt tqdm wandb websockets
+    add --no-deps fairchem-core==2.24.0
+}
+
+[ $# -gt 0 ] || set -- deepmd mace nequip sevennet fairchem
+for trainer in "$@"; do
+    if ! recipe="$(declare -f "install_$trainer")"; then
+        echo "install.sh: no trainer is called $trainer" >&2
+        exit 2
+    fi
+    venv=".venv-$trainer"
+    # Only DeePMD-kit's environment holds rank0util, and with it the requirements in setup.cfg.
+    [ "$trainer" != deepmd ] || recipe+="$(cat setup.cfg)"
+    wanted="$(cksum <<<"$torch $PWD $recipe")"
+    if [ "$(cat "$venv/.ready" 2>/dev/null)" != "$wanted" ]; then
+        echo "Installing $trainer in $venv"
+        "${PYTHON:-python3}" -m venv "$venv"
+        "install_$trainer"
+        echo "$wanted" >"$venv/.ready"
+    fi
+done

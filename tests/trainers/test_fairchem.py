@@ -1,0 +1,17 @@
+"""No training here: fairchem's fine-tuning needs a gated checkpoint, and configs that its wheel lacks."""
+
+import pytest
+import yaml
+
+from tests.trainers.environments import ask
+from tests.trainers.exported import exported
+
+
+def test_the_export_equals_what_its_script_computes_and_normalizes_the_energies(train_file, tmp_path):
+    (tmp_path / "data").mkdir()
+    train_file.rename(tmp_path / "data" / train_file.name)
+    ours = yaml.safe_load(exported(tmp_path / "data", "fairchem", tmp_path / "stats.yaml").text)
+    theirs = ask("fairchem", "fairchem_references.py", "data", "stats.yaml", cwd=tmp_path)
+    assert ours["normalizer_rmsd"] == pytest.approx(theirs["normalizer_rmsd"], rel=1e-9)
+    assert ours["elem_refs"] == pytest.approx(theirs["elem_refs"], rel=1e-9, abs=1e-8)
+    assert max(map(abs, theirs["targets_per_atom"])) < 1
