@@ -45,6 +45,7 @@ UNCACHED = {
     "lmdb_that_it_samples": input_for("large.lmdb", type_map=["H", "O"]),
 }
 CASES = {**REUSED, **SCANNED, **UNCACHED}
+SPECIAL = {name: input_for(name) for name in ("overlap", "unwrapped", "padded")}
 
 
 def write_data(root):
@@ -57,6 +58,11 @@ def write_data(root):
     write_system(root / "digits", seed=3, type_map=["0", "1"], types=(0, 1, 1))
     (write_system(root / "lonely", types=(0,)) / "nopbc").touch()
     np.save(write_system(root / "overlap") / "set.000" / "coord.npy", np.zeros((4, 18)))
+    unwrapped = write_system(root / "unwrapped", frames=1, types=(0, 1))
+    np.save(unwrapped / "set.000" / "coord.npy", [[0.0, 0, 0, 31, 0, 0]])
+    padded = write_system(root / "padded", frames=1, types=(0, 0, 0))
+    np.save(padded / "set.000" / "coord.npy", [[0.0, 0, 0, 1, 0, 0, 0.1, 0, 0]])
+    np.save(padded / "set.000" / "real_atom_types.npy", [[0, 1, -1]])
 
     for copy in ("stray", "two_keys", "linking/real", "nested/outer"):
         shutil.copytree(sparse, root / copy)
@@ -92,10 +98,7 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def runs(root):
     """The outcomes of every case, stock and ours."""
-    files = [
-        saved(config, root / f"{name}.json")
-        for name, config in {**CASES, "overlap": input_for("overlap")}.items()
-    ]
+    files = [saved(config, root / f"{name}.json") for name, config in {**CASES, **SPECIAL}.items()]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RANK0UTIL_CACHE_DIR", str(root / "cache"))
         dataset_stats(root / "data", 4)
@@ -135,3 +138,8 @@ def test_overlapping_atoms_are_its_usual_error(runs):
     stock, ours = (outcomes["overlap"]["error"] for outcomes in runs)
     assert stock.startswith("RuntimeError: Some atoms are overlapping in overlap")
     assert ours.startswith("RuntimeError: Some atoms are overlapping in overlap, frame 0")
+
+
+@pytest.mark.parametrize(("case", "stock_distance"), [("unwrapped", 5.0), ("padded", 0.1)])
+def test_where_a_stock_run_is_wrong_the_launcher_is_right(runs, case, stock_distance):
+    assert [outcomes[case]["min_nbor_dist"][0] for outcomes in runs] == pytest.approx([stock_distance, 1.0])

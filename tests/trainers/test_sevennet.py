@@ -23,4 +23,5 @@ def test_it_trains_from_the_export_with_the_figures_of_a_stock_run(train_file, t
     defaults = {"model": {"chemical_species": "auto", "cutoff": CUTOFF}, "data": {}}
     stock = trained(tmp_path / "stock", train_file, defaults)
     assert ours["shift"] == settings["data"]["shift"]
+    assert ours.pop("chemical_species") == stock.pop("chemical_species")
     assert ours == pytest.approx(stock, rel=1e-6)  # SevenNet's statistics are in float32

@@ -17,6 +17,11 @@ class Figures:
                 f"the data has overlapping atoms or labels that are not finite ({report.problem_count:,} in "
                 "all). Such labels are left out of these figures, but the trainer will read them"
             )
+        self.warnings += [
+            f"{note}. A trainer reads the file's own units, so convert the file first"
+            for note in report.notes
+            if "converted to" in note
+        ]
 
     def impossible(self, reason: str) -> DatasetError:
         return DatasetError(f"cannot export for {self._trainer}: {reason}")

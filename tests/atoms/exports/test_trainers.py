@@ -14,7 +14,7 @@ from ase.constraints import FixAtoms
 from rank0util.atoms import dataset_stats
 from rank0util.atoms.exports import TRAINERS, export
 from rank0util.errors import DatasetError
-from tests.atoms.samples import labelled, write_system
+from tests.atoms.samples import labelled, write_system, write_xyz
 
 ENERGY = {"H": -1.0, "O": -10.0, "Y": -5.0, "N": -7.0, "No": -3.0}
 NEED_LABELS = [trainer for trainer in TRAINERS if trainer != "deepmd"]
@@ -155,6 +155,11 @@ def test_missing_and_non_finite_labels_are_warnings(trainer, frames):
         "without an energy (1 of 4)" in result.instructions and "not finite (1 in all)" in result.instructions
     )
     assert "nan" not in result.text.lower()
+
+
+def test_a_unit_conversion_is_a_warning(tmp_path):
+    file = write_xyz(tmp_path / "hartree.xyz", chain("OH", energy_unit="hartree"))
+    assert "converted to eV. A trainer reads the file's own units" in exported(file, "sevennet").instructions
 
 
 def test_forces_that_are_all_zero_give_a_scale_of_one():
