@@ -32,7 +32,7 @@ def _deepmd(figures: Figures, path: str | None) -> Export:
         f"That flag loses min_nbor_dist ({neighbors.min_distance:f}), which dp compress needs. To keep it, "
         "run instead:\n"
         "  python -m rank0util.integrations.deepmd --pt train input.json\n"
-        f"For a mixed-type descriptor (se_atten, dpa1), sel is one number: {_auto_sel(neighbors.max_total)}\n",
+        f"For a mixed-type descriptor (se_atten), sel is one number: {_auto_sel(neighbors.max_total)}\n",
     )
 
 
