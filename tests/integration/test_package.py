@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import shutil
 import sys
 import tarfile
@@ -18,7 +19,9 @@ TORCH = "torch==" + importlib.metadata.version("torch").partition("+")[0]
 
 def run(*words, cwd):
     # Without PYTHONPATH, the checkout cannot stand in for what was installed.
-    return run_commands([(words, {"PYTHONPATH": None})], cwd=cwd, deadline=900)[0].output
+    # The test launcher turns name look-ups off, but installers need them.
+    resolver = {"RES_OPTIONS": os.environ.get("RES_OPTIONS")} if {"pip", "build"} & set(words) else {}
+    return run_commands([(words, {"PYTHONPATH": None, **resolver})], cwd=cwd, deadline=900)[0].output
 
 
 @pytest.fixture(scope="module")

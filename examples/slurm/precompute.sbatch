@@ -1,0 +1,16 @@
+#!/bin/bash
+#SBATCH --job-name=precompute
+#SBATCH --ntasks=1
+#SBATCH --cpus-per-task=4
+#SBATCH --time=00:30:00
+#
+# Scan the data on a CPU node, then train once that has succeeded. From the project's folder:
+#
+#   export RANK0UTIL_CACHE_DIR=/a/folder/that/all/nodes/see
+#   job=$(sbatch --parsable examples/slurm/precompute.sbatch DATA)
+#   sbatch --dependency=afterok:$job examples/slurm/train.sbatch DATA
+#
+# Add your site's --partition and --account. With --strict, bad frames keep the training job from starting.
+set -euo pipefail
+
+rank0util stats "$1" --cutoff 6 --strict

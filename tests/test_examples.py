@@ -1,0 +1,37 @@
+"""The examples run as their headers say. Those that need a launcher of their own are in tests/integration."""
+
+import re
+import sys
+
+import pytest
+
+from rank0util.cli import main
+from tests.launch import ROOT, launch, run_commands
+
+EXAMPLES = ROOT / "examples"
+
+
+def run_alone(script, *words, cwd):
+    return run_commands([([sys.executable, EXAMPLES / script, *words], {})], cwd=cwd)[0].output
+
+
+def test_ddp_training_finds_the_precomputed_statistics_and_learns(tmp_path):
+    run_alone("make_dataset.py", "data", cwd=tmp_path)
+    assert main(["stats", str(tmp_path / "data"), "--cutoff", "6"]) == 0
+    (job,) = launch([EXAMPLES / "train_ddp.py", "data"], 2, use_torchrun=True, cwd=tmp_path)
+    assert job.output.count("statistics found in the cache") == 2
+    errors = [float(error) for error in re.findall(r"force error ([\d.]+)", job.output)]
+    assert errors[-1] < errors[0] / 2
+
+
+def test_channel_statistics_normalise_a_sample_and_are_cached(tmp_path):
+    first, second = (run_alone("channel_stats.py", cwd=tmp_path) for _ in range(2))
+    std = float(re.search(r"a normalised sample has mean \S+ and std (\S+)", first)[1])
+    assert std == pytest.approx(1, abs=0.05)
+    assert ("cache hit" in first, "cache hit" in second) == (False, True)
+
+
+def test_inference_covers_every_item(tmp_path):
+    output = run_alone("inference.py", cwd=tmp_path)
+    assert "50,000 rows" in output
+    assert "500 structures" in output
