@@ -39,6 +39,7 @@ _CLASS_NOTES = COPIED_BY_WRAPS | {
     "__firstlineno__",
     "__static_attributes__",
     "__slotnames__",
+    "__classdictcell__",
     "__annotate_func__",
     "__annotations_cache__",
     "__dataclass_fields__",
@@ -60,7 +61,8 @@ class Parts:
         self._follow_classes = follow_classes
         self._ignored = ignored
         self._prober = Prober()
-        self.is_users = Origins(getattr(root, "__globals__", {"__name__": root.__module__})).is_users
+        self._origins = Origins(getattr(root, "__globals__", {"__name__": root.__module__}))
+        self.is_users = self._origins.is_users
         self._labels: dict[object, tuple[str, Any]] = {}
         self._uses: collections.Counter[str] = collections.Counter()
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
@@ -94,7 +96,7 @@ class Parts:
     def token(self, definition: Any) -> bytes:
         """The token of a function, class or module. The user's own are queued to become parts."""
         if isinstance(definition, types.ModuleType):
-            if not self.is_users(definition.__name__):
+            if not self._origins.owns(vars(definition)):
                 return text_token(f"module {definition.__name__}")
             return self._part(
                 f"module {module_name(vars(definition))}", vars(definition), self._add_namespace
@@ -106,7 +108,7 @@ class Parts:
             bases = [self.token(base) for base in definition.__mro__ if self.is_users(base.__module__)]
             return combine(f"class {definition.__module__}.{definition.__qualname__}", bases)
         module = definition.__globals__.get("__name__")
-        if self.is_users(module) or definition is self._root:
+        if self._origins.owns(definition.__globals__) or definition is self._root:
             own = definition.__code__.co_name
             around = f"{own} around " if own != definition.__name__ else ""
             return self._part(f"code of {around}{definition.__qualname__}", definition, self._add_function)
@@ -167,6 +169,8 @@ class Parts:
         if isinstance(cls, enum.EnumMeta):
             members = {name: members[name] for name in members if not re.fullmatch("_[^_].*_", name)}
             members |= {name: member._value_ for name, member in vars(cls)["_member_map_"].items()}
+        elif type(cls).__module__.startswith("numba."):  # A jitclass derives from the class that it compiles.
+            members = {"fields": str(members["class_type"].struct)}
         owner = label.removeprefix("class ")
         for name, member in members.items():
             tokens += [text_token(name), self._variable(f"attribute {owner}.{name}", name, member)]

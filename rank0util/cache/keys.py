@@ -4,7 +4,6 @@ A miss costs time, and a stale hit costs a wrong model. When in doubt, miss.
 """
 
 import inspect
-import os
 import pathlib
 import platform
 import sys
@@ -238,7 +237,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def _files_digest(named: Named, contents: Mapping[str, str]) -> str:
-    located = sorted({(os.path.realpath(path), contents[path]) for path in named.located if "\0" not in path})
+    located = sorted({f"{place}\0{contents[path]}" for path, place in named.located.items()})
     # Two paths with nothing to read, such as URLs, can be told apart only by name.
     unplaced = [path if contents[path] == MISSING else contents[path] for path in named.contents]
     return digest_of([located, unplaced])

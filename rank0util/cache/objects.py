@@ -108,8 +108,8 @@ class ObjectHasher(Hasher):
 
     def _location(self, path: str) -> bytes:
         path = absolute(path)
-        self.paths.located.add(path)
-        return text_token(path if "\0" in path else os.path.realpath(path))
+        self.paths.located[path] = self._prober.resolve(path)
+        return text_token(self.paths.located[path])
 
     def _instance(self, value: Any, tokens: Iterable[bytes]) -> bytes:
         return combine("instance", [self._definitions.class_token(type(value)), *tokens])
@@ -139,13 +139,15 @@ class ObjectHasher(Hasher):
         return self._instance(value, [self.token(wrapped[0]), self.attributes(settings)])
 
     def _exported_name(self, value: Any) -> str | None:
-        """The name of a method that a library offers as a function, such as `random.random`."""
-        if not callable(value) or type(value) not in (types.MethodType, types.BuiltinMethodType):
+        """The name of an object that a library offers as a function: `random.random`, `scipy.stats.norm`."""
+        if not callable(value):
             return None
-        module = type(value.__self__).__module__
-        name = getattr(value, "__name__", "")
-        exported = getattr(sys.modules.get(module), name, None) is value
-        return f"{module}.{name}" if exported and not self._definitions.is_users(module) else None
+        is_method = type(value) in (types.MethodType, types.BuiltinMethodType)
+        module = type(value.__self__ if is_method else value).__module__
+        if self._definitions.is_users(module):
+            return None
+        exports = list(getattr(sys.modules.get(module), "__dict__", {}).items())
+        return next((f"{module}.{name}" for name, export in exports if export is value), None)
 
     def _subclass(self, value: Any) -> bytes | None:
         """Objects whose pickled form would differ between equal values, or leave out what they hold."""
@@ -161,6 +163,8 @@ class ObjectHasher(Hasher):
         elif torch and isinstance(value, torch.jit.ScriptModule):
             content = str(value.inlined_graph), dict(value.state_dict()), value.training
             return self._instance(value, [self.token(content)])
+        elif torch and isinstance(value, torch.nn.Module) and "_orig_mod" in value._modules:  # torch.compile
+            return self._instance(value, [self.token(value._orig_mod)])
         elif torch and isinstance(value, torch.utils.data.DataLoader):
             return self._instance(value, [self._state(_without(vars(value), _LOADER_SETTINGS))])
         else:

@@ -36,6 +36,19 @@ class Origins:
             self._known[package] = package in (self._package, *_SCRIPTS) or not _is_library(package)
         return self._known[package]
 
+    def owns(self, namespace: Mapping[str, Any]) -> bool:
+        """Likewise by a module's globals, since a file that is loaded by path may bear a library's name."""
+        name, file = str(namespace.get("__name__")), namespace.get("__file__")
+        if name in sys.modules and getattr(sys.modules[name], "__dict__", None) is namespace:
+            return self.is_users(name)
+        return self.is_users(name) or (
+            isinstance(file, str) and os.path.isabs(file) and not _is_installed(file)
+        )
+
+
+def _is_installed(path: str) -> bool:
+    return path.startswith(_STANDARD_LIBRARY) or not _INSTALLED.isdisjoint(path.split(os.sep))
+
 
 def _is_library(package: str) -> bool:
     if package in sys.builtin_module_names:
@@ -52,4 +65,4 @@ def _is_library(package: str) -> bool:
     paths = [place for place in places if isinstance(place, str) and os.path.isabs(place)]
     if not paths:
         return package in sys.stdlib_module_names
-    return all(path.startswith(_STANDARD_LIBRARY) or _INSTALLED & set(path.split(os.sep)) for path in paths)
+    return all(map(_is_installed, paths))

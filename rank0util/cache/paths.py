@@ -37,7 +37,8 @@ def by_content(path: Any) -> object:
 class Named:
     """What one part of a key names, as absolute paths."""
 
-    located: set[str] = field(default_factory=set)
+    located: dict[str, str] = field(default_factory=dict)
+    """Each with where it leads."""
     contents: list[str] = field(default_factory=list)
     absent: set[str] = field(default_factory=set)
     """Strings that name nothing yet."""
@@ -51,7 +52,18 @@ def absolute(path: str) -> str:
 
 
 class Prober:
-    """Tells which strings name something. A million labels must not cost a million calls to a file server."""
+    """Looks names up sparingly: a million labels must not cost a million calls to a file server."""
+
+    def __init__(self) -> None:
+        self._resolve_folder = functools.cache(os.path.realpath)
+
+    def resolve(self, path: str) -> str:
+        folder, name = os.path.split(path)
+        if "\0" in path:
+            return path
+        if name in ("", ".", "..") or os.path.islink(path):
+            return os.path.realpath(path)
+        return os.path.join(self._resolve_folder(folder), name)
 
     def exists(self, text: str) -> bool:
         first = text.partition("/")[0]

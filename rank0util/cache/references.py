@@ -43,6 +43,9 @@ def references(code: CodeType) -> tuple[Reference, ...]:
             found.add(Reference("global", (name, *attributes)))
         elif "DEREF" in opname and name in code.co_freevars:
             found.add(Reference("closure", (name, *attributes)))
+    for step in itertools.chain.from_iterable(bodies):
+        if step.opname == "STORE_GLOBAL":  # An import for other functions, which may use any of it.
+            found |= {Reference("import", chain, module) for module, chain in imports.get(step.argval, ())}
     if "__class__" in code.co_freevars:  # super() reads it unseen.
         found.add(Reference("closure", ("__class__",)))
     return tuple(sorted(found))

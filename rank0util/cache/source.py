@@ -36,7 +36,7 @@ class Source:
 
 
 def source_of(code: CodeType) -> Source:
-    return _source_of(code, code.co_filename)  # Code objects compare equal whatever their file.
+    return _source_of(code, id(code))  # Code objects compare equal whatever their file and decorators.
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -48,7 +48,8 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _source_of(code: CodeType, filename: str) -> Source:
+def _source_of(code: CodeType, identity: int) -> Source:
+    filename = code.co_filename
     linecache.checkcache(filename)
     running = _bytecode(code)
     candidates = _definitions("".join(linecache.getlines(filename))).get(code.co_name, [])

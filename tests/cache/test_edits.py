@@ -8,6 +8,8 @@ import textwrap
 
 import pytest
 
+from tests.launch import launch
+
 # The project, and the parts that the log must blame: no more and no fewer.
 MISSES = {
     "body": ("@on_rank0\ndef f(): return «1|2»", "code of f"),
@@ -146,6 +148,29 @@ MISSES = {
             ("import lib.sub as s", "s.g()"),
         ]
     },
+    "lazy import into a global": (
+        """
+        def load():
+            global lib
+            import lib
+        @on_rank0
+        def f(): return load() or lib.g()
+        # file: lib.py
+        def g(): return «1|2»
+        """,
+        "code of g",
+    ),
+    "file loaded under a library's name": (
+        """
+        import runpy
+        g = runpy.run_path(os.path.abspath('lib.py'), run_name='statistics')['g']
+        @on_rank0
+        def f(): return g()
+        # file: lib.py
+        def g(): return «1|2»
+        """,
+        "code of g",
+    ),
     "import_module in the function": (
         """
         import importlib
@@ -403,6 +428,15 @@ HITS = {
         # file: checkpoints/last
         «1|2»
         """,
+    "library objects that hold random or compiler state": """
+        import numba
+        from numpy.random import rand
+        @numba.experimental.jitclass([('k', numba.int64)])
+        class Counter:
+            def __init__(self): self.k = 1
+        @on_rank0
+        def f(): return callable(rand), Counter.__name__
+        """,
     "a helper's own memo": """
         MEMO = {}
         def g(): return MEMO.setdefault('k', 1)
@@ -480,6 +514,12 @@ def test_a_script_and_its_import_share_entries_and_get_their_own_classes(
     assert [(run.hit, run.out) for run in runs] == [(False, "True"), (True, "True"), (True, "True")]
 
 
+def test_another_world_size_hits(project):
+    job = project.write("job.py", "@on_rank0\ndef f(cutoff): return os.getpid()\nprint('got', f(6.0))")
+    alone, ranks = project.run(job), launch([job], 2)
+    assert [alone.out in rank.output for rank in ranks] == [True, True]
+
+
 def test_two_modules_at_one_version_stay_apart(project):
     for name in ("one", "two"):
         project.write(f"{name}.py", f"@on_rank0(version=1)\ndef stats(): return {name!r}\nprint(stats())")
@@ -504,11 +544,18 @@ def test_a_command_line_function_is_keyed_by_its_bytecode(project):
 
 def test_an_installed_package_is_followed_only_from_its_own_functions(project):
     project.write("site-packages/pkg/__init__.py", "from pkg.a import g\n@on_rank0\ndef f(): return g()")
-    project.write("job.py", "import pkg.a\nprint(pkg.f(), on_rank0(lambda: pkg.a.g())())")
+    project.write(
+        "job.py",
+        """
+        sys.path.append(os.path.abspath('site-packages'))
+        import pkg.a
+        print(pkg.f(), on_rank0(lambda: pkg.a.g())())
+        """,
+    )
     outputs = []
     for number in (1, 2):
         project.write("site-packages/pkg/a.py", f"def g(): return {number}")
-        outputs.append(project.run("job.py", env={"PYTHONPATH": str(project.folder / "site-packages")}).out)
+        outputs.append(project.run("job.py").out)
     assert outputs == ["1 1", "2 1"]
 
 

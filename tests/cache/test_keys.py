@@ -205,6 +205,7 @@ def test_a_library_wrapper_counts_by_what_it_wraps_and_not_by_its_use(wrap):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         one, again, two = (wrap(disguised(function)) for function in (plus_one, plus_one, plus_two))
+        again(np.ones(2) if "numba" in wrap.__module__ else torch.ones(2))
     assert key_reaching(one) == key_reaching(again) != key_reaching(two)
 
 
