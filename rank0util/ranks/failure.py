@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rank0util.errors import ComputeError, CoordinationError, Rank0Error
 
-_LONGEST_TRACEBACK = 100_000
+_LONGEST_TRACEBACK = 20_000
 _MOST_RANKS_NAMED = 32
 
 

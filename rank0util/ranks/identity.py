@@ -1,6 +1,7 @@
 """Which rank this process is, which node it runs on, and whether it is a rank at all."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -91,6 +92,7 @@ def default_group() -> object | None:
     return group
 
 
+@functools.cache
 def machine() -> str:
     """Equal for processes that can reach each other on loopback."""
     import platform
@@ -173,6 +175,7 @@ def _namespace(kind: str) -> int:
 
 def _note_fork() -> None:
     global _forked, _forked_from_group
+    machine.cache_clear()
     group = default_group()
     _forked, _forked_from_group = True, None if group is None else id(group)
 

@@ -74,7 +74,10 @@ class Handshake(dist.Store):  # type: ignore[name-defined, misc]
 
     def get(self, key: str) -> bytes:
         if key not in self._read:
-            value = self._roll_call.poll(lambda: self._roll_call.store.read(self._prefix + key), PATIENCE)
+            roll_call = self._roll_call
+            value = roll_call.poll(
+                lambda: roll_call.store.read(self._prefix + key), PATIENCE, roll_call.check
+            )
             if value is None:
                 raise self._no_answer.error()
             self._read[key] = value

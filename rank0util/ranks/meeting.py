@@ -4,7 +4,6 @@ However a rank leaves a meeting, the others hear of it. One process is the trivi
 """
 
 import contextlib
-import json
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -135,7 +134,7 @@ class _JointMeeting(Meeting):
 
         reply, payload = self._roll_call.answer(card)
         if "failure" in reply:
-            raise Failure(reply["failure"], json.loads(payload)).error()
+            raise Failure(*reply["failure"]).error()
         if "facts" in reply:
             self._answer = Parcel(bytearray(payload)), reply["facts"]
         else:

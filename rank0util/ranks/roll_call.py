@@ -1,8 +1,8 @@
-"""The roll call: every rank hands the first rank a card through the store, and gets one reply.
+"""The roll call: every rank hands the first rank a card through the store, and gets one reply in its place.
 
-The first rank opens the roll by posting a random token. Cards are filed under that token and replies under
-the card's own nonce, so nothing that an earlier call or a killed attempt left in the store can be mistaken
-for a message, and ranks need not count their calls. A call that succeeds deletes every key that it wrote.
+The first rank opens the roll by posting a random token, under which all else is filed. So nothing that an
+earlier call or a killed attempt left in the store can be mistaken for a message, and ranks need not count
+their calls. A call that succeeds deletes every key that it wrote.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ class RollCall:
 
     def __init__(self, venue: Venue, title: str, join_timeout: float) -> None:
         self.store = Store(venue, title)
-        self.token = ""
+        self.token = os.urandom(8).hex() if venue.rank == venue.first else ""
         self.cards: dict[int, Card] = {}
         self._venue = venue
         self._title = title
@@ -39,15 +39,17 @@ class RollCall:
 
     def collect(self, card: Card) -> None:
         """Fill `cards`, in the order of the members. After an error it holds those who came."""
-        if not self.poll(self.store.connect, self._join_timeout):
-            raise self._no_store()
-        self.token = card.nonce
+        if not self.poll(self.store.connect, self._join_timeout, lambda: self._reminder.tick("the store")):
+            raise CoordinationError(
+                f"{self._title}: the launcher's store at {self._venue.address} did not answer within "
+                f"join_timeout={self._join_timeout:g} s. Check MASTER_ADDR and MASTER_PORT."
+            )
         self.cards[self._venue.rank] = card
-        self.store.write("open", json.dumps(card).encode())
+        self.store.write("open", json.dumps([self.token, card.process_table, card.pid]).encode())
 
         def take_all() -> bool:
             absent = self._absent()
-            found = self.store.read_all([f"{self.token}/card/{rank}" for rank in absent])
+            found = self.store.read_all([self._slot(rank) for rank in absent])
             for rank, text in zip(absent, found or [], strict=False):
                 self._file(rank, text)
             return found is not None
@@ -64,74 +66,65 @@ class RollCall:
                 raise self._missed(absent)
         self.cards = {rank: self.cards[rank] for rank in self._venue.members}
 
-    def _take_stock(self) -> None:
-        """File the cards that have come so far."""
-        for rank in self._absent():
-            if text := self.store.read(f"{self.token}/card/{rank}"):
-                self._file(rank, text)
-
-    def reply(self, replies: Mapping[int, Mapping[str, Any]]) -> None:
+    def reply(self, replies: Mapping[int, Mapping[str, Any]], payload: bytes = b"") -> None:
         self.store.delete("open")
         self.store.write_all(
-            {
-                f"{self.token}/reply/{self.cards[rank].nonce}": json.dumps(reply).encode()
-                for rank, reply in replies.items()
-            }
+            (self._slot(rank), json.dumps(reply).encode() + b"\n" + payload)
+            for rank, reply in replies.items()
         )
 
-    def tell_all(self, reply: Mapping[str, Any], payload: bytes, *, patience: float = PATIENCE) -> None:
+    def tell_all(self, reply: Mapping[str, Any], payload: bytes = b"", *, patience: float = PATIENCE) -> None:
         """End the call through the store. This process may host it, so it stays until all have read."""
         others = [rank for rank in self.cards if rank != self._venue.rank]
-        self.store.write(f"{self.token}/payload", payload)
-        self.reply({rank: {**reply, "last": True} for rank in others})
+        self.reply({rank: {**reply, "last": True} for rank in others}, payload)
 
         def excuse_the_dead() -> None:
             for rank in self._dead():
-                if self.store.read(f"{self.token}/reply/{self.cards[rank].nonce}"):
-                    self._withdraw(rank, self.cards[rank].nonce)
-                    self.store.add(f"{self.token}/read", 1)
+                if self.store.read(self._slot(rank)):
+                    self.store.delete(self._slot(rank))
+                    self.store.add(f"{self.token}/done", 1)
 
-        self.poll(lambda: self.store.add(f"{self.token}/read", 0) >= len(others), patience, excuse_the_dead)
-        for key in ("read", "payload", "left"):
-            self.store.delete(f"{self.token}/{key}")
+        self.poll(lambda: self.store.add(f"{self.token}/done", 0) >= len(others), patience, excuse_the_dead)
+        self.store.delete(f"{self.token}/done")
 
     def call_off(self, failure: Failure, patience: float) -> None:
         """Fail the call for every rank that has come."""
-        if self.token:
+        if self.cards:
             self._take_stock()
-            self.tell_all({"failure": failure.kind}, json.dumps(failure.message).encode(), patience=patience)
+            self.tell_all({"failure": failure}, patience=patience)
+            self.store.delete(f"{self.token}/left")
 
     def answer(self, card: Card) -> tuple[dict[str, Any], bytes]:
         """Hand in `card`, and return the reply with its payload."""
-        waiting_for = f"rank {self._venue.first} to make the same call"
-        if not self.poll(
-            lambda: self._join(card), self._join_timeout, lambda: self._reminder.tick(waiting_for)
-        ):
-            raise self._missed([self._venue.first])
+        first, handed_in = self._venue.first, json.dumps(card).encode()
+
+        def join() -> bool:
+            return self._join(handed_in, card.process_table)
+
+        def replied() -> bytes | None:
+            text = self.store.read(self._slot(self._venue.rank))
+            return None if text == handed_in else text
 
         def look_around() -> None:
             # What we joined may have been left open by an attempt that was killed.
-            self._join(card)
-            if not self.store.read(f"{self.token}/reply/{card.nonce}"):
+            join()
+            if not replied():
                 self._check_processes()
-            self._reminder.tick(f"rank {self._venue.first} to finish the roll call")
+            self._reminder.tick(f"rank {first} to finish the roll call")
 
-        text = self.poll(
-            lambda: self.store.read(f"{self.token}/reply/{card.nonce}"),
-            self._join_timeout + PATIENCE / 4,
-            look_around,
-        )
-        if text is None:
-            raise self._missed([self._venue.first])
-        reply: dict[str, Any] = json.loads(text)
-        payload = self.store.read(f"{self.token}/payload") if reply.get("last") else b""
-        if payload is None:
-            raise lost(self._title, self._venue.first).error()
-        self._withdraw(self._venue.rank, card.nonce)
+        waiting_for = f"rank {first} to make the same call"
+        joined = self.poll(join, self._join_timeout, lambda: self._reminder.tick(waiting_for))
+        # The first rank's own deadline started no later than now, and only it can name the absent.
+        text = joined and self.poll(replied, self._join_timeout + PATIENCE / 4, look_around)
+        if not text:
+            raise self._missed([first])
+        head, _, payload = text.partition(b"\n")
+        reply: dict[str, Any] = json.loads(head)
+        self.store.delete(self._slot(self._venue.rank))
         if reply.get("last"):
             token, self.token = self.token, ""
             with contextlib.suppress(CoordinationError):
-                self.store.add(f"{token}/read", 1)
+                self.store.add(f"{token}/done", 1)
         return reply, payload
 
     def leave(self, failure: Failure) -> None:
@@ -139,7 +132,7 @@ class RollCall:
         if self.token:
             with contextlib.suppress(CoordinationError):
                 self.store.write(f"{self.token}/left", json.dumps(failure).encode())
-                self.store.add(f"{self.token}/read", 1)
+                self.store.add(f"{self.token}/done", 1)
 
     def check(self) -> None:
         """Raise if a rank has left, or has died on this machine."""
@@ -148,12 +141,14 @@ class RollCall:
         self._check_processes()
 
     def poll(
-        self, attempt: Callable[[], T | None], seconds: float, now_and_then: Callable[[], None] | None = None
+        self, attempt: Callable[[], T | None], seconds: float, now_and_then: Callable[[], None]
     ) -> T | None:
-        look = now_and_then or (lambda: self.check() if self.token else None)
-        return poll(attempt, seconds=seconds, ranks=len(self._venue.members), now_and_then=look)
+        return poll(attempt, seconds=seconds, ranks=len(self._venue.members), now_and_then=now_and_then)
 
-    def _join(self, card: Card) -> bool:
+    def _slot(self, rank: int) -> str:
+        return f"{self.token}/rank/{rank}"
+
+    def _join(self, card: bytes, own_process_table: str) -> bool:
         try:
             text = self.store.read("open") if self.store.connect() else None
         except CoordinationError:
@@ -164,24 +159,26 @@ class RollCall:
             return False
         if text is None:
             return False
-        opener = Card(*json.loads(text))
-        if opener.nonce != self.token:
+        token, process_table, pid = json.loads(text)
+        if token != self.token:
             if self.token:
-                self.store.delete(f"{self.token}/card/{self._venue.rank}")
-            self.token = opener.nonce
-            self.store.write(f"{self.token}/card/{self._venue.rank}", json.dumps(card).encode())
-            here = opener.process_table == card.process_table and _exists(opener.pid)
-            self._watched = {self._venue.first: opener.pid} if here else {}
+                self.store.delete(self._slot(self._venue.rank))
+            self.token = token
+            self.store.write(self._slot(self._venue.rank), card)
+            visible = process_table == own_process_table and _exists(pid)
+            self._watched = {self._venue.first: pid} if visible else {}
         return True
+
+    def _take_stock(self) -> None:
+        """File the cards that have come so far."""
+        for rank in self._absent():
+            if text := self.store.read(self._slot(rank)):
+                self._file(rank, text)
 
     def _file(self, rank: int, text: bytes) -> None:
         card = self.cards[rank] = Card(*json.loads(text))
         if card.process_table == self.cards[self._venue.rank].process_table:
             self._watched[rank] = card.pid
-
-    def _withdraw(self, rank: int, nonce: str) -> None:
-        self.store.delete(f"{self.token}/reply/{nonce}")
-        self.store.delete(f"{self.token}/card/{rank}")
 
     def _check_processes(self) -> None:
         if dead := self._dead():
@@ -201,17 +198,11 @@ class RollCall:
             "Use .local(...) for a call that only some ranks make, or raise join_timeout for a slow one.",
         ).error()
 
-    def _no_store(self) -> Exception:
-        return CoordinationError(
-            f"{self._title}: the launcher's store at {self._venue.address} did not answer within "
-            f"join_timeout={self._join_timeout:g} s. Check MASTER_ADDR and MASTER_PORT."
-        )
-
 
 def write_card(call: str, arguments: Mapping[str, str | None], problem: str | None = None) -> Card:
     compared = {name: digest for name, digest in arguments.items() if digest is not None}
     where = identity.machine(), identity.node(), identity.process_table()
-    return Card(call, compared, problem, *where, os.getpid(), os.urandom(8).hex())
+    return Card(call, compared, problem, *where, os.getpid())
 
 
 def _exists(pid: int) -> bool:

@@ -18,7 +18,6 @@ class Card(NamedTuple):
     node: str
     process_table: str
     pid: int
-    nonce: str
 
 
 class Seat(NamedTuple):

@@ -7,7 +7,7 @@ keeps frames alive. A store that stayed alive would break the user's `destroy_pr
 import functools
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -18,6 +18,7 @@ from rank0util.ranks.identity import default_group, launched_world
 
 # A store server parses a long request in quadratic time, and drops a client that sends over 8 MiB.
 _KEYS_A_REQUEST = 256
+_BYTES_A_REQUEST = 32 << 10
 _ABSENT = b"-"
 _CONNECT_SECONDS = 10
 
@@ -112,7 +113,8 @@ class Store:
 
     def read_all(self, keys: Sequence[str]) -> list[bytes] | None:
         """None unless every key is there."""
-        batches = [[self._prefix + key for key in keys[part]] for part in _parts(len(keys))]
+        full = [self._prefix + key for key in keys]
+        batches = [full[start : start + _KEYS_A_REQUEST] for start in range(0, len(full), _KEYS_A_REQUEST)]
         if not all(self._call("check", batch) for batch in batches):
             return None
         return [value for batch in batches for value in self._call("multi_get", batch)]
@@ -120,10 +122,17 @@ class Store:
     def write(self, key: str, value: bytes) -> None:
         self._call("set", self._prefix + key, value)
 
-    def write_all(self, items: dict[str, bytes]) -> None:
-        keys, values = [self._prefix + key for key in items], list(items.values())
-        for part in _parts(len(keys)):
-            self._call("multi_set", keys[part], values[part])
+    def write_all(self, items: Iterable[tuple[str, bytes]]) -> None:
+        batch: dict[str, bytes] = {}
+        size = 0
+        for key, value in items:
+            batch[self._prefix + key] = value
+            size += len(key) + len(value)
+            if size >= _BYTES_A_REQUEST:
+                self._call("multi_set", list(batch), list(batch.values()))
+                batch, size = {}, 0
+        if batch:
+            self._call("multi_set", list(batch), list(batch.values()))
 
     def add(self, key: str, amount: int) -> int:
         return int(self._call("add", self._prefix + key, amount))
@@ -164,11 +173,9 @@ def _agent_store(host: str, port: int, pid: int) -> Any:
 def _open(host: str, port: int, *, serve: bool) -> Any:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    if not serve:
-        # TCPStore's own retries are slow, loud and deaf to Ctrl-C, so first see whether anyone listens.
-        with socket.create_connection((host, port), timeout=2) as probe:
-            if probe.getsockname() == probe.getpeername():
-                raise ConnectionRefusedError("the probe was given the store's port, and met itself")
+    # TCPStore's own retries are slow, loud and deaf to Ctrl-C, so first see whether anyone listens.
+    if not serve and not any(_listens(address, port) for address in _resolve(host)):
+        raise ConnectionRefusedError
     store = TCPStore(
         host,
         port,
@@ -182,5 +189,16 @@ def _open(host: str, port: int, *, serve: bool) -> Any:
     return store
 
 
-def _parts(count: int) -> list[slice]:
-    return [slice(start, start + _KEYS_A_REQUEST) for start in range(0, count, _KEYS_A_REQUEST)]
+@functools.lru_cache(maxsize=1)
+def _resolve(host: str) -> list[str]:
+    """Remembered, so that thousands of ranks waiting for a late rank 0 do not flood the name server."""
+    return [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+
+
+def _listens(address: str, port: int) -> bool:
+    try:
+        with socket.create_connection((address, port), timeout=2) as probe:
+            # On loopback a probe can be given the very port that it asks for, and meet itself.
+            return bool(probe.getsockname() != probe.getpeername())
+    except OSError:
+        return False

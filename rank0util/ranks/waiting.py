@@ -39,7 +39,7 @@ def poll(
     The pause is a tenth of the time already waited, so a short wait ends promptly and a long one costs
     little. It also grows with the number of `ranks`, which all ask one store.
     """
-    shortest = ranks / _POLLS_A_SECOND_BY_ALL_RANKS / 10
+    shortest = max(0.0003, ranks / _POLLS_A_SECOND_BY_ALL_RANKS / 5)
     longest = max(0.05, ranks / _POLLS_A_SECOND_BY_ALL_RANKS)
     start = last_look = time.monotonic()
     while not (result := attempt()):

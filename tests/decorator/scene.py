@@ -13,6 +13,9 @@ import torch.distributed as dist
 
 from tests.launch import wait_for
 
+# torch 2.4 can deadlock in destroy_process_group if Gloo's thread holds the last reference to a tensor.
+_TOTAL = torch.ones(1)
+
 
 def scene(name):
     """Named through the environment, which no cache key sees."""
@@ -54,7 +57,7 @@ def line_up(name="line"):
 def group_works():
     if not dist.is_initialized():
         start_group("tcp")
-    total = torch.ones(1)
+    total = _TOTAL.fill_(1)
     dist.all_reduce(total)
     dist.barrier()
     return total.item() == dist.get_world_size()

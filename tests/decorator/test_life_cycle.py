@@ -137,10 +137,14 @@ def arrive_after_a_killed_attempt(rank):
 def test_what_a_killed_attempt_left_in_the_store_is_ignored():
     port = free_port()
     agent = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
-    stale = write_card("square", {"x": "another"})._replace(process_table="elsewhere")
-    for key in ("open", f"{stale.nonce}/card/1"):
-        agent.set(f"rank0util/1/0/{key}", json.dumps(stale))
-    agent.set(f"rank0util/1/0/{stale.nonce}/reply/{stale.nonce}", json.dumps({"failure": "compute"}))
+    stale = {
+        "open": ["stale", "another machine", 1],
+        "stale/rank/1": write_card("square", {"x": "another"}),
+        "stale/rank/2": {"failure": ["compute", "an old failure"], "last": True},
+        "stale/left": ["coordination", "an old farewell"],
+    }
+    for key, value in stale.items():
+        agent.set(f"rank0util/1/0/{key}", json.dumps(value))
     env = {"TORCHELASTIC_USE_AGENT_STORE": "True"}
     ranks = [{**own, "MASTER_PORT": port} for own in rank_environments(3)]
     assert values(fork_ranks(arrive_after_a_killed_attempt, ranks, env=env)) == [(36, 0)] * 3

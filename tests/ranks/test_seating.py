@@ -5,7 +5,7 @@ from rank0util.ranks.seating import Card, disagreement, seat_ranks
 
 
 def card(node, **arguments):
-    return Card("f", arguments, None, f"machine {node}", f"node {node}", "", 0, "")
+    return Card("f", arguments, None, f"machine {node}", f"node {node}", "", 0)
 
 
 def depth(seats, rank):
