@@ -158,7 +158,8 @@ def _borrow(group: Any) -> tuple[Any, str | None]:
     """A group's store and its host. torch has no public way to get it in every version that we support."""
     from torch.distributed.distributed_c10d import _get_process_group_store
 
-    store = innermost = _get_process_group_store(default_group() if group is None else group)
+    owner: Any = default_group() if group is None else group
+    store = innermost = _get_process_group_store(owner)
     while hasattr(innermost, "underlying_store"):
         innermost = innermost.underlying_store
     return store, getattr(innermost, "host", None)
