@@ -116,6 +116,10 @@ def test_files_as_people_save_them(save, variant):
         (LATTICE, LATTICE.replace(".", ","), 6, "decimal mark"),
         (LATTICE, LATTICE.replace("=", " "), 6, "not as a key=value pair"),
         (LATTICE, "Lattice=[[5,0,0],[1,6,0],[0,2,7]]", 6, "rows or the columns"),
+        ("Lattice", "weight=1.0Lattice", 6, "Lattice is there, but not as a key=value pair"),
+        ("pbc=", "pbc ", 6, "pbc is there"),
+        ("pbc=", "step=1;pbc=", 6, "pbc is there"),
+        ("energy", 'note="unclosed energy', 6, "pbc is there"),
         (LATTICE, "", 6, "no Lattice"),
         ("energy", 'lattice="1 1 1" energy', 6, "given twice"),
         ("energy", "energy=2 energy", 6, "given twice"),
@@ -149,6 +153,14 @@ def test_a_fault_in_the_second_frame_is_located(save, old, new, line, message):
 def test_a_count_that_is_too_high_is_located_where_the_next_frame_starts(save):
     with pytest.raises(DatasetError, match="line 5: expected an atom line"):
         read(save("3" + CLEAN[1:]))
+
+
+def test_atomic_numbers_before_the_coordinates_are_not_taken_for_x(save):
+    content = "2\n{}\nO 8.0 0.1 0.2 0.3\nH 1.0 1.1 0.2 0.3\n"
+    with pytest.raises(DatasetError, match=r"line 3: .* may be x or the atomic number") as caught:
+        read(save(content.format("water")))
+    advice = str(caught.value).split()[-1]
+    assert read(save(content.format(advice)))[0]["positions"] == [[0.1, 0.2, 0.3], [1.1, 0.2, 0.3]]
 
 
 def test_a_selection_still_sees_a_rival_key_in_the_first_frame(save):

@@ -26,6 +26,7 @@ _Table = dict[Property, NDArray[Any]]
 _BLOCK = 32
 """The C parser gets no word that fills an aligned block of this size. One of 1 kB overflows its stack."""
 _MAX_NAME = 100
+_EXTRA_COLUMNS = "there is no Properties key, so the columns after the coordinates are not read"
 _WORD = re.compile(r""""[^"]*"|'[^']*'|\S+""")
 
 
@@ -70,18 +71,21 @@ class AtomLines:
         if table is None:
             table = self._parse_slowly()
         elif not columns.declared and _first_width(text) > columns.width:
-            self._note_extra_columns()
+            self.notes[_EXTRA_COLUMNS] = None
         try:
-            return self._atoms(table)
+            atoms = self._atoms(table)
         except ValueError:
             raise self._first_fault(table) from None
+        if _EXTRA_COLUMNS in self.notes and _x_is_atomic_number(atoms):
+            raise DatasetError(
+                f"{self._name}, line {self._first_lines[0]}: the column after the species may be x or the "
+                "atomic number. Name the columns in the comment, as in Properties=species:S:1:Z:R:1:pos:R:3"
+            )
+        return atoms
 
     def _numbered_lines(self) -> Iterator[tuple[int, bytes]]:
         for text, first in zip(self._texts, self._first_lines, strict=True):
             yield from enumerate(text.split(b"\n")[:-1], first)
-
-    def _note_extra_columns(self) -> None:
-        self.notes["there is no Properties key, so the columns after the coordinates are not read"] = None
 
     def _parse_slowly(self) -> _Table:
         rows: dict[Property, list[Any]] = {column: [] for column in self._columns.wanted}
@@ -109,7 +113,7 @@ class AtomLines:
         if len(words) > width and not words[width].startswith("#"):
             if self._columns.declared:
                 raise ValueError(f"Properties declares {width} columns, but there are more: {excerpt(text)}")
-            self._note_extra_columns()
+            self.notes[_EXTRA_COLUMNS] = None
         if len(words) < width:
             raise ValueError(f"expected an atom line of {width} columns, but found {excerpt(text)}")
         return words
@@ -172,6 +176,12 @@ class AtomLines:
 def _disagree(names: list[str], types: NDArray[np.int64], numbers: NDArray[np.float64]) -> bool:
     expected = np.array([ATOMIC_NUMBERS.get(name, 0) for name in names])[types]
     return bool(((expected > 0) & (expected != numbers)).any())
+
+
+def _x_is_atomic_number(atoms: Atoms) -> bool:
+    """GAMESS and its kin write `O 8.0 x y z`."""
+    numbers = np.array([ATOMIC_NUMBERS.get(name, np.nan) for name in atoms.type_names])
+    return bool((numbers[atoms.types] == atoms.positions[:, 0]).all())
 
 
 def _distinct(words: NDArray[np.str_]) -> tuple[list[str], NDArray[np.int64]]:

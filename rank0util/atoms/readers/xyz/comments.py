@@ -29,7 +29,7 @@ _PAIR = re.compile(
     """,
     re.VERBOSE,
 )
-_STRAY = re.compile(r'(?<![\w.-])(lattice|properties)(?=\s*=(?!\s*\\)|:?\s+"|:")', re.IGNORECASE)
+_STRAY = re.compile(r'(?<![a-z_.-])(lattice|properties|pbc)(?=\s*=(?!\s*\\)|:?\s+"|:")', re.IGNORECASE)
 _NESTED = re.compile(r"\[\s*\[")
 _BRACKETS = str.maketrans("[]{}(),", "       ")
 _DECIMAL_COMMA = re.compile(r"\d,\d")
@@ -150,7 +150,9 @@ class CommentReader:
     def _meaning(self, places: _Places, properties: str | None, text: str, number: int) -> _Meaning:
         for word in _STRAY.findall(text):
             if getattr(places, word.lower()) is None:
-                raise ValueError(f"{word} is there, but not as a key=value pair. Is a quote or an = missing?")
+                raise ValueError(
+                    f"{word} is there, but not as a key=value pair. Is a quote, a space or an = missing?"
+                )
         properties = None if properties is None else _unquoted(properties)
         names = [column.name for column in parse_properties(properties)]
         choice = self._chooser.choose(filter(None, places.keys), names, f"{self._name}, line {number}")
