@@ -1,7 +1,9 @@
 """The arguments of `on_rank0`, checked where they are written and not hours into a job."""
 
+import contextlib
 import inspect
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -24,10 +26,13 @@ class Options:
     timeout: float | None = None
     join_timeout: float = JOIN_TIMEOUT
     group: object = None
+    """Held weakly: a group that stayed alive would break the user's destroy and re-init."""
     per_node: bool = False
 
     def __post_init__(self) -> None:
         parse_device(self.device)
+        with contextlib.suppress(TypeError):  # None, or the number that new_group gives a non-member.
+            object.__setattr__(self, "group", weakref.ref(self.group))
         if not isinstance(self.cache, bool | str | os.PathLike) or self.cache == "":
             raise TypeError(f"cache must be True, False or a directory, not {self.cache!r}")
         if self.timeout is not None:

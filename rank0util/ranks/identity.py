@@ -4,7 +4,8 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -50,7 +51,8 @@ RANK_VARIABLES = (
 )
 _INSIDE_CALL = "RANK0UTIL_INSIDE_CALL"
 
-_forked = False
+_open_calls: list[tuple[int, bool]] = []  # Each one's thread, and whether other ranks take part.
+_forked_with: dict[str, str] | None = None
 _forked_from_group: int | None = None
 
 
@@ -115,20 +117,22 @@ def process_table() -> str:
 
 
 @contextlib.contextmanager
-def inside_call() -> Iterator[None]:
+def inside_call(*, joint: bool) -> Iterator[None]:
     """Mark this process, its threads and any process that it starts as busy with a decorated call."""
-    outermost = _INSIDE_CALL not in os.environ
-    os.environ[_INSIDE_CALL] = "1"
+    call, pid = (threading.get_ident(), joint), str(os.getpid())
+    _open_calls.append(call)
+    os.environ.setdefault(_INSIDE_CALL, pid)
     try:
         yield
     finally:
-        if outermost:
+        _open_calls.remove(call)
+        if not _open_calls and os.environ.get(_INSIDE_CALL) == pid:
             os.environ.pop(_INSIDE_CALL, None)
 
 
 def acts_alone() -> bool:
     """True where the other ranks are not making the same call: inside a call, or in a rank's child."""
-    if _INSIDE_CALL in os.environ:
+    if _nested():
         return True
     data = sys.modules.get("torch.utils.data")
     if hasattr(data, "get_worker_info") and data and data.get_worker_info() is not None:
@@ -139,19 +143,37 @@ def acts_alone() -> bool:
     return _inherited_rank()
 
 
+def _nested() -> bool:
+    """Any thread may be working for an open call, except that the main thread does not work for another."""
+    if os.environ.get(_INSIDE_CALL) not in (None, str(os.getpid())):
+        return True
+    main = threading.current_thread() is threading.main_thread()
+    return any(joint or not main or thread == threading.get_ident() for thread, joint in list(_open_calls))
+
+
 def _inherited_rank() -> bool:
-    """True in a worker process whose parent was launched with the very rank that this process has."""
+    """True in a worker process that has kept the very rank that its parent was launched with."""
+    own = launched_world()
+    if own.size == 1:
+        return False
     multiprocessing = sys.modules.get("multiprocessing")
+    # A spawned worker runs the top level of its parent's script before it knows that it has a parent.
+    if multiprocessing and getattr(multiprocessing.current_process(), "_inheriting", False):
+        return True
     parent = multiprocessing.parent_process() if multiprocessing else None
-    if (parent is None and not _forked) or launched_world().size == 1:
+    if parent is None and _forked_with is None:
         return False
     import psutil
 
     try:
-        launched_with = psutil.Process(parent.pid if parent else os.getppid()).environ()
+        at_start = _forked_with or psutil.Process().environ()
+        parents = psutil.Process(parent.pid if parent else os.getppid()).environ()
     except psutil.Error:
         return False
-    return all(launched_with.get(name) == os.environ.get(name) for name in RANK_VARIABLES)
+    return all(at_start.get(name) == os.environ.get(name) for name in RANK_VARIABLES) and any(
+        (_integer(launcher.rank, parents), _integer(launcher.size, parents)) == (own.rank, own.size)
+        for launcher in LAUNCHERS
+    )
 
 
 def _local_rank(rank: int) -> int:
@@ -160,9 +182,9 @@ def _local_rank(rank: int) -> int:
     return next((n for n in map(_integer, ["LOCAL_RANK", *agreeing]) if n is not None), rank)
 
 
-def _integer(variable: str) -> int | None:
+def _integer(variable: str, environment: Mapping[str, str] = os.environ) -> int | None:
     """None also for -1, which some launchers write for "not distributed"."""
-    text = os.environ.get(variable, "").strip()
+    text = environment.get(variable, "").strip()
     return int(text) if text.isdecimal() else None
 
 
@@ -174,10 +196,10 @@ def _namespace(kind: str) -> int:
 
 
 def _note_fork() -> None:
-    global _forked, _forked_from_group
+    global _forked_with, _forked_from_group
     machine.cache_clear()
     group = default_group()
-    _forked, _forked_from_group = True, None if group is None else id(group)
+    _forked_with, _forked_from_group = dict(os.environ), None if group is None else id(group)
 
 
 os.register_at_fork(after_in_child=_note_fork)

@@ -72,7 +72,7 @@ def meet(
     """Meet the other ranks. `arguments` gives digests to compare, and is not called by a process alone."""
     alone = local or identity.acts_alone()
     venue = None if alone else find_venue(group)
-    with identity.inside_call():
+    with identity.inside_call(joint=venue is not None):
         if venue is None:
             yield Meeting(title, stranded=not alone and group is None and identity.has_company())
             return

@@ -4,9 +4,11 @@ The store is held by one attribute and nowhere else, so `close` really lets go o
 keeps frames alive. A store that stayed alive would break the user's `destroy_process_group` and re-init.
 """
 
+import contextlib
 import functools
 import os
 import socket
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -27,7 +29,7 @@ _CONNECT_SECONDS = 10
 class Venue:
     """Who takes part in a call, and where they meet: at `address`, or else at `group`'s store.
 
-    None stands for the default group. To hold that group itself would keep its store alive.
+    `group` is a weak reference, or None for the default group. To hold a group would keep its store alive.
     """
 
     members: Sequence[int]
@@ -45,20 +47,16 @@ class Venue:
         return self.address is not None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
-def find_venue(group: Any) -> Venue | None:
-    """None when there is no other rank, or none that can be reached."""
-    if group is not None or default_group() is not None:
+def find_venue(reference: object) -> Venue | None:
+    """None when there is no other rank, or none that can be reached. `reference` is as `Venue.group`."""
+    if reference is not None or default_group() is not None:
         import torch.distributed as dist
 
-        if group is not None and (not dist.is_initialized() or dist.get_rank(group) < 0):
-            raise CoordinationError(
-                "this process is not a member of the group passed as group=, or that group was destroyed. "
-                "Call the function only on the group's members, or call .local(...) here."
-            )
+        group = None if reference is None else _own_group(reference)
         # The MPI backend has no store.
         if dist.get_backend(group) != "mpi":
             members = range(dist.get_world_size()) if group is None else dist.get_process_group_ranks(group)
-            return Venue(members, dist.get_rank(), group=group) if len(members) > 1 else None
+            return Venue(members, dist.get_rank(), group=reference) if len(members) > 1 else None
         if group is not None:
             return None
     launched = launched_world()
@@ -68,6 +66,19 @@ def find_venue(group: Any) -> Venue | None:
     if not port.strip().isdecimal() or not 0 < int(port) < 65536:
         raise CoordinationError(f"MASTER_PORT={port!r} is not a port. Set it to a number from 1 to 65535.")
     return Venue(range(launched.size), launched.rank, address=(host.strip("[]"), int(port)))
+
+
+def _own_group(reference: object) -> Any:
+    import torch.distributed as dist
+
+    group = reference() if isinstance(reference, weakref.ref) else None
+    with contextlib.suppress(ValueError):
+        if group is not None and dist.get_rank(group) >= 0:
+            return group
+    raise CoordinationError(
+        "this process is not a member of the group passed as group=, or that group was destroyed. "
+        "Call the function only on the group's members, or call .local(...) here."
+    )
 
 
 class Store:
@@ -154,11 +165,11 @@ class Store:
         ).error()
 
 
-def _borrow(group: Any) -> tuple[Any, str | None]:
+def _borrow(reference: object) -> tuple[Any, str | None]:
     """A group's store and its host. torch has no public way to get it in every version that we support."""
     from torch.distributed.distributed_c10d import _get_process_group_store
 
-    owner: Any = default_group() if group is None else group
+    owner: Any = default_group() if reference is None else _own_group(reference)
     store = innermost = _get_process_group_store(owner)
     while hasattr(innermost, "underlying_store"):
         innermost = innermost.underlying_store

@@ -96,6 +96,36 @@ def test_torchrun_with_an_elastic_restart_in_the_middle_of_a_call(script):
     check_reports([4, 4, 4, 9], attempt="1")
 
 
+WORKERS = """
+import multiprocessing, os
+from rank0util import on_rank0
+
+os.environ.update(RANK=os.environ["PMI_RANK"], WORLD_SIZE=os.environ["PMI_SIZE"])
+
+
+@on_rank0(join_timeout=5)
+def square(x):
+    return x * x
+
+
+if __name__ == "__mp_main__":
+    print("top level", square(2))
+if __name__ == "__main__":
+    for method in ("fork", "spawn"):
+        worker = multiprocessing.get_context(method).Process(target=square, args=(3,))
+        worker.start()
+        worker.join()
+        assert worker.exitcode == 0
+"""
+
+
+def test_the_workers_of_a_rank_that_has_set_variables_wait_for_nobody(tmp_path):
+    (tmp_path / "workers.py").write_text(WORKERS)
+    place = {"PMI_RANK": 1, "PMI_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    (finished,) = run_commands([([sys.executable, tmp_path / "workers.py"], place)])
+    assert "top level 4" in finished.output
+
+
 def test_torch_multiprocessing_spawn(script):
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     run_commands([([sys.executable, script, "spawn"], address)])

@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import time
+import weakref
 
 import psutil
 import pytest
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from rank0util import ComputeError, on_rank0, world
 from rank0util.decorator import call_once
 from rank0util.ranks.roll_call import write_card
-from tests.decorator.scene import attempt, group_works, line_up, mark, marks, start_group
+from tests.decorator.scene import attempt, group_works, line_up, mark, marks, start_group, wait_for_marks
 from tests.launch import fork_ranks, free_port, rank_environments, values
 
 
@@ -82,6 +83,26 @@ def call_from_everywhere(rank, how):
 def test_nested_calls_and_data_loader_workers_do_not_wait_for_ranks(how):
     results = values(fork_ranks(call_from_everywhere, 2, how))
     assert results == [((4, 9), None, True), ((4, 9), ([100, 121], 49), True)]
+
+
+@on_rank0
+def in_the_background():
+    mark("background")
+    wait_for_marks("done")
+
+
+def call_beside_a_thread(rank):
+    with concurrent.futures.ThreadPoolExecutor(1) as threads:
+        if rank == 1:
+            threads.submit(in_the_background.local)
+            wait_for_marks("background")
+        computed_by = who_computes()
+        mark("done")
+    return computed_by, [name for name in os.environ if "INSIDE_CALL" in name]
+
+
+def test_a_local_call_in_another_thread_does_not_keep_a_rank_from_the_others():
+    assert values(fork_ranks(call_beside_a_thread, 2)) == [(0, [])] * 2
 
 
 def resources():
@@ -164,6 +185,25 @@ def use_subgroups(rank):
 def test_each_group_has_its_own_first_rank():
     results = values(fork_ranks(use_subgroups, 4))
     assert results == [((rank % 2, rank % 2), "CoordinationError", 0) for rank in range(4)]
+
+
+def outlive_a_group(rank):
+    gc.disable()
+    start_group("tcp")
+    group = weakref.ref(dist.new_group([0, 1]))
+    inverse = on_rank0(group=group())(lambda x: 1 / x)
+    assert inverse(2) == 0.5
+    with pytest.raises((ZeroDivisionError, ComputeError)) as kept:
+        inverse(0)
+    dist.barrier()
+    dist.destroy_process_group()
+    assert group() is None, kept
+    line_up()
+    return group_works(), attempt(inverse, 2).kind
+
+
+def test_a_decorated_function_does_not_keep_its_group_alive():
+    assert values(fork_ranks(outlive_a_group, 2)) == [(True, "CoordinationError")] * 2
 
 
 def stamp():
