@@ -33,15 +33,14 @@ class Engine:
     def count(self, frames: Frames, cutoff: float) -> Counts:
         if len(frames.type_names) > MAX_TYPES:
             raise DatasetError(f"{len(frames.type_names):,} type names are past the limit of {MAX_TYPES:,}")
-        lattices = prepare(frames, cutoff)
         # Each engine is imported when it is first used: numba takes a moment to load, and torch seconds.
         if self.device == "cpu":
             from rank0util.atoms.neighbors import cpu_engine
 
-            return cpu_engine.count(frames, lattices, cutoff, self.threads)
+            return cpu_engine.count(frames, cutoff, self.threads)
         from rank0util.atoms.neighbors import torch_engine
 
-        return torch_engine.count(frames, lattices, cutoff, require_device(self.device))
+        return torch_engine.count(frames, prepare(frames, cutoff), cutoff, require_device(self.device))
 
 
 def neighbor_stats(

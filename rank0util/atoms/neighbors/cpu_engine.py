@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.atoms.frames import Frames
+from rank0util.atoms.frames import FrameError, Frames
 from rank0util.atoms.neighbors import records
 from rank0util.atoms.neighbors.compiled import kernel_function
 from rank0util.atoms.neighbors.counts import Counts, earlier
-from rank0util.atoms.neighbors.lattice import images_per_atom
+from rank0util.atoms.neighbors.lattice import images_per_atom, prepare
 
 _SMALLEST_TASK = 2_000
 """Atoms. Less work than this is not worth a thread."""
-_LARGEST_RUN = 1_000_000
-"""Atoms. Ctrl-C takes effect between runs."""
+_LARGEST_RUN = 100_000
+"""Atoms. Between runs, Ctrl-C takes effect and a thread that is ahead takes more of the work."""
 _MOST_SLABS = 16
 """Each slab reads all the frame's atoms once to find its own, so more slabs gain little."""
 
@@ -29,11 +29,10 @@ class _Task(NamedTuple):
     slabs: int = 1
 
 
-def count(frames: Frames, lattices: NDArray[np.void], cutoff: float, threads: int) -> Counts:
-    """Count the neighbors in `frames`, whose `lattices` come from `prepare`."""
+def count(frames: Frames, cutoff: float, threads: int) -> Counts:
     kernel_function()
     overlaps = np.zeros(len(frames.types), records.OVERLAP_RECORD)
-    run = functools.partial(_run, frames, lattices, cutoff, overlaps)
+    run = functools.partial(_run, frames, cutoff, overlaps)
     tasks = _tasks(frames.offsets, threads)
     if threads == 1 or len(tasks) == 1:
         return _joined([run(task) for task in tasks])
@@ -45,7 +44,7 @@ def count(frames: Frames, lattices: NDArray[np.void], cutoff: float, threads: in
 def _tasks(offsets: NDArray[np.int64], threads: int) -> list[_Task]:
     atoms, frames = int(offsets[-1]), len(offsets) - 1
     share = max(-(-atoms // threads), _SMALLEST_TASK)
-    run = min(share, _LARGEST_RUN)
+    run = -(-share // -(-share // _LARGEST_RUN))
     sizes = np.diff(offsets)
     huge = np.flatnonzero(sizes > max(share // 2, 2 * _SMALLEST_TASK)) if threads > 1 else sizes[:0]
     cuts = {0, frames, *np.searchsorted(offsets, np.arange(run, atoms, run)).tolist()}
@@ -57,14 +56,12 @@ def _tasks(offsets: NDArray[np.int64], threads: int) -> list[_Task]:
     return tasks or [_Task(0, 0)]
 
 
-def _run(
-    frames: Frames, lattices: NDArray[np.void], cutoff: float, overlaps: NDArray[np.void], task: _Task
-) -> records.Output:
-    offsets, lattices = frames.offsets[task.first : task.last + 1], lattices[task.first : task.last]
+def _run(frames: Frames, cutoff: float, overlaps: NDArray[np.void], task: _Task) -> records.Output:
+    offsets, lattices = frames.offsets[task.first : task.last + 1], _lattices(frames, cutoff, task)
     expected = (np.diff(offsets) * images_per_atom(lattices)).max(initial=0) / task.slabs
     capacity, rows, kinds = int(1.5 * expected) + 4096, 512, len(frames.type_names)
     while True:
-        out = _output(kinds, rows, overlaps)
+        out = _output(kinds, rows, overlaps, int(offsets[-1] - offsets[0]))
         images_wanted, rows_wanted = kernel_function()(
             _frozen(frames.positions),
             _frozen(frames.types),
@@ -77,7 +74,29 @@ def _run(
         )
         if not images_wanted and not rows_wanted:
             return out
+        overlaps["partner"][_overlapping(out)] = 0
         capacity, rows = max(capacity, images_wanted * 3 // 2), max(rows, 2 * rows_wanted)
+
+
+def _lattices(frames: Frames, cutoff: float, task: _Task) -> NDArray[np.void]:
+    """Prepared by the task's own thread: for small frames this is a sixth of the work."""
+    own, offsets = slice(task.first, task.last), frames.offsets[task.first : task.last + 1]
+    atoms = slice(offsets[0], offsets[-1])
+    geometry = (
+        frames.positions[atoms],
+        frames.types[atoms],
+        offsets - offsets[0],
+        frames.cells[own],
+        frames.pbc[own],
+    )
+    try:
+        return prepare(Frames(*geometry, frames.type_names), cutoff)
+    except FrameError as error:
+        raise FrameError(task.first + error.frame, error.fault) from None
+
+
+def _overlapping(out: records.Output) -> NDArray[np.int64]:
+    return out.overlapping[1 : 1 + out.overlapping[0]]
 
 
 def _frozen(array: NDArray[np.generic]) -> NDArray[np.generic]:
@@ -109,14 +128,15 @@ def _on_cache_line(length: int, dtype: np.dtype[np.void]) -> NDArray[np.void]:
     return np.frombuffer(raw, dtype, length, -raw.ctypes.data % 64)
 
 
-def _output(kinds: int, rows: int, overlaps: NDArray[np.void]) -> records.Output:
+def _output(kinds: int, rows: int, overlaps: NDArray[np.void], atoms: int) -> records.Output:
     per_type = np.zeros(kinds, records.TYPE_TOTALS)
     per_type["last_frame"] = -1
     closest = np.empty((kinds, kinds), records.PAIR)
     closest[...] = (np.inf, -1, -1, 1.0)
-    return records.Output(
-        per_type, np.zeros(rows, np.int64), np.zeros((rows, kinds), np.int64), closest, overlaps
-    )
+    overlapping = np.empty(1 + atoms, np.int64)
+    overlapping[0] = 0
+    histograms = np.zeros(rows, np.int64), np.zeros((rows, kinds), np.int64)
+    return records.Output(per_type, *histograms, closest, overlaps, overlapping)
 
 
 def _joined(outputs: list[records.Output]) -> Counts:
@@ -130,7 +150,7 @@ def _joined(outputs: list[records.Output]) -> Counts:
                 *(tuple(pairs[k] for k in ("d2", "centre", "neighbor")) for pairs in (out.closest, closest))
             )
             closest[better] = out.closest[better]
-    overlapping = np.flatnonzero(tallest.overlaps["partner"])
+    overlapping = np.sort(np.concatenate([_overlapping(out) for out in outputs]))
     overlaps = tallest.overlaps[overlapping]
     return Counts(
         atoms=np.sum([out.per_type["atoms"] for out in outputs], axis=0),

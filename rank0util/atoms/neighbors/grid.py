@@ -78,21 +78,25 @@ def sort(
     """Copy the images to `out` in bin order, as float32 from `origin`. `starts` gets each bin's first.
 
     In a snake, every other row and layer runs backwards, so that successive points are always close.
+    The passes are separate loops because a store to a computed address holds up the loads behind it.
     """
     nx, ny, nz = grid.shape[0], grid.shape[1], grid.shape[2]
+    x0, y0, z0 = grid.low[0], grid.low[1], grid.low[2]
+    per_x, per_y, per_z = grid.density[0], grid.density[1], grid.density[2]
     bins = nx * ny * nz
     for index in range(bins + 1):
         starts[index] = 0
     for index in range(count):
         image = images[index]
-        x, y, z = (
-            bin_along(grid, np.int64(0), image.position[0] - grid.low[0]),
-            bin_along(grid, np.int64(1), image.position[1] - grid.low[1]),
-            bin_along(grid, np.int64(2), image.position[2] - grid.low[2]),
-        )
-        row = z * ny + (ny - 1 - y if snake & (z & 1) else y)
-        image.bin = row * nx + (nx - 1 - x if snake & (row & 1) else x)
-        starts[np.uint32(image.bin)] += 1
+        x = min(int((image.position[0] - x0) * per_x), nx - 1)
+        y = min(int((image.position[1] - y0) * per_y), ny - 1)
+        z = min(int((image.position[2] - z0) * per_z), nz - 1)
+        if snake:
+            y = ny - 1 - y if z & 1 else y
+            x = nx - 1 - x if (z * ny + y) & 1 else x
+        image.bin = (z * ny + y) * nx + x
+    for index in range(count):
+        starts[np.uint32(images[index].bin)] += 1
     total = 0
     for index in range(bins + 1):
         total += starts[index]
@@ -100,8 +104,10 @@ def sort(
     for index in range(count):
         image = images[index]
         starts[np.uint32(image.bin)] -= 1
-        point = out[starts[np.uint32(image.bin)]]
-        point.x = image.position[0] - origin[0]
-        point.y = image.position[1] - origin[1]
-        point.z = image.position[2] - origin[2]
+        image.bin = starts[np.uint32(image.bin)]
+    x0, y0, z0 = origin[0], origin[1], origin[2]
+    for index in range(count):
+        image = images[index]
+        point = out[np.uint32(image.bin)]
+        point.x, point.y, point.z = image.position[0] - x0, image.position[1] - y0, image.position[2] - z0
         point.type, point.image = types[np.uint64(image.atom)], index

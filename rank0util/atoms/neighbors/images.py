@@ -21,7 +21,7 @@ def times(v: Vector, matrix: Any) -> Vector:
 
 
 @step
-def wrap(positions: Any, atom: int, lattice: Any) -> tuple[Vector, Vector]:
+def wrap(positions: Any, atom: np.uint64, lattice: Any) -> tuple[Vector, Vector]:
     """An atom's fractional coordinates inside the reduced cell, and the whole cells that were taken off."""
     a, b, c = times((positions[atom, 0], positions[atom, 1], positions[atom, 2]), lattice.inverse)
     periodic = lattice.periodic
@@ -34,20 +34,19 @@ def find_window(
     positions: Any, types: Any, first: int, last: int, lattice: Any, cutoff: float, part: Any, window: Any
 ) -> None:
     """Choose the centres, slab `part[0]` of `part[1]`, and the box that holds all their neighbors."""
-    low, high = window.low, window.high
-    size = 0.0
-    for axis in range(3):
-        low[axis], high[axis] = math.inf, -math.inf
-        size += abs(lattice.upright[axis, axis])
+    a0 = b0 = c0 = math.inf
+    a1 = b1 = c1 = -math.inf
     largest = 0.0
     for atom in range(first, last):
         if types[atom] >= 0:
-            fraction, _ = wrap(positions, atom, lattice)
+            (a, b, c), _ = wrap(positions, np.uint64(atom), lattice)
+            a0, b0, c0, a1, b1, c1 = min(a0, a), min(b0, b), min(c0, c), max(a1, a), max(b1, b), max(c1, c)
             largest = max(
                 largest, abs(positions[atom, 0]) + abs(positions[atom, 1]) + abs(positions[atom, 2])
             )
-            for axis in range(3):
-                low[axis], high[axis] = min(low[axis], fraction[axis]), max(high[axis], fraction[axis])
+    low, high, upright = window.low, window.high, lattice.upright
+    low[0], low[1], low[2], high[0], high[1], high[2] = a0, b0, c0, a1, b1, c1
+    size = abs(upright[0, 0]) + abs(upright[1, 1]) + abs(upright[2, 2])
     window.margin = lattice.rounding * (1 + (largest + size) / cutoff)
 
     longest = 0
@@ -93,13 +92,13 @@ def add_images(
     for atom in range(first, last):
         if types[atom] < 0:
             continue
-        fraction, _ = wrap(positions, atom, lattice)
+        fraction, _ = wrap(positions, np.uint64(atom), lattice)
         a0, a1 = _shifts(fraction[0], low[0], high[0], periodic[0])
         b0, b1 = _shifts(fraction[1], low[1], high[1], periodic[1])
         c0, c1 = _shifts(fraction[2], low[2], high[2], periodic[2])
         start = count
         count += (a1 - a0) * (b1 - b0) * (c1 - c0)
-        if count > len(images):
+        if count > len(images) or count == start:
             continue
         slot = np.uint64(start)
         for c in range(c0, c1):
@@ -131,8 +130,8 @@ def _swap(one: Any, other: Any) -> None:
 def exact_d2(positions: Any, lattice: Any, centre: int, image: Any) -> float:
     """The squared distance that decides, as `counts` defines it."""
     atom, shift = image.atom, image.shift
-    _, own = wrap(positions, centre, lattice)
-    _, home = wrap(positions, atom, lattice)
+    _, own = wrap(positions, np.uint64(centre), lattice)
+    _, home = wrap(positions, np.uint64(atom), lattice)
     reduced = (shift[0] + own[0] - home[0], shift[1] + own[1] - home[1], shift[2] + own[2] - home[2])
     sx, sy, sz = times(times(reduced, lattice.transform), lattice.cell)
     x = (positions[atom, 0] - positions[centre, 0]) + sx

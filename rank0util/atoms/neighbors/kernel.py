@@ -15,7 +15,14 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from rank0util.atoms.neighbors.counts import OVERLAP
 from rank0util.atoms.neighbors.grid import bin_along, close_gaps, divide, measure, sort
 from rank0util.atoms.neighbors.images import add_images, exact_d2, find_window
-from rank0util.atoms.neighbors.lanes import below, increment, load, squared_distances
+from rank0util.atoms.neighbors.lanes import (
+    any_negative,
+    count_negatives,
+    excess,
+    load,
+    near_zero_or_below,
+    negatives,
+)
 from rank0util.atoms.neighbors.records import LANES, Output, Scratch
 from rank0util.atoms.neighbors.steps import step
 
@@ -107,8 +114,7 @@ def _load_block(start: int, size: int, kinds: int, scratch: Scratch, closest: An
         x0, y0, z0, x1, y1, z1 = min(x0, x), min(y0, y), min(z0, z), max(x1, x), max(y1, y), max(z1, z)
         for index in range(kinds):
             kind = scratch.present[index]
-            watch = closest[centre.type, kind].watch + margin
-            scratch.lanes[kind].watch[lane] = watch * watch
+            scratch.lanes[kind].watch[lane] = _excess_at(closest[centre.type, kind].watch, margin)
             scratch.lanes[kind].count[lane] = 0
     return x0, y0, z0, x1, y1, z1
 
@@ -136,26 +142,23 @@ def _find_runs(box: Any, grid: Any, radius: float, starts: Any, runs: Any) -> in
 
 
 @step
-def _compare(centres: Any, point: Any, lanes: Any, margin: float) -> tuple[int, int]:
-    """Masks of the centres that surely have this point as a neighbor, and of those to measure again."""
-    d2 = squared_distances(centres, (point.x, point.y, point.z))
-    sure = below(d2, np.float32(max(1 - margin, 0.0) ** 2))
-    possible = below(d2, np.float32((1 + margin) ** 2))
-    return sure, (possible ^ sure) | below(d2, load(lanes.watch))
+def _excess_at(distance: float, margin: float) -> np.float32:
+    """The largest `excess` that a pair at `distance` can be measured to have."""
+    return np.float32(min((distance + margin) ** 2 - 1 + _FLOAT32_ERROR, 1e38))
 
 
 @step
 def _count_runs(runs: Any, block: Any, points: Any, lanes: Any, margin: float, doubts: Any) -> int:
-    """The inner loop: count the sure neighbors, and list the points in doubt. Returns how many are."""
-    centres = (load(block.x), load(block.y), load(block.z))
+    """The inner loop: count the points that seem near, and list those in doubt. Returns how many are."""
+    centres, band = (load(block.x), load(block.y), load(block.z)), _excess_at(1.0, margin)
     count = np.uint64(0)
     for run in range(len(runs)):
         for index in range(np.uint64(runs[run].first), np.uint64(runs[run].last)):
             point = points[index]
-            sure, doubtful = _compare(centres, point, lanes[point.type], margin)
-            increment(lanes[point.type].count, sure)
+            beyond, of_type = excess(centres, (point.x, point.y, point.z)), lanes[point.type]
+            count_negatives(of_type.count, beyond)
             doubts[count] = index
-            count += np.uint64(doubtful != 0)
+            count += np.uint64(any_negative(near_zero_or_below(beyond, band, load(of_type.watch))) != 0)
     return int(count)
 
 
@@ -164,12 +167,12 @@ def _settle_doubts(
     start: int, doubts: int, positions: Any, lattice: Any, cutoff: float, scratch: Scratch, out: Output
 ) -> None:
     """Correct the counts for the pairs in doubt. Each centre meets itself here, and is taken off."""
-    block, margin = scratch.block[0], scratch.window[0].margin
+    block, band = scratch.block[0], _excess_at(1.0, scratch.window[0].margin)
     centres = (load(block.x), load(block.y), load(block.z))
     for index in range(doubts):
         point = scratch.points[scratch.doubts[index]]
-        lanes = scratch.lanes[point.type]
-        counted, doubtful = _compare(centres, point, lanes, margin)
+        beyond, lanes = excess(centres, (point.x, point.y, point.z)), scratch.lanes[point.type]
+        counted, doubtful = negatives(beyond), negatives(near_zero_or_below(beyond, band, load(lanes.watch)))
         while doubtful:
             lane = np.uint64(trailing_zeros(doubtful))
             doubtful &= doubtful - 1
@@ -201,10 +204,12 @@ def _settle(
     ):
         pair.d2, pair.centre, pair.neighbor = d2, atom, image.atom
         pair.watch = min(max(math.sqrt(d2), OVERLAP) / cutoff, 1.0)
-    watch = pair.watch + scratch.window[0].margin
-    scratch.lanes[point.type].watch[lane] = watch * watch
+    scratch.lanes[point.type].watch[lane] = _excess_at(pair.watch, scratch.window[0].margin)
     if d2 < OVERLAP * OVERLAP:
         overlap = out.overlaps[atom]
+        if overlap.partner == 0:
+            out.overlapping[0] += 1
+            out.overlapping[out.overlapping[0]] = atom
         if overlap.partner == 0 or d2 < overlap.d2 or (d2 == overlap.d2 and image.atom < overlap.partner):
             overlap.d2, overlap.partner = d2, image.atom + 1
     return True

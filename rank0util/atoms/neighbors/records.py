@@ -70,3 +70,4 @@ class Output(NamedTuple):
     by_type: NDArray[np.int64]  # [K, T]
     closest: NDArray[np.void]  # [T, T]
     overlaps: NDArray[np.void]  # [N], shared between threads: each writes to its own centres only
+    overlapping: NDArray[np.int64]  # [1 + centres], how many of them overlap, and then which

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 
 from rank0util import DatasetError, Rank0Error
 from rank0util.atoms import Frames, neighbor_stats
+from rank0util.atoms.neighbors import cpu_engine
 from tests.atoms.brute_force import CUTOFFS, expected_stats, hard_frames, one_frame
 
 CUBE = np.eye(3) * 10
@@ -54,6 +55,14 @@ def test_frames_of_very_different_sizes_are_shared_between_threads():
     alone = neighbor_stats(frames, 4.0, threads=1)
     assert sum(alone.histogram) == sum(sizes)
     assert all(neighbor_stats(frames, 4.0, threads=threads) == alone for threads in (2, 3, 7))
+
+
+def test_a_bad_frame_in_a_later_thread_keeps_its_number():
+    positions = np.random.default_rng(6).uniform(0, 20, (9000, 3))
+    positions[[8003, 8500], 1] = np.nan
+    frames = Frames(positions, np.zeros(9000, int), np.arange(0, 9001, 100), None, None, ["A"])
+    with pytest.raises(DatasetError, match="frame 80: atom 3 "):
+        neighbor_stats(frames, 4.0, threads=3)
 
 
 def test_slabs_of_a_perfect_crystal_neither_lose_nor_repeat_a_plane():
@@ -103,6 +112,9 @@ def test_memory_follows_the_atoms_and_not_the_empty_volume(cell):
 def test_scratch_and_histograms_grow_when_a_frame_needs_more():
     corner = np.random.default_rng(4).uniform(-1, 1, (1500, 3))
     assert neighbor_stats(one_frame(corner, np.eye(3) * 100), 6.0).histogram == [0] * 1499 + [1500]
+    pair_then_crowd = np.concatenate([[[0, 0, 0], [0.1, 0, 0]], corner / 100])
+    frames = Frames(pair_then_crowd, np.zeros(1502, int), [0, 2, 1502], None, None, ["A"])
+    assert cpu_engine.count(frames, 6.0, 1).overlaps[:, 0].tolist() == list(range(1502))
 
 
 def test_any_unit_of_length_works():
