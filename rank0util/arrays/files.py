@@ -1,10 +1,10 @@
 """The arrays in npy, npz and HDF5 files, read a block at a time. Nothing is ever unpickled."""
 
 import contextlib
+import lzma
 import math
 import os
 import stat
-import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
-from numpy.lib import format as npy
 
 from rank0util.arrays.blocks import Block, Blocks, as_float64, regions
+from rank0util.arrays.npy_header import HEAD_BYTES, MAGIC, Header, parse_header
 from rank0util.errors import DatasetError
 from rank0util.extras import require
 from rank0util.log import logger
@@ -28,11 +28,10 @@ _DAMAGE = (
     KeyError,
     TypeError,
     RuntimeError,
-    SyntaxError,
     OverflowError,
-    tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
+    lzma.LZMAError,
 )
 
 
@@ -53,7 +52,7 @@ def arrays_in(path: str) -> Iterator[StoredArray]:
     with open(path, "rb") as file:
         start = file.read(_HDF5_OFFSETS[-1] + len(_HDF5_MAGIC))
         file.seek(0)
-        if start.startswith(npy.MAGIC_PREFIX):
+        if start.startswith(MAGIC):
             yield _npy(None, file, status.st_size)
         elif start.startswith(b"PK"):
             yield from _npz(file)
@@ -83,26 +82,19 @@ def _npz(file: IO[bytes]) -> Iterator[StoredArray]:
 
 
 def _npy(name: str | None, stream: IO[bytes], size: int) -> StoredArray:
-    # Version 3 differs from 2 only in how it encodes the names of fields.
-    read_header = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
-    shape, fortran_order, dtype = read_header(stream)
-    needed, held = math.prod(shape) * dtype.itemsize, size - stream.tell()
-    if not dtype.hasobject and (needed != held or min(shape, default=0) < 0):
-        raise DatasetError(
-            f"{name or 'the array'} has shape {shape} of {dtype}, which takes {needed:,} bytes, "
-            f"but {held:,} follow; the file is {'truncated' if held < needed else 'damaged or appended to'}"
-        )
-    return StoredArray(name, dtype, Blocks(shape, _npy_blocks(stream, shape, fortran_order, dtype)))
+    header = parse_header(stream.read(HEAD_BYTES), name or "the array")
+    if not header.dtype.hasobject:
+        header.check_size(size, name or "the array")
+    return StoredArray(name, header.dtype, Blocks(header.shape, _npy_blocks(stream, header)))
 
 
-def _npy_blocks(
-    stream: IO[bytes], shape: tuple[int, ...], fortran_order: bool, dtype: Any
-) -> Iterator[Block]:
-    for region in regions(shape[::-1] if fortran_order else shape):
+def _npy_blocks(stream: IO[bytes], header: Header) -> Iterator[Block]:
+    stream.seek(header.start)
+    for region in regions(header.shape[::-1] if header.fortran else header.shape):
         sizes = [part.stop - part.start for part in region]
-        raw = stream.read(math.prod(sizes) * dtype.itemsize)
-        block = as_float64(np.frombuffer(raw, dtype).reshape(sizes))
-        yield (region[::-1], block.T) if fortran_order else (region, block)
+        raw = stream.read(math.prod(sizes) * header.dtype.itemsize)
+        block = as_float64(np.frombuffer(raw, header.dtype).reshape(sizes))
+        yield (region[::-1], block.T) if header.fortran else (region, block)
 
 
 def _hdf5(path: str) -> Iterator[StoredArray]:

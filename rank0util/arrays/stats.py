@@ -47,6 +47,10 @@ def file_stats(
             for name, moments in _scan(path, axis, weights, keys).items():
                 with naming(name or "the array"):
                     results.setdefault(name, Moments(axis)).merge(moments)
+    empty = [name for name, moments in results.items() if _is_empty(moments)]
+    for name in empty if len(empty) < len(results) else ():
+        logger.warning("leaving out %s: it has no data", name or "the npy files' array")
+        del results[name]
     for name, moments in results.items():
         _review(moments, name or "the array")
     return results
@@ -117,8 +121,12 @@ def _pick(batch: Any, key: int | str | None) -> Any:
     raise DatasetError(f"a {type(batch).__name__} has no item {key!r}")
 
 
+def _is_empty(moments: Moments) -> bool:
+    return not np.any(moments.count + moments.nan_count + moments.inf_count)
+
+
 def _review(moments: Moments, name: str) -> None:
-    if not np.any(moments.count + moments.nan_count + moments.inf_count):
+    if _is_empty(moments):
         raise DatasetError(f"{name}: there is no data, or none with a weight above zero")
     findings = {
         "constant, so dividing by the standard deviation would fail": moments.min == moments.max,

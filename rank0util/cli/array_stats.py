@@ -7,6 +7,7 @@ import numpy as np
 
 from rank0util.arrays.files import naming
 from rank0util.arrays.moments import Axis, Moments
+from rank0util.arrays.npy_header import HEAD_BYTES, parse_header
 from rank0util.arrays.stats import file_stats
 from rank0util.cli.columns import aligned
 from rank0util.cli.json_text import json_text
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     weights = None
     if args.weights:
         with naming(args.weights), open(args.weights, "rb") as file:
-            np.lib.format.read_magic(file)
+            parse_header(file.read(HEAD_BYTES), "it")
             weights = np.load(args.weights, mmap_mode="r", allow_pickle=False)
     results = file_stats(args.files, args.axis, weights, args.key)
     if args.json:

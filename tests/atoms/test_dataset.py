@@ -224,6 +224,9 @@ def test_an_index_file_is_read_as_people_save_it_and_tracked_by_content(tmp_path
         == dataset_stats(iter(frames), 4.0, frames=text).frames
         == 2
     )
+    (tmp_path / "train.npy").write_bytes(b"PK\3\4")
+    with pytest.raises(DatasetError, match=r"train\.npy is not an npy file"):
+        dataset_stats(path, 4.0, frames=tmp_path / "train.npy")
     text.write_text("1\n2.5")
     with pytest.raises(DatasetError, match=r"train\.txt, line 2: '2\.5'"):
         dataset_stats(path, 4.0, frames=text)

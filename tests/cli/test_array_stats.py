@@ -15,7 +15,7 @@ def files(tmp_path, monkeypatch):
     np.save("b.npy", [[5, 0]])
     np.save("wide.npy", np.ones((1, 3)))
     np.save("w.npy", [[1], [3]])
-    np.savez("many.npz", x=np.eye(2), y=np.ones((1, 3)), names=["a"])
+    np.savez("many.npz", x=np.eye(2), y=np.ones((1, 3)), names=["a"], unused=np.ones((0, 3)))
     with h5py.File("blank.h5", "w") as file:
         file.create_dataset("x", (10**9, 10**6), "f4", chunks=True)
 
@@ -47,7 +47,7 @@ def test_axes_and_weights(capsys, flags, mean):
 
 def test_each_numeric_array_of_a_file_is_reported(capsys, caplog):
     assert [array["name"] for array in arrays(capsys, "many.npz")] == ["x", "y"]
-    assert "leaving out names" in caplog.text
+    assert "leaving out names" in caplog.text and "leaving out unused" in caplog.text
     assert "y: channels 0, 1, 2 are constant" in caplog.text
     assert [array["name"] for array in arrays(capsys, "many.npz", "--key", "y")] == ["y"]
 
@@ -72,7 +72,7 @@ def test_the_table(capsys):
         (["a.npy", "wide.npy"], "wide.npy: the array: 3 channels on axis 1, after 2"),
         (["a.npy", "--axis", "2"], "axis 2 does not fit an array of shape (2, 2)"),
         (["a.npy", "--weights", "wide.npy"], "do not broadcast"),
-        (["a.npy", "--weights", "many.npz"], "many.npz: cannot be read"),
+        (["a.npy", "--weights", "many.npz"], "many.npz: it is not an npy file"),
         (["many.npz", "--key", "names"], "real numbers"),
         (["blank.h5"], "never written"),
     ],

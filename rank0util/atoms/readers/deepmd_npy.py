@@ -7,11 +7,12 @@ from functools import lru_cache
 
 import numpy as np
 
+from rank0util.arrays.npy_header import HEAD_BYTES
 from rank0util.atoms.readers import deepmd
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, MAX_TYPES
 from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.keys import NO_LABELS, KeyChooser
-from rank0util.atoms.readers.npy import HEAD_BYTES, open_npy
+from rank0util.atoms.readers.npy import open_npy
 from rank0util.atoms.readers.selection import Selection, is_past
 from rank0util.atoms.readers.sources import ReadOptions, Source
 from rank0util.errors import DatasetError
@@ -120,4 +121,6 @@ def _parse_names(data: bytes) -> tuple[str, ...]:
     names = tuple(deepmd.decode_text(data, "").split())
     if not 0 < len(names) <= MAX_TYPES:
         raise DatasetError(f" has {len(names):,} names; it should have from 1 to {MAX_TYPES:,}")
+    if len(names) > 1 and all(name.endswith((",", ";")) for name in names[:-1]):
+        raise DatasetError(f" has the name {names[0][:40]!r}; separate the names by white space alone")
     return names

@@ -7,8 +7,9 @@ from typing import IO, Any
 
 from numpy.typing import NDArray
 
+from rank0util.arrays.npy_header import HEAD_BYTES, Header
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, check_expansion
-from rank0util.atoms.readers.npy import HEAD_BYTES, Header, Sliceable, read_header
+from rank0util.atoms.readers.npy import Sliceable, read_header
 from rank0util.errors import DatasetError
 
 

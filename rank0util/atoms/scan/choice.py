@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from rank0util.atoms.frames import take_frames
 from rank0util.atoms.readers import Chunk
+from rank0util.atoms.readers.npy import open_npy
 from rank0util.atoms.readers.selection import Indices, as_array, within
 from rank0util.errors import DatasetError
 
@@ -99,10 +100,10 @@ def _read_indices(path: Path) -> NDArray[Any]:
         raise DatasetError(f"{path} is neither a file of frame indices nor a slice such as 0:1000")
     try:
         if path.suffix.lower() == ".npy":
-            return np.array(np.load(path, mmap_mode="r", allow_pickle=False))
+            return open_npy(os.fspath(path))[:]
         data = path.read_bytes()
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, ValueError, EOFError) as error:
+    except (OSError, UnicodeError) as error:
         raise DatasetError(f"{path} cannot be read as frame indices: {error}") from None
     indices = []
     for number, line in enumerate(text.splitlines(), start=1):
