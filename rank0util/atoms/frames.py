@@ -131,8 +131,11 @@ def take_frames(frames: Frames, chosen: NDArray[np.int64]) -> Frames:
 
 def _array(name: str, value: ArrayLike, dtype: type, *shape: int) -> NDArray[Any]:
     try:
-        array: NDArray[Any] = np.require(value, dtype, ["C", "A", "E"])
-    except (TypeError, ValueError) as error:
+        given = np.asarray(value)
+        if given.dtype.kind in "USc":  # numpy would make True of "F", and drop an imaginary part
+            raise TypeError(f"it holds {given.dtype}")
+        array: NDArray[Any] = np.require(given, dtype, ["C", "A", "E"])
+    except (TypeError, ValueError, RuntimeError) as error:
         raise DatasetError(f"Frames: {name} is not an array of numbers: {error}") from None
     if array.size == 0 and 0 in shape:
         return array.reshape(shape)

@@ -5,7 +5,6 @@ import os
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.patches import StepPatch
 from matplotlib.ticker import MaxNLocator
@@ -13,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from rank0util.atoms.report import DatasetStats, NeighborStats
 from rank0util.errors import Rank0Error
 
+_FORMATS = ("png", "pdf", "svg", "jpg", "jpeg", "eps", "tif", "tiff")
 _CURVES = 8
 """The most types that get a histogram each; more cannot be told apart."""
 _LABELLED_CELLS = 10
@@ -21,7 +21,7 @@ _LABELLED_CELLS = 10
 
 def image_format(path: str) -> str:
     suffix = os.path.splitext(path)[1].lower().lstrip(".")
-    if suffix not in FigureCanvasBase.get_supported_filetypes():
+    if suffix not in _FORMATS:
         raise Rank0Error(f"cannot tell an image format from the name {path}; end it in .png, .pdf or .svg")
     return suffix
 

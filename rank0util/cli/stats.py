@@ -1,16 +1,18 @@
 """`rank0util stats`: scan a dataset, or find its cached statistics, and report them."""
 
 import argparse
+import io
 import os
 import sys
 from pathlib import Path
 
 from rank0util.atoms import DatasetStats, NeighborStats, dataset_stats
 from rank0util.atoms.exports import TRAINERS, export
+from rank0util.atoms.readers import names
 from rank0util.cli.cache_flags import add_cache_arguments, chosen_cache
 from rank0util.cli.json_text import json_text
 from rank0util.cli.stats_table import stats_table
-from rank0util.errors import DatasetError, Rank0Error
+from rank0util.errors import ComputeError, DatasetError, Rank0Error
 from rank0util.extras import require
 from rank0util.ranks import world
 
@@ -59,18 +61,7 @@ def run(args: argparse.Namespace) -> int:
     speaks = world().rank == 0
     if speaks:
         _check_outputs(args)
-    report = dataset_stats(
-        args.paths,
-        args.cutoff,
-        type_map=args.type_map,
-        energy_key=args.energy_key,
-        forces_key=args.forces_key,
-        frames=args.frames,
-        device=args.device,
-        threads=args.threads,
-        cache=chosen_cache(args),
-        distributed=args.distributed,
-    )
+    report = _scan(args)
     if not speaks:
         return 0
     _present(report, args)
@@ -81,6 +72,27 @@ def run(args: argparse.Namespace) -> int:
             f"The first is in {first.file}, frame {first.frame}: {first.message}"
         )
     return 0
+
+
+def _scan(args: argparse.Namespace) -> DatasetStats:
+    try:
+        return dataset_stats(
+            args.paths,
+            args.cutoff,
+            type_map=args.type_map,
+            energy_key=args.energy_key,
+            forces_key=args.forces_key,
+            frames=args.frames,
+            device=args.device,
+            threads=args.threads,
+            cache=chosen_cache(args),
+            distributed=args.distributed,
+        )
+    except ComputeError as error:
+        cause = str(error).partition("\n")[0]
+        if DatasetError.__name__ in cause:  # A bad file that another rank met needs no traceback either.
+            raise DatasetError(cause) from None
+        raise
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
@@ -96,13 +108,23 @@ def _check_outputs(args: argparse.Namespace) -> None:
             raise Rank0Error(f"cannot write {path}: it is a folder")
         if not os.access(path if os.path.exists(path) else os.path.dirname(path) or ".", os.W_OK):
             raise Rank0Error(f"cannot write {path}: its folder is missing or read-only")
-        if os.path.isfile(path) and any(os.path.exists(p) and os.path.samefile(path, p) for p in args.paths):
-            raise Rank0Error(f"will not write {path}: it is one of the data files")
+        if os.path.isfile(path) and _holds_data(path, args):
+            raise Rank0Error(f"will not write over {path}: it holds data")
+    if args.output and args.output == args.plot:
+        raise Rank0Error("--output and --plot name the same file")
     if args.plot:
         require("matplotlib", extra="plot", purpose="--plot")
         from rank0util.atoms.plot import image_format
 
         image_format(args.plot)
+
+
+def _holds_data(path: str, args: argparse.Namespace) -> bool:
+    """Whether it is an input, or is named like one that a folder search finds."""
+    name = os.path.basename(path)
+    given = filter(os.path.exists, [*args.paths, args.frames or ""])
+    by_name = names.dataset_format(name) or name.endswith((".npy", ".raw"))
+    return bool(by_name) or any(os.path.samefile(path, other) for other in given)
 
 
 def _present(report: DatasetStats, args: argparse.Namespace) -> None:
@@ -119,6 +141,8 @@ def _present(report: DatasetStats, args: argparse.Namespace) -> None:
         Path(args.output).write_text(saved, encoding="utf-8")
     elif args.export:
         shown = saved
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name, or Å, may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     print(shown, end="", flush=True)
     if advice:  # after the table; but JSON or an export on stdout must stay fit to redirect
         print(f"\n{advice}", end="", file=sys.stdout if args.output and not args.json else sys.stderr)

@@ -20,6 +20,7 @@ GOOD = {
     [
         ({"positions": np.zeros((4, 3))}, r"positions has shape \(4, 3\)"),
         ({"positions": [["a"] * 3] * 3}, "not an array of numbers"),
+        ({"pbc": [["T", "T", "F"]] * 2}, "pbc is not an array of numbers"),
         ({"types": [0, 2, 0]}, "type 2 is neither"),
         ({"types": [0, -2, 0]}, "type -2 is neither"),
         ({"types": [0.5, 0, 0]}, "types must be integers"),

@@ -87,6 +87,8 @@ def truncate(system):
         (None, ["data", "--cutoff", "4", "--type-map", "O", "O"], "twice"),
         (None, ["data", "--cutoff", "4", "--output", "no/such.json"], "cannot write no/such.json"),
         (None, ["data", "--cutoff", "4", "--plot", "picture.doc"], "image format"),
+        (None, ["data", "--cutoff", "4", "--plot", "needs-latex.pgf"], "image format"),
+        (None, ["data", "--cutoff", "4", "--plot", "a.png", "--output", "a.png"], "the same file"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_no_entry(
@@ -144,7 +146,13 @@ def test_output_saves_the_report_but_never_over_the_data(command, tmp_path):
     assert (tmp_path / "report.json").read_text() == printed
     before = data.read_bytes()
     assert command("stats", data, "--cutoff", "4", "--output", data)[0] == 1
+    assert "will not write" in command("stats", data.parent, "--cutoff", "4", "--output", data)[2]
     assert data.read_bytes() == before
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(command, tmp_path):
+    data = write_xyz(tmp_path / "a.xyz", structures(2)).rename(tmp_path / os.fsdecode(b"caf\xe9.xyz"))
+    assert "caf\\udce9.xyz" in command("stats", data, "--cutoff", "4")[1]
 
 
 def test_the_plot_shows_type_names_as_text(command, tmp_path):

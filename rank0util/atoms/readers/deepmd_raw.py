@@ -29,13 +29,16 @@ def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Bl
     widths = system.widths()
     (plan,) = plan_sets(source, options)
     files = {role: _open(source.files[place], widths[role]) for role, place in plan.files.items()}
+    in_step = _lines_in_step(files)
     frames = (
         (frame, {role: _numbers(files[role], line, widths[role]) for role, line in lines.items()})
-        for frame, lines in pick(_lines_in_step(files), select)
+        for frame, lines in pick(in_step, select)
     )
     while batch := list(islice(frames, min(frames_per_block(widths["types"]), 1000))):
         rows = {role: np.concatenate([numbers[role] for _, numbers in batch]) for role in files}
         yield system.block(np.array([frame for frame, _ in batch]), rows, plan.roles)
+    for _ in in_step:  # Files of unequal length show only at their ends, and put the chosen labels in doubt.
+        pass
 
 
 def _open(path: str, width: int) -> Lines:

@@ -52,7 +52,7 @@ class ReadOptions:
             names = tuple(self.type_map)
             if isinstance(self.type_map, str) or not all(isinstance(name, str) for name in names):
                 raise DatasetError(f"type_map must be a list of names like ['O', 'H'], not {self.type_map!r}")
-            object.__setattr__(self, "type_map", names)
+            object.__setattr__(self, "type_map", tuple(map(str, names)))
 
 
 class Reader(Protocol):

@@ -76,6 +76,7 @@ def test_arrays_of_other_shapes_and_types(system, name, shape, dtype, order):
     [
         ("type.raw", "0 1 1", r"coord.npy has shape \(2, 12\).*3 atoms"),
         ("type.raw", "0 1", r"coord.npy has shape"),
+        ("type_map.raw", "O, H, Si", "type_map.raw has the name 'O,'"),
         ("type.raw", "0\nH\n", "type.raw, line 2"),
         ("type.raw", "0 1 1 1.5", "whole numbers"),
         ("type.raw", "0 1 1 -2", "whole numbers"),
@@ -125,6 +126,13 @@ def test_a_malformed_raw_file_is_refused_by_line(tmp_path, text, message):
     (system / "energy.raw").write_text(text)
     with pytest.raises(DatasetError, match=message):
         read(system)
+
+
+def test_raw_files_of_unequal_length_are_refused_whichever_frames_are_chosen(tmp_path):
+    system = write(tmp_path, "raw", IMAGES)
+    (system / "energy.raw").write_text("1\n2\n3\n")
+    with pytest.raises(DatasetError, match=r"energy.raw, line 3"):
+        read(system, select=[range(1)])
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """`dataset_stats` in several real processes."""
 
+import contextlib
+import io
 import json
 import os
 import signal
@@ -10,6 +12,7 @@ import pytest
 from rank0util import Rank0Error
 from rank0util.atoms import dataset_stats
 from rank0util.atoms.scan import together
+from rank0util.cli import main
 from tests.atoms.samples import content, structures, write_system, write_xyz
 from tests.launch import fork_ranks, launch, values
 
@@ -110,6 +113,17 @@ def test_a_bad_frame_ends_every_rank_with_its_cause(tmp_path, cache_dir, distrib
     for _, message in values(fork_ranks(error_of, 3, [path] * 3, {"distributed": distributed})):
         assert "a.xyz, frame 28: atom 0 has a non-finite coordinate" in message.splitlines()[0]
     assert not list(cache_dir.glob("*.r0"))
+
+
+def message_of_command(rank, path):
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        return main(["stats", str(path), "--cutoff", "4", "--distributed"]), said.getvalue()
+
+
+def test_the_command_shows_no_rank_a_traceback_for_a_bad_file(tmp_path):
+    (tmp_path / "a.xyz").write_text("1\n\nH 0 0 0\n1\n\nH 0 0 x\n")
+    for status, said in values(fork_ranks(message_of_command, 2, tmp_path / "a.xyz")):
+        assert status == 1 and "a.xyz, line 6" in said and "Traceback" not in said
 
 
 def test_a_killed_rank_ends_a_distributed_scan(data):
