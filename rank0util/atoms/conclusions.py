@@ -22,6 +22,10 @@ _OUTLIERS = {
     "energy": "the energy is {:+.4g} per atom away from the usual for its composition",
     "force": "the largest force, {:.4g}, is far above the usual",
 }
+_PARTLY_NAMED = (
+    "some types have names and others only numbers, so one element may be counted as two types. "
+    "--type-map names those of DeePMD systems without a type_map.raw"
+)
 
 
 def conclude(summary: Summary | None, cutoffs: Sequence[float], options: ReadOptions) -> dict[str, Any]:
@@ -33,6 +37,8 @@ def conclude(summary: Summary | None, cutoffs: Sequence[float], options: ReadOpt
     energies = Energies(summary.table, tally.names)
     sections = {"energy": energies.fields(), "forces": summary.forces.fields()}
     notes, unlabelled = list(_source_notes(summary.notes)), []
+    if len({name.isdigit() for name in atoms}) > 1:
+        notes.append({"text": _PARTLY_NAMED})
     for label, (column, flag) in _LABELS.items():
         lacking, section = rows["flags"] & flag > 0, sections[label]
         if lacking.all():

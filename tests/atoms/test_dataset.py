@@ -250,3 +250,10 @@ def test_a_bad_selection_is_refused(tmp_path, choice, message):
     for data in (frames, write_xyz(tmp_path / "a.xyz", frames)):
         with pytest.raises(DatasetError, match=message):
             dataset_stats(data, 4.0, frames=choice)
+
+
+def test_named_types_beside_numbered_ones_are_noted(tmp_path):
+    write_system(tmp_path / "data/named")
+    (write_system(tmp_path / "data/numbered") / "type_map.raw").unlink()
+    assert "only numbers" in " ".join(dataset_stats(tmp_path / "data", 4.0).notes)
+    assert not dataset_stats(tmp_path / "data", 4.0, type_map=["O", "H"]).notes
