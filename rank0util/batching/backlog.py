@@ -24,6 +24,11 @@ def is_array(items: object) -> bool:
     return hasattr(items, "shape") and (hasattr(items, "dtype") or hasattr(items, "__array__"))
 
 
+def length(items: Any) -> int:
+    """Along axis 0. SciPy's sparse arrays refuse `len`."""
+    return int(items.shape[0]) if is_array(items) and len(items.shape) else len(items)
+
+
 class Backlog:
     """Hands out batches as slices of `items` if `sliced`, and as lists otherwise. Iterates `items` once."""
 
@@ -38,7 +43,7 @@ class Backlog:
         """As many items as `budget` pays for, and at least one unless none is left."""
         if self._items is not None and self._cost is None:
             wanted = max(1, int(budget))
-            count = min(wanted, len(self._items) - self._done)
+            count = min(wanted, length(self._items) - self._done)
             return Portion(count, count, count == wanted)
         count, total = 0, 0.0
         for cost in self._costs():
@@ -89,7 +94,7 @@ def _is_dataset(items: object) -> bool:
 
 
 def _indexed(items: Any) -> Iterator[Any]:
-    return (items[index] for index in range(len(items)))
+    return (items[index] for index in range(length(items)))
 
 
 def _short(item: object) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rank0util.batching.backlog import Backlog, Portion, is_array
+from rank0util.batching.backlog import Backlog, Portion, is_array, length
 from rank0util.batching.host import HostMeter
 from rank0util.batching.join import join
 from rank0util.batching.recovery import Done, active_backends, attempt
@@ -60,7 +60,7 @@ class BatchExecutor:
 
     def run(self, fn: Callable[..., Any], *arrays: Any) -> Any:
         """`fn(*arrays)`, computed on slices along axis 0. Joins arrays, tensors, lists, tuples and dicts."""
-        lengths = [len(array) for array in arrays]
+        lengths = list(map(length, arrays))
         if len(set(lengths)) != 1:
             raise ValueError(f"BatchExecutor.run needs arrays of one length along axis 0, not {lengths}")
         if not lengths[0]:

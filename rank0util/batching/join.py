@@ -1,6 +1,7 @@
 """Join the outputs of consecutive batches into the output of one call on everything."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ def join(parts: Sequence[Any], where: str = "the output") -> Any:
     if first is None:
         return None
     if isinstance(first, Mapping):
-        return {key: join([part[key] for part in parts], f"{where}[{key!r}]") for key in first}
+        joined = {key: join([part[key] for part in parts], f"{where}[{key!r}]") for key in first}
+        return type(first)(joined) if isinstance(first, OrderedDict) else joined
     if isinstance(first, tuple):
         fields = [join(column, f"{where}[{i}]") for i, column in enumerate(zip(*parts, strict=True))]
-        return getattr(first, "_make", tuple)(fields)
+        is_struct = hasattr(first, "n_fields")  # What `tensor.max(dim)` returns.
+        return getattr(first, "_make", type(first) if is_struct else tuple)(fields)
     if isinstance(first, list):
         return [element for part in parts for element in part]
     if getattr(first, "ndim", 0) > 0:

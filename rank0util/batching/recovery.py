@@ -92,7 +92,11 @@ def _completed(work: Callable[[], T], device: str | None) -> Done[T]:
 
 def _synchronize(device: str | None) -> None:
     for backend in active_backends(device):
-        if device is None or device.startswith(("mps", "hpu")):
+        if device is None and backend.__name__ == "torch.cuda":
+            # Not the current device: that is number 0 on every rank, and to synchronise it would start it.
+            for index in filter(backend.memory_reserved, range(backend.device_count())):
+                backend.synchronize(index)
+        elif device is None or device.startswith(("mps", "hpu")):
             backend.synchronize()
         else:
             backend.synchronize(device)

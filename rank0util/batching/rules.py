@@ -11,6 +11,7 @@ from rank0util.batching.vocabulary import (
     EXHAUSTED,
     HOST_WORDS,
     NOT_ABOUT_BATCHES,
+    NOT_SCHEDULED,
     OTHER_CAUSES,
     REFUSED,
     STATUS_CODES,
@@ -59,9 +60,10 @@ _KILLED = (
     OomRule(
         "worker-kill",
         (r"running low on memory", r"% of the memory on node", r"killed due to memory pressure",
-         r"exceeded \d+% memory budget", r"ray\.exceptions\.outofmemoryerror"),
+         r"exceeded \d+% memory budget", r"ray\.exceptions\.outofmemoryerror",
+         r"crashed after using all available ram"),
         memory="host", retryable=False,
-        vendor="Ray, Dask", source=f"{_GITHUB}ray-project/ray/pull/30312",
+        vendor="Ray, Dask, Colab", source=f"{_GITHUB}ray-project/ray/pull/30312",
         advice="Run fewer tasks at once on each node.",
     ),
 )
@@ -91,7 +93,7 @@ _SHARED = (
          r"shared file mapping: [^\n]{0,200}<1455>", r"</torch_\w{1,60}>: cannot allocate memory",
          r"no space left on device: '/(?:dev/shm/|psm_)", r"objectstorefullerror:",
          r"object store (?:because it )?is full"),
-        unless=r"permission denied|not supported", memory="shm",
+        unless=r"permission denied|not supported|disk is full", memory="shm",
         vendor="PyTorch, Ray", source="libtorch_cpu.so in torch 2.13",
     ),
 )
@@ -129,7 +131,8 @@ _DEVICE = (
     ),
     OomRule(
         "numeric-status",
-        r"\b(?:cuda|curesult|hip) (?:runtime )?(?:error|failure)(?: code| +result)?\W{1,3}2\b",
+        r"\b(?:cuda|curesult|hip) (?:runtime )?(?:error|failure)"
+        r"(?:(?: at \S{1,200})? code| +result)?\W{1,3}2\b",
         unless=OTHER_CAUSES,
         vendor="CUDA, HIP", source=f"{_GITHUB}fzyzcjy/torch_memory_saver/issues/4",
     ),
@@ -142,7 +145,7 @@ _DEVICE = (
     OomRule(
         "metal",
         (r"invalid buffer size: [\d.]{1,20} ?[kmgt]i?b", r"greater than the maximum allowed buffer size",
-         r"\[(?:metal::)?malloc(?:_or_wait)?\] unable to allocate"),
+         r"metal buffer\. the max buffer length", r"\[(?:metal::)?malloc(?:_or_wait)?\] unable to allocate"),
         vendor="Apple MPS, MLX", source=f"{_GITHUB}ml-explore/mlx/issues/63",
     ),
     OomRule(
@@ -164,14 +167,14 @@ _DEVICE = (
         "device-pool",
         (r"allocating <= available failed", r"memory not available to allocate",
          r"maximum pool size exceeded", r"no available memory for the cache blocks",
-         r"is smaller than requested bytes",
+         r"is smaller than requested bytes", r"on startup is less than desired",
          r"exceeded max size of memory object"),
         vendor="PaddlePaddle, MIOpen, RMM, vLLM, ONNX Runtime, OpenVINO",
         source=f"{_GITHUB}PaddlePaddle/Paddle/issues/8992",
     ),
     OomRule(
         "device-exhausted", EXHAUSTED,
-        near=DEVICE_WORDS, unless=NOT_ABOUT_BATCHES,
+        near=DEVICE_WORDS, unless=rf"{NOT_ABOUT_BATCHES}|{NOT_SCHEDULED}",
         vendor="CUDA, HIP, Level Zero, Vulkan, Metal and any other runtime",
         source=f"{_GITHUB}ggml-org/llama.cpp/issues/5441",
     ),
@@ -191,9 +194,9 @@ _HOST = (
         vendor="Python, NumPy, C++", source=f"{_GITHUB}Akegarasu/lora-scripts/issues/170",
     ),
     OomRule(
-        "enomem", (r"\[errno 12\]", r"\(os error 12\)", r"\benomem\b"),
+        "enomem", (r"\[errno 12\]", r"\(os error 12\)", r"\benomem\b", r"\b(?:z|bz|lzma)_mem_error\b"),
         memory="host",
-        vendor="POSIX", source="errno.ENOMEM in Python",
+        vendor="POSIX, zlib", source="errno.ENOMEM in Python",
     ),
     OomRule(
         "windows-import", _WINDOWS_COMMIT,
@@ -221,7 +224,8 @@ _UNCERTAIN = (
         (r"killed by signal: killed", r"(?:signal:? |with |<signals\.)sigkill\b", r"signal:? 9\b",
          r"(?:exit ?code|return ?code|exit status)\W{0,6}(?:-9|137)\b", r"(?:^|\d |: )killed(?: {2,40}\S|$)",
          r"dataloader worker \(pid[^\n]{1,200}exited unexpectedly", r"process pool was terminated abruptly",
-         r"terminatedworkererror:", r"killed by sigkill"),
+         r"terminatedworkererror:", r"killed by sigkill", r"\bsigkill ?\(-?9\)",
+         r"subprocesses has abruptly died"),
         unless=r"time limit|preempt|closing signal|forcefully exiting|memory is an unlikely cause",
         memory="host", certain=False, retryable=False,
         vendor="PyTorch, Python, shells", source="multiprocessing/spawn.py in torch 2.13",
@@ -241,9 +245,9 @@ _UNCERTAIN = (
         advice="Run again with NCCL_DEBUG=WARN to see the cause.",
     ),
     OomRule(
-        "intel-device-lost", r"_result_error_device_lost",
+        "device-lost", (r"(?:_result|vk)_error_device_lost", r"vk::devicelosterror"),
         certain=False, retryable=False,
-        vendor="Level Zero", source=f"{_GITHUB}intel/intel-extension-for-pytorch/issues/780",
+        vendor="Level Zero, Vulkan", source=f"{_GITHUB}intel/intel-extension-for-pytorch/issues/780",
     ),
     OomRule(
         "library-opaque",
@@ -259,7 +263,8 @@ _UNCERTAIN = (
     OomRule(
         "no-algorithm",
         (r"unable to find (?:an engine to execute|a valid cudnn algorithm)",
-         r"no valid convolution algorithms", r"failed to get convolution algorithm", r"no algorithm worked"),
+         r"no valid convolution algorithms", r"no algorithm worked",
+         r"failed to (?:get|determine best cudnn) convolution algorithm"),
         certain=False,
         vendor="cuDNN", source=f"{_GITHUB}marqo-ai/marqo/issues/101",
     ),
@@ -279,6 +284,11 @@ _UNCERTAIN = (
         vendor="CUDA, HIP", source=f"{_GITHUB}pytorch/pytorch/issues/164048",
     ),
     OomRule(
+        "search-failed", r"no executable batch size found",
+        certain=False, retryable=False,
+        vendor="accelerate", source=f"{_GITHUB}d8ahazard/sd_dreambooth_extension/issues/1282",
+    ),
+    OomRule(
         "host-opaque",
         (r"could not (?:create|execute) a (?:primitive|memory)(?! descriptor)", r"can't start new thread",
          r"libgomp: thread creation failed", r"failed to map segment from shared object", r"winerror 1450\]"),
@@ -290,11 +300,11 @@ _UNCERTAIN = (
         (r"canuse32bitindexmath", r"32[- ]?bit index", r"(?:than|[<>]=?|exceeds?) int_max",
          r"representable by 32-bit", r"(?:size|stride) calculation overflowed",
          r"integer multiplication overflow", r"array is too big",
-         r"maximum allowed (?:size|dimension) exceeded", r"total bytes of ndarray > 2",
-         r"vector larger than max_size", r"input tensor is too large",
+         r"maximum allowed (?:size|dimension) exceeded", r"(?:of ndarray|dimension sizes) > 2",
+         r"vector larger than max_size", r"input tensor is too large", r"\bcapacity overflow\b",
          r"(?:than|exceeds?) 2(?:\*\*|\^)3[12]\b", r"<=? std::numeric_limits<int(?:32_t)?>::max"),
         memory=None, certain=False,
-        vendor="PyTorch, NumPy, TensorFlow", source="libc10.so in torch 2.13",
+        vendor="PyTorch, NumPy, TensorFlow, Rust", source="libc10.so in torch 2.13",
     ),
 )
 # fmt: on

@@ -4,32 +4,41 @@ Patterns are in lower case, with bounded repeats only, so that matching takes li
 plain text outside any group: the classifier looks for that text first, which is far quicker.
 """
 
+_WHOSE = "gpu|device|host|system|video|cuda|physical|virtual|dynamic|heap|hbm|free|available|pre-allocated"
+
 EXHAUSTED = (
-    r"\bout[ -]of[ -](?:(?:gpu|device|host|system|video|cuda|physical|pre-allocated) ){0,2}memory\b"
+    rf"\bout[ -]of[ -](?:(?:{_WHOSE}) ){{0,2}}(?:memory|vram)\b"
     r"(?![- ](?:bound|range|region|bank|mapped|protection))",
     r"(?:\b|(?:err|error|status|result|cuda|\bcl|\bgl|dnnl)_)out_of_(?:device_|host_|gpu_)?memory(?![a-z_])",
     r"(?:error|status|result|e_|: ?)outof(?:device|host)?memory\b",
     r"(?:outofmemory|outofdevicememory)(?:error|exception)(?::|\(|$)",
-    r"insufficient[ _](?:(?:gpu|device|host|system|video|free|cuda) )?(?:memory|vram)\b",
-    r"not[ _]enough[ _](?:(?:gpu|video|device|host|system|free|available|cuda) ){0,2}(?:memory|vram|ram)\b",
+    rf"insuff?icient[ _](?:(?:{_WHOSE}) ){{0,2}}(?:memory|vram|ram)\b",
+    rf"(?:not?|n't|not have|n't have)[ _]enough[ _](?:(?:{_WHOSE}) ){{0,2}}(?:memory|vram|ram)\b",
     r"(?:memory|vram)(?:\(id:\d+\))?(?: is not| isn't| not) enough",
     r"memory (?:is )?(?:exhausted|insufficient)",
     r"no (?:more )?memory (?:is )?(?:available|left)",
+    rf"(?:allocation|request)[^\n]{{0,40}} exceeds? (?:the )?(?:(?:{_WHOSE}) ){{0,2}}memory\b"
+    r"(?! bound| range)",
     r"8007000e\b",
     r"\boom (?:when|while|on (?:device|gpu)|during|error:)",
-    r"(?:cuda|gpu|error:) oom(?:[.:!]|$)",
+    r"(?:cuda|gpu|error:|due to) oom(?:[.:!]| \(|$)",
 )
 """Memory is named as the cause."""
 
+_ALLOCATE = r"(?:re|m|c)?alloc(?:ate)?"
 _STORAGE = r"[^\n:]{0,60}?(?:memory|buffer|bytes|array|tensor|workspace|region|\d ?[kmgtpe]i?b?\b)"
 
 REFUSED = (
-    rf"(?:failed|unable) to (?:re)?alloc(?:ate)? {_STORAGE}",
-    rf"(?:can ?not|can't|could ?not|couldn't) (?:re)?allocate {_STORAGE}",
-    r"(?:mem(?:ory)?|buffer)[ _]alloc(?:ation)?(?: of [^\n]{1,30}?)?[ _](?:still )?(?:fail|error\b)",
+    rf"(?:fail(?:ed|s|ure)?|unable) to {_ALLOCATE} {_STORAGE}",
+    rf"(?:can ?not|can't|could ?not|couldn't) {_ALLOCATE} {_STORAGE}",
+    r"(?:memory|buffer|bytes|workspace)\)? (?:could not|cannot|can't|couldn't) be allocated",
+    r"(?:mem(?:ory)?|buffer|workspace)[ _]alloc(?:ation)?(?: (?:of |for |\()[^\n]{1,30}?)?[ _](?:still )?"
+    r"(?:fail|error\b)",
     r"alloc(?:ate)? (?:device |host )?memory failed",
     r"allocation (?:failed|failure)[^\n]{0,30}(?:size|bytes|memory)",
-    r"\b(?:[a-z]{0,8}m|c|re|[a-z]{2,4}host)alloc(?:\(\))?(?: of size \d+)? failed",
+    r"(?<![a-z])(?:[a-z]{0,8}m|c|re|[a-z]{2,4}host)alloc(?:\(\))?(?: of size \d+)? fail(?:ed|s|ure)?\b",
+    r"(?:_alloc_\w{0,8}mem|get_temporary_buffer) failed",
+    r"memory error in (?:m|re)?alloc",
     r"failed to (?:cuda|hip) ?(?:host )?\w{0,8}alloc",
     r"posix_memalign\([^\n]{0,80}\b12 vs 0",
 )
@@ -39,7 +48,7 @@ STATUS_CODES = (
     r"[a-z]_alloc(?:ation|ator)?_fail(?:ed|ure)\b",
     r"(?:status|error)alloc(?:ation)?failed\b",
     r"_(?:allocator_error|memory_allocation_err)\b",
-    r"\b(?:cu|hip)[a-z ]{0,14} (?:error|failure)[ \d]{0,4}: "
+    r"\b(?:cu|hip)[a-z ]{0,14} (?:error|failure|handle)[ \d]{0,4}: "
     r"(?:the )?(?:resource )?allocation failed",
     r"errormemoryallocation\b",
     r"_(?:status|error|rt)_memory_(?:error|allocation)\b",
@@ -55,11 +64,13 @@ DEVICE_WORDS = (
     rf"(?<![a-z])(?:{ACCELERATORS}|cu[a-z]{{0,8}}_|cupy|cumem|cnrt|acl|device|vram|hbm|video|vulkan|vk|metal"
     r"|opencl|cl_|sycl|level.zero|rmm|tensorrt|trt|xla|miopen|resource.?exhausted)|outofdevice"
     r"|torch\.outofmemoryerror|error code \d: |\[op:|dmlexecution|8007000e|\bdram\b|on tile"
+    r"|bfcarena|dmlalloc|mtlbuffer|\brtmalloc|\bcn_|when allocating tensor|get_temporary_buffer|_gmem"
 )
 
 HOST_WORDS = (
     r"hostalloc|hostmalloc|mallochost|allochost|hostregister|pinned (?:host )?memory|page-locked"
     r"|host[ _]?(?:memory|alloc)|allocator (?:mkl)?cpu|(?:gpu|cuda)_host|on host|pin memory thread"
+    r"|alloc memory of \d+ size"  # PaddlePaddle's CPU allocator.
 )
 
 COLLECTIVE_WORDS = (
@@ -76,12 +87,16 @@ DEVICE_DEAD = (
 )
 """Errors after which every later call on the device fails too."""
 
+NOT_SCHEDULED = r"nodes are available|be scheduled|failedscheduling|unschedulable"
+"""A job that asked for more than any node has, and never started."""
+
 OTHER_CAUSES = "|".join(
     (
         *DEVICE_DEAD,
         r"not.?(?:supported|permitted)|invalid.?(?:argument|value|device)|unknown error|permission denied",
         r"too many open files|no space left|static tls|driver version|stream is capturing",
         r"not.?initiali[sz]ed|no cuda-capable device",
+        NOT_SCHEDULED,
     )
 )
 
@@ -98,5 +113,8 @@ PROCESS_ENDED = (
     r"\[ft\]\[error\]",  # FasterTransformer throws from threads that nobody guards.
     r"\bmemory allocation of \d+ bytes failed",  # Rust aborts.
     r"(?:llvm|fatal) error: [^\n]{0,80}out of memory",
+    r"forrtl: severe",
+    r"failed assertion ['`]",  # Metal aborts.
+    r"\b(?:ucx +error|pml_ucx|mpi_err_|fatal error in p?mpi_)",  # So does MPI.
 )
 """Reports of an error that has already ended its process, so that nothing is left to retry."""

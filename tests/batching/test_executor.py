@@ -2,10 +2,11 @@ import gc
 import itertools
 import math
 import weakref
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -229,7 +230,8 @@ def device(monkeypatch):
     """Stands in for a started GPU, whose errors arrive at the next synchronisation."""
     errors = []
 
-    def synchronize(device=None):
+    def synchronize(device):
+        assert device == 1, "this would start a GPU that the job does not use"
         if errors:
             raise errors.pop()
 
@@ -239,6 +241,8 @@ def device(monkeypatch):
     for name, stand_in in {"is_initialized": lambda: True, "empty_cache": empty_cache}.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", [0, 2**21].__getitem__)
     return errors
 
 
@@ -306,3 +310,15 @@ def test_run_joins_what_one_call_would_return(length):
 def test_misuse_is_named(misuse, error, words):
     with pytest.raises(error, match=words):
         misuse()
+
+
+def test_run_keeps_the_types_that_models_return():
+    joined = BatchExecutor(2).run(lambda x: OrderedDict(top=x.max(1)), torch.eye(5))
+    assert type(joined) is OrderedDict
+    assert joined["top"].indices.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_sparse_matrix_is_sliced():
+    rows = scipy.sparse.eye(5, format="csr")
+    assert (BatchExecutor(2).run(lambda x: x.toarray(), rows) == np.eye(5)).all()
+    assert sum(BatchExecutor(2).map(lambda x: x.nnz, rows)) == 5
