@@ -15,12 +15,14 @@ from typing import Any
 
 from rank0util.cache.introspection import (
     UNDEFINED,
+    changed_default_dtype,
     closure_values,
     defaults,
     is_made_at_run_time,
     is_our_decorator,
     narrowed,
     read_attribute,
+    reads_globals_by_name,
     run_import,
 )
 from rank0util.cache.objects import COPIED_BY_WRAPS, ObjectHasher, Unhashable
@@ -30,7 +32,7 @@ from rank0util.cache.path_uses import EVERYTHING
 from rank0util.cache.paths import Named, Prober
 from rank0util.cache.references import Reference, references
 from rank0util.cache.source import source_of
-from rank0util.cache.values import combine, hex_digest, text_token
+from rank0util.cache.values import combine, digest_of, hex_digest, text_token
 
 # What the interpreter and the standard library note on a class, some of it only once the class is used.
 _CLASS_NOTES = COPIED_BY_WRAPS | {
@@ -48,6 +50,13 @@ _CLASS_NOTES = COPIED_BY_WRAPS | {
     "__parameters__",
     "_abc_impl",
     "_value2member_map_",
+    # pydantic derives these from a model's fields and methods, and puts addresses in them.
+    "__pydantic_core_schema__",
+    "__pydantic_decorators__",
+    "__pydantic_validator__",
+    "__pydantic_serializer__",
+    "__pydantic_parent_namespace__",
+    "__pydantic_setattr_handlers__",
 }
 
 
@@ -129,7 +138,7 @@ class Parts:
 
     def _variable(self, label: str, name: str, value: Any) -> bytes:
         """Data gets a part of its own, so that a miss can name it."""
-        if isinstance(value, type | types.FunctionType | types.ModuleType):
+        if issubclass(type(value), type | types.FunctionType | types.ModuleType):
             return self.token(value)
         return self._part(
             label, value, lambda unique, _: self.add_variable(unique, name, value), (label, id(value))
@@ -174,7 +183,11 @@ class Parts:
         owner = label.removeprefix("class ")
         for name, member in members.items():
             tokens += [text_token(name), self._variable(f"attribute {owner}.{name}", name, member)]
-        tokens += map(text_token, getattr(cls, "__dataclass_fields__", ()))
+        tokens += map(text_token, vars(cls).get("__annotations__", ()))
+        for name, field in getattr(cls, "__dataclass_fields__", {}).items():
+            tokens.append(text_token(name))
+            if field.metadata:
+                tokens.append(self._variable(f"metadata of {owner}.{name}", name, field.metadata))
         self.digests[label] = hex_digest(combine("class", tokens))
 
     def _add_namespace(self, label: str, namespace: dict[str, Any]) -> None:
@@ -193,12 +206,14 @@ class Parts:
             value = closure_values(function).get(first, UNDEFINED)
         elif reference.scope == "import":
             value = run_import(reference, namespace, self.is_users)
-        elif first in ("globals", "eval", "exec") and first not in namespace:
+        elif reads_globals_by_name(function, reference):
             return self._part("globals()", namespace, self._add_namespace)
         elif first == "__file__" and first in namespace:
             return text_token(os.path.realpath(namespace[first]))
         else:
             value = UNDEFINED if first in ("__name__", "__doc__") else namespace.get(first, UNDEFINED)
+        if dtype := changed_default_dtype(reference, value):
+            self.digests["torch's default dtype"] = digest_of(dtype)
         if value is UNDEFINED:
             return b"?"
         followed = [first]

@@ -41,6 +41,28 @@ def run_import(reference: Reference, namespace: Mapping[str, Any], is_users: Cal
     return UNDEFINED
 
 
+def reads_globals_by_name(function: types.FunctionType, reference: Reference) -> bool:
+    """As `globals()[name]`, `eval(text)` and `getattr(sys.modules[__name__], name)` do."""
+    if reference.chain == ("sys", "modules"):
+        return "__name__" in function.__code__.co_names
+    return (
+        reference.chain[0] in ("globals", "eval", "exec") and reference.chain[0] not in function.__globals__
+    )
+
+
+def changed_default_dtype(reference: Reference, value: Any) -> str | None:
+    """torch's default dtype, if `reference` leads to `value` in torch and the dtype is not float32."""
+    torch, cls = sys.modules.get("torch"), type(value)
+    if torch is None or torch.get_default_dtype() is torch.float32:
+        return None
+    module = reference.module
+    if issubclass(cls, types.ModuleType):
+        module = value.__name__
+    elif issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType):
+        module = str(value.__module__)
+    return str(torch.get_default_dtype()) if module.partition(".")[0] == "torch" else None
+
+
 def closure_values(function: Any) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -56,7 +78,7 @@ def is_made_at_run_time(cls: type) -> bool:
 
 def narrowed(value: Any, parts: set[str]) -> Any:
     """If `value` is a path of which only `parts` are read: its name, untracked, and those parts."""
-    if not isinstance(value, str | pathlib.Path) or EVERYTHING in parts:
+    if not issubclass(type(value), str | pathlib.Path) or EVERYTHING in parts:
         return value
     below = [pathlib.Path(value, part) for part in sorted(parts)]
     # What does not exist may be a pattern, or the start of other names.

@@ -172,6 +172,9 @@ class _ComparingHasher(Hasher):
     def items(self, tokens: Iterable[bytes]) -> bytes:
         return combine("dict", sorted(tokens))
 
+    def gradient(self, tensor: Any) -> list[bytes]:
+        return []
+
     def unknown(self, value: Any) -> bytes:
         return self._OBJECT
 

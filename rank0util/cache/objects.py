@@ -1,11 +1,15 @@
 """Tokens for everything that is not plain data: paths, objects, and callables that wrap other callables."""
 
+import contextvars
 import copyreg
 import functools
+import gc
 import logging
 import os
 import pathlib
+import struct
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -29,6 +33,9 @@ _PARTS: dict[type, Callable[[Any], Any]] = {
     classmethod: lambda member: member.__func__,
     memoryview: lambda view: (view.format, view.shape, view.tobytes()),
     weakref.ref: lambda reference: reference(),
+    contextvars.ContextVar: lambda variable: _held_by(variable),
+    threading.local: vars,
+    struct.Struct: lambda layout: layout.format.encode(),
     type({}.keys()): list,
     type({}.values()): list,
     type({}.items()): list,
@@ -93,14 +100,14 @@ class ObjectHasher(Hasher):
 
     def other(self, value: Any) -> bytes:
         cls = type(value)
-        if isinstance(value, type) or cls is types.FunctionType or issubclass(cls, types.ModuleType):
+        if issubclass(cls, type) or cls is types.FunctionType or issubclass(cls, types.ModuleType):
             return self._definitions.token(value)
         if cls is Content:
             self.paths.contents.append(absolute(value.path))
             return b"content%d;" % len(self.paths.contents)
         if hasattr(cls, "__rank0_key__"):
             return self._instance(value, [self.token(value.__rank0_key__())])
-        if cls.__module__.startswith("pathlib") and isinstance(value, pathlib.PurePath):
+        if cls.__module__.startswith("pathlib") and issubclass(cls, pathlib.PurePath):
             return combine("path", [self._location(str(value))])
         if issubclass(cls, _WITHOUT_EFFECT):
             return combine("no effect", [])
@@ -151,21 +158,26 @@ class ObjectHasher(Hasher):
 
     def _subclass(self, value: Any) -> bytes | None:
         """Objects whose pickled form would differ between equal values, or leave out what they hold."""
-        np, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-        if isinstance(value, set | frozenset):
+        cls, np, torch = type(value), sys.modules.get("numpy"), sys.modules.get("torch")
+        if issubclass(cls, set | frozenset):
             content: Any = set(value)
-        elif np and isinstance(value, np.ndarray):
+        elif np and issubclass(cls, np.ndarray):
             content = np.asarray(value)
-        elif torch and isinstance(value, torch.Tensor):
+        elif np and cls is np.lib.npyio.NpzFile and isinstance(getattr(value.zip, "filename", None), str):
+            return self._instance(value, [self._location(value.zip.filename)])
+        elif np and cls is np.ufunc and value.__name__.endswith("(vectorized)"):
+            # Only the garbage collector is told which function `frompyfunc` was given.
+            return self._instance(value, [self.token(list(filter(callable, gc.get_referents(value))))])
+        elif torch and issubclass(cls, torch.Tensor):
             content = _tensor_content(value)
-        elif torch and isinstance(value, torch.Generator):
+        elif torch and issubclass(cls, torch.Generator):
             content = value.get_state()
-        elif torch and isinstance(value, torch.jit.ScriptModule):
+        elif torch and issubclass(cls, torch.jit.ScriptModule):
             content = str(value.inlined_graph), dict(value.state_dict()), value.training
             return self._instance(value, [self.token(content)])
-        elif torch and isinstance(value, torch.nn.Module) and "_orig_mod" in value._modules:  # torch.compile
+        elif torch and issubclass(cls, torch.nn.Module) and "_orig_mod" in value._modules:  # torch.compile
             return self._instance(value, [self.token(value._orig_mod)])
-        elif torch and isinstance(value, torch.utils.data.DataLoader):
+        elif torch and issubclass(cls, torch.utils.data.DataLoader):
             return self._instance(value, [self._state(_without(vars(value), _LOADER_SETTINGS))])
         else:
             return None
@@ -173,14 +185,15 @@ class ObjectHasher(Hasher):
 
     def _reduced(self, value: Any) -> bytes:
         """Class and state, as `copy` and `pickle` would see them."""
-        reducer: Any = copyreg.dispatch_table.get(type(value))
+        cls = type(value)
+        reducer: Any = copyreg.dispatch_table.get(cls)
         try:
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception as error:
             if isinstance(error, RecursionError | MemoryError):
                 raise
             torch = sys.modules.get("torch")
-            if torch and isinstance(value, torch.nn.Module):  # One with parametrizations refuses to pickle.
+            if torch and issubclass(cls, torch.nn.Module):  # One with parametrizations refuses to pickle.
                 return self._instance(value, [self._state(vars(value))])
             return self._unreadable(value)
         if isinstance(reduced, str):  # A module's own object, which is pickled by name.
@@ -192,20 +205,27 @@ class ObjectHasher(Hasher):
             return combine("library", [text_token(f"{where}.{reduced}")])
         make, arguments, *rest = reduced
         state, items, pairs = [*rest, None, None, None][:3]
-        if getattr(make, "__module__", None) == "copyreg" or make is type(value):
-            make, arguments = None, tuple(item for item in arguments if item is not type(value))
+        if getattr(make, "__module__", None) == "copyreg" or make is cls:
+            make, arguments = None, tuple(item for item in arguments if item is not cls)
         tokens = [self.token(make), self.token(arguments), self._state(state)]
         tokens += [self.token(list(items or ())), self.token(dict(pairs or ()))]
-        if isinstance(value, os.PathLike):
+        if issubclass(cls, os.PathLike):
             tokens.append(self._location(os.fsdecode(value)))
         return self._instance(value, tokens)
 
     def _unreadable(self, value: Any) -> bytes:
-        if isinstance(value, os.PathLike):
+        if issubclass(type(value), os.PathLike):
             return self._instance(value, [self._location(os.fsdecode(value))])
         if self._on_unhashable is None:
             raise Unhashable(value)
         return self._instance(value, [self.token(self._on_unhashable(value))])
+
+
+def _held_by(variable: contextvars.ContextVar[Any]) -> list[Any]:
+    try:
+        return [variable.get()]
+    except LookupError:
+        return []
 
 
 def _without(mapping: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:

@@ -9,13 +9,13 @@ from typing import Any
 from rank0util.log import logger
 
 # Modules whose objects hold no data: locks, threads, pools, terminals, process groups.
-_PLUMBING = ("_thread", "threading", "_contextvars", "_queue", "multiprocessing", "torch.distributed", "_abc")
+_PLUMBING = ("_thread", "threading", "_queue", "multiprocessing", "torch.distributed", "_abc")
 
 
 def stand_in(label: str, value: Any) -> Any:
     """What counts for an object whose state cannot be read: the file that it reads, if any."""
     cls = type(value)
-    if cls.__module__.startswith(_PLUMBING):
+    if cls.__module__.startswith(_PLUMBING) and cls.__module__ != "multiprocessing.sharedctypes":
         return None
     with contextlib.suppress(Exception):
         if str(getattr(value, "mode", "r")).strip("bt") in ("w", "a", "x"):

@@ -15,11 +15,11 @@ def sketch(value: Any, depth: int = 2) -> str:
         return repr(value)
     if cls is str:
         return repr(value) if len(value) <= _LONGEST_WORD or os.path.exists(value) else "<str>"
-    if isinstance(value, pathlib.PurePath):
+    if issubclass(cls, pathlib.PurePath):
         return f"Path({str(value)!r})"
     if cls in (list, tuple) and depth:
         items = [sketch(item, depth - 1) for item in value[:_ITEMS]] + ["..."] * (len(value) > _ITEMS)
-        return ("[{}]" if cls is list else "({})").format(", ".join(items))
+        return ("[{}]" if cls is list else "({},)" if len(value) == 1 else "({})").format(", ".join(items))
     if cls.__module__ in ("numpy", "torch") and cls.__name__ in ("ndarray", "Tensor"):
         return f"<{cls.__name__} {str(value.dtype).removeprefix('torch.')} {list(value.shape)}>"
     return f"<{cls.__name__}>"

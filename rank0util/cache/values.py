@@ -2,6 +2,8 @@
 
 Types count (1, 1.0 and True differ), and so do the sign of zero and the order of a dict, since a function
 can see them. The order of a set, an array's strides and a tensor's device do not.
+
+A value's class is `type(value)`. `isinstance` would ask the value, and a proxy may lie or raise.
 """
 
 import dataclasses
@@ -95,18 +97,21 @@ class Hasher:
     def string(self, value: str) -> bytes:
         return text_token(value)
 
+    def gradient(self, tensor: Any) -> list[bytes]:
+        return [self.token(tensor.grad)] if tensor.is_leaf and tensor.grad is not None else []
+
     def items(self, tokens: Iterable[bytes]) -> bytes:
         return combine("dict", tokens)
 
     def other(self, value: Any) -> bytes:
         cls = type(value)
-        if isinstance(value, os.PathLike):
+        if issubclass(cls, os.PathLike):
             return combine("path", [self.token(os.fspath(value))])
-        if isinstance(value, enum.Enum):
+        if issubclass(cls, enum.Enum):
             return combine(cls.__qualname__, [self.token(value.name), self.token(value.value)])
-        if isinstance(value, tuple | list):
+        if issubclass(cls, tuple | list):
             return combine(cls.__qualname__, map(self.token, value))
-        if isinstance(value, dict):
+        if issubclass(cls, dict):
             return combine(cls.__qualname__, [self.token(dict(value))])
         if dataclasses.is_dataclass(cls) and not hasattr(cls, "__rank0_key__"):
             fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(cls)}
@@ -133,15 +138,16 @@ class Hasher:
         np = sys.modules.get("numpy")
         if np is None:
             return None
-        if type(value) is np.str_:
+        cls = type(value)
+        if cls is np.str_:
             return combine("numpy.str", [self.string(str.__str__(value))])
-        if type(value) is np.bytes_:
+        if cls is np.bytes_:
             return combine("numpy.bytes", [self.token(value.tobytes()[: len(value)])])
-        if isinstance(value, np.generic) and type(value) is value.dtype.type:
+        if issubclass(cls, np.generic) and cls is value.dtype.type:
             return combine("numpy.scalar", [self._array(np.asarray(value))])
-        if isinstance(value, np.dtype):
+        if issubclass(cls, np.dtype):
             return combine("numpy.dtype", [text_token(str(value))])
-        return self._array(np.asarray(value)) if type(value) in (np.ndarray, np.memmap) else None
+        return self._array(np.asarray(value)) if cls in (np.ndarray, np.memmap) else None
 
     def _array(self, array: Any) -> bytes:
         if array.dtype.names:  # The bytes between fields are arbitrary.
@@ -159,14 +165,16 @@ class Hasher:
         torch = sys.modules.get("torch")
         if torch is None:
             return None
-        if type(value) is torch.device:
+        cls = type(value)
+        if cls is torch.device:
             return b"device"
-        if type(value) in (torch.dtype, torch.layout, torch.memory_format, torch.qscheme):
+        if cls in (torch.dtype, torch.layout, torch.memory_format, torch.qscheme):
             return combine(str(value), [])
-        if not isinstance(value, torch.Tensor) or (fields := tensors.take_apart(value)) is None:
+        if not issubclass(cls, torch.Tensor) or (fields := tensors.take_apart(value)) is None:
             return None
         # A hasher of its own lets go of the host copy of a device's tensor at once.
-        return combine("torch.tensor", [Hasher().token(fields), self.attributes(vars(value))])
+        tokens = [Hasher().token(fields), self.attributes(vars(value))]
+        return combine("torch.tensor", [*tokens, *self.gradient(value)])
 
 
 def _blocks(array: Any) -> Iterator[Any]:

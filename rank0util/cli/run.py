@@ -27,9 +27,10 @@ from rank0util.log import logger
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="MODULE:FUNCTION", help="or SCRIPT.py:FUNCTION")
+    # With nargs="*", a flag after the target would end the values before they begin.
     parser.add_argument(
-        "values", nargs="*", metavar="NAME=VALUE", help="arguments, converted by the function's annotations"
-    )
+        "values", nargs="+", default=[], metavar="NAME=VALUE", help="converted by the function's annotations"
+    ).required = False
     parser.add_argument("--refresh", action="store_true", help="compute even if the result is cached")
     parser.add_argument("--device", help="instead of the decorator's: cpu on a node without a GPU, say")
     parser.add_argument("--cache-dir", metavar="DIR", help="instead of the decorator's")
@@ -47,12 +48,16 @@ def run(args: argparse.Namespace) -> int:
     shortener = reprlib.Repr()
     shortener.maxstring = shortener.maxother = 2000
     shortener.maxlist = shortener.maxtuple = shortener.maxdict = shortener.maxset = 50
-    print(shortener.repr(value))
+    try:
+        text = shortener.repr(value)
+    except ValueError:  # An integer with more digits than Python prints.
+        text = sketch(value)
+    print(text)
     return 0
 
 
 def _call(args: argparse.Namespace) -> Any:
-    decorated = _find(args.target)
+    decorated, owner = _unbound(_find(args.target))
     options = _options_of(decorated)
     if options is None:
         raise Rank0Error(f"{args.target} must be a function with @on_rank0 as its outermost decorator")
@@ -65,10 +70,18 @@ def _call(args: argparse.Namespace) -> Any:
         logger.warning("%s has cache=False, so no job will find this result", args.target)
 
     function = decorated.__wrapped__
-    bound = _bind(function, args.values)
+    bound = _bind(types.MethodType(function, *owner) if owner else function, args.values)
     shown = ", ".join(f"{name}={sketch(value)}" for name, value in bound.arguments.items())
     logger.info("calling %s(%s)", args.target.rpartition(":")[2], shown)
-    return Call(function, bound.args, bound.kwargs, options).run(refresh=args.refresh).value
+    return Call(function, (*owner, *bound.args), bound.kwargs, options).run(refresh=args.refresh).value
+
+
+def _unbound(found: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The function behind a decorated method, and the class or instance that it is bound to, if any."""
+    owner = (found.__self__,) if hasattr(found, "__self__") else ()
+    found = getattr(found, "__func__", found)
+    is_ours = type(found).__module__.startswith("rank0util.")
+    return getattr(found, "local", found) if is_ours else found, owner
 
 
 def _options_of(function: Any) -> Options | None:

@@ -118,7 +118,8 @@ def _describe_numpy(value: Any) -> Description | None:
 def _describe_dtype(dtype: Any) -> Any:
     from numpy.lib import format as npy
 
-    if dtype.hasobject or dtype.metadata or dtype.isalignedstruct or dtype.isbuiltin == 2:
+    is_record = dtype.type.__name__ == "record"
+    if dtype.hasobject or dtype.metadata or dtype.isalignedstruct or dtype.isbuiltin == 2 or is_record:
         raise NotData
     if dtype.char in "qQ":  # `long long` is a type of its own, with the description of `long`.
         return dtype.byteorder + dtype.char

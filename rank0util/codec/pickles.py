@@ -42,6 +42,10 @@ def _reduce(target: Any, names: Names) -> Any:
     if isinstance(target, type | types.FunctionType) and target is not _find:
         return _reduce_definition(target, names)
     torch = sys.modules.get("torch")
+    if torch and isinstance(target, torch.jit.ScriptModule):  # It refuses to be pickled.
+        saved = io.BytesIO()
+        torch.jit.save(target, saved)
+        return torch.jit.load, (io.BytesIO(saved.getvalue()), "cpu")
     if torch is None or not isinstance(target, torch.Tensor):
         return None
     if (fields := tensors.take_apart(target)) is not None:

@@ -13,6 +13,20 @@ from tests.launch import launch
 # The project, and the parts that the log must blame: no more and no fewer.
 MISSES = {
     "body": ("@on_rank0\ndef f(): return «1|2»", "code of f"),
+    "helper found through sys.modules": (
+        "def g(): return «1|2»\n@on_rank0\ndef f(): return getattr(sys.modules[__name__], 'g')()",
+        "code of g",
+    ),
+    "metadata of a field": (
+        """
+        import dataclasses as d
+        @d.dataclass
+        class C: x: int = d.field(metadata={'unit': «1|2»})
+        @on_rank0
+        def f(): return d.fields(C)[0].metadata['unit']
+        """,
+        "metadata of C.x",
+    ),
     "type of a constant": ("@on_rank0\ndef f(): return «1|1.0»", "code of f"),
     "inner function": ("@on_rank0\ndef f(): return (lambda: «1|2»)()", "code of f"),
     "helper of a helper": (
@@ -351,6 +365,13 @@ MISSES = {
 }
 
 HITS = {
+    "a pydantic model": """
+        import pydantic
+        class Settings(pydantic.BaseModel): cutoff: float = 6
+        «|Settings().cutoff = 1»
+        @on_rank0
+        def f(): return Settings().cutoff
+        """,
     "comments, docstrings and layout": """
         «|'Scan things.'»
         class C:
@@ -479,6 +500,8 @@ def test_an_edit_misses_and_the_log_says_which(project, name):
 
 @pytest.mark.parametrize("name", HITS)
 def test_an_edit_without_effect_hits(project, name):
+    if "pydantic" in name:
+        pytest.importorskip("pydantic")
     before, after = run_twice(project, HITS[name])
     assert (before.hit, after.hit) == (False, True), after.log
     assert after.out == before.out

@@ -1,4 +1,5 @@
 import collections
+import contextvars
 import copy
 import dataclasses
 import datetime
@@ -6,6 +7,7 @@ import decimal
 import fractions
 import pickle
 import re
+import struct
 import threading
 import warnings
 
@@ -249,3 +251,50 @@ def test_ranks_compare_plain_data_and_nothing_else(tmp_path):
 def test_a_long_string_is_not_written_to_the_header(tmp_path):
     key = call_key(take, (["s3cr3t" * 6, str(tmp_path), np.ones(2), 6.0],), {})
     assert key.header(1.0)["arguments"] == {"value": f"[<str>, '{tmp_path}', <ndarray float64 [2]>, 6.0]"}
+
+
+def with_gradient(number):
+    tensor = torch.ones(1, requires_grad=True)
+    (tensor * number).backward()
+    return tensor
+
+
+def thread_local(number):
+    local = threading.local()
+    local.number = number
+    return local
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        with_gradient,
+        thread_local,
+        lambda number: contextvars.ContextVar("name", default=number),
+        lambda number: struct.Struct(f"{number}i"),
+        lambda number: np.frompyfunc(lambda x: x + number, 1, 1),
+    ],
+)
+def test_state_that_pickle_does_not_see_counts(make):
+    assert key_of(make(1)) == key_of(make(1)) != key_of(make(2))
+
+
+def test_an_open_npz_counts_by_its_file(tmp_path):
+    keys = []
+    for number in (1, 2):
+        np.savez(tmp_path / "data.npz", x=number)
+        with np.load(tmp_path / "data.npz") as arrays:
+            keys.append(key_of(arrays))
+            with pytest.raises(CacheKeyError):
+                key_of(arrays.f)  # It raises when asked for its class.
+    assert keys[0] != keys[1]
+
+
+def test_the_default_dtype_counts_only_for_code_that_uses_torch():
+    functions = [lambda n: torch.ones(n), lambda n: np.ones(n)]
+    before = [call_key(function, (1,), {}).digest for function in functions]
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert [call_key(function, (1,), {}).digest in before for function in functions] == [False, True]
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -95,3 +95,23 @@ def test_the_functions_own_error_keeps_its_traceback(project, cache_dir):
     assert failed.code == 1
     assert "data.read_text()" in failed.log
     assert not list(cache_dir.glob("*.r0"))
+
+
+def test_methods_and_a_flag_before_the_values(project):
+    project.write(
+        "data.py",
+        """
+        class Data:
+            @staticmethod
+            @on_rank0
+            def static(n: int): return n
+            @classmethod
+            @on_rank0
+            def shared(cls, n: int): return 10**n
+        if __name__ == '__main__':
+            Data.static(1), Data.shared(5000)
+        """,
+    )
+    assert run(project, "data:Data.static", "--refresh", "n=1").out == "1"
+    assert run(project, "data:Data.shared", "n=5000").out == "<int>"
+    assert project.run("data.py").log.count("cache hit") == 2

@@ -156,6 +156,7 @@ def test_arrays_that_are_not_data_are_pickled():
         np.ma.masked_array([1, 2], [0, 1]),
         np.zeros(2, np.dtype("u1,f8", align=True)),
         np.rec.array([(1, 2.0)]),
+        np.rec.array([(1, 2.0)])[0],
     ):
         copy = decode(to_bytes(array), allow_pickle=True).value
         assert (type(copy), copy.dtype, copy.tolist()) == (type(array), array.dtype, array.tolist())
@@ -247,3 +248,9 @@ def test_short_writes_are_continued():
     decoded = decode(file.getvalue(), allow_pickle=False)
     assert (decoded.value.tolist(), decoded.header) == (list(range(9)), {"name": "f"})
     assert decoded.checksum == encoded.checksum
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_torchscript_module():
+    model = torch.jit.script(torch.nn.Linear(2, 2))
+    assert torch.equal(as_pickle(model)(torch.ones(2)), model(torch.ones(2)))
