@@ -11,7 +11,7 @@ import os
 import queue
 import struct
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -25,8 +25,9 @@ from rank0util.ranks.sockets import outward_address
 
 _FOREVER = timedelta(days=3650)
 _CHUNK_BYTES = 64 << 20
+_PACKET_BYTES = 1024
 _LENGTHS = struct.Struct("<QQ")
-_MESSAGES, _NEVER_SENT = 0, 1
+_MESSAGES, _RECEIPTS, _NEVER_SENT = range(3)
 
 
 class Message(NamedTuple):
@@ -97,6 +98,7 @@ class Link:
         self._group: Any = dist.ProcessGroupGloo(handshake, 1 - self._peer, 2, options)
         self._outbox: queue.SimpleQueue[_Outgoing | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
+        self._receipt: Any = None
         self.ended = threading.Event()
 
     def start(self, on_message: Callable[[Message | None], None]) -> None:
@@ -121,12 +123,12 @@ class Link:
         self._outbox.put(None)
         for thread in self._threads:
             thread.join()
-        self._group = None
+        self._receipt = self._group = None
 
     def _cut(self) -> None:
         # Gloo cannot cancel an operation, but a wait that times out closes the socket and fails all others.
         with contextlib.suppress(RuntimeError):
-            self._group.recv([_tensor(bytearray(1))], self._peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+            self._group.recv([_byte()], self._peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
     def _keep_sending(self) -> None:
         while (outgoing := self._outbox.get()) is not None:
@@ -135,7 +137,7 @@ class Link:
             # A broken link is reported by the receiving thread.
             with contextlib.suppress(RuntimeError):
                 for buffer in (lengths, text, outgoing.payload):
-                    self._transfer(self._group.send, buffer)
+                    self._write(buffer)
             outgoing.sent.set()
 
     def _keep_receiving(self, on_message: Callable[[Message | None], None]) -> None:
@@ -151,19 +153,38 @@ class Link:
             self.ended.set()
 
     def _receive(self) -> Message:
-        def fill(buffer: Buffer) -> None:
-            self._transfer(self._group.recv, buffer)
-
-        fill(lengths := bytearray(_LENGTHS.size))
+        self._read(lengths := bytearray(_LENGTHS.size))
         text_length, payload_length = _LENGTHS.unpack(lengths)
-        fill(text := bytearray(text_length))
-        return Message(json.loads(text), Parcel.filled(payload_length, fill))
+        self._read(text := bytearray(text_length))
+        return Message(json.loads(text), Parcel.filled(payload_length, self._read))
 
-    def _transfer(self, operation: Callable[..., Any], buffer: Buffer) -> None:
-        for start in range(0, len(buffer), _CHUNK_BYTES):
-            chunk = _tensor(buffer)[start : start + _CHUNK_BYTES]
-            operation([chunk], self._peer, _MESSAGES).wait(_FOREVER)
+    def _write(self, buffer: Buffer) -> None:
+        for pieces in _chunks(buffer):
+            works = [self._group.send([piece], self._peer, _MESSAGES) for piece in pieces]
+            if len(pieces) > 1:
+                self._group.recv([_byte()], self._peer, _RECEIPTS).wait(_FOREVER)
+            for work in works:
+                work.wait(_FOREVER)
+
+    def _read(self, buffer: Buffer) -> None:
+        for pieces in _chunks(buffer):
+            for work in reversed([self._group.recv([piece], self._peer, _MESSAGES) for piece in pieces]):
+                work.wait(_FOREVER)
+            if len(pieces) > 1:
+                # Not waited for, since it may queue behind a chunk of ours. It is lost unless it is held.
+                self._receipt = self._group.send([_byte()], self._peer, _RECEIPTS)
 
 
-def _tensor(buffer: Buffer) -> torch.Tensor:
-    return torch.frombuffer(buffer, dtype=torch.uint8)
+def _chunks(buffer: Buffer) -> Iterator[list[torch.Tensor]]:
+    """Each chunk of `buffer`, followed by one more byte unless it fits in a packet.
+
+    When a socket closes, Gloo fails the operations that have not begun, but one that is half done waits for
+    ever. So the reader first waits for that last byte, and the writer for the reader's receipt.
+    """
+    for start in range(0, len(buffer), _CHUNK_BYTES):
+        chunk = torch.frombuffer(buffer, dtype=torch.uint8)[start : start + _CHUNK_BYTES]
+        yield [chunk] if len(buffer) <= _PACKET_BYTES else [chunk, _byte()]
+
+
+def _byte() -> torch.Tensor:
+    return torch.frombuffer(bytearray(1), dtype=torch.uint8)

@@ -246,6 +246,10 @@ class _JointMeeting(Meeting):
             if self._claim_reply():
                 self._connect(self._seats[self.rank])
 
+    def _invitation(self, rank: int) -> dict[str, Any]:
+        seat = self._seats[rank]
+        return {"seat": seat, "watch": self._roll_call.pids_seen_by(rank, seat.neighbours)}
+
     def _connect(self, seat: Seat) -> Tree:
         source = seat.parent if self._per_node and seat.parent is not None else self._venue.first
         tree = self._tree = Tree(
@@ -253,7 +257,7 @@ class _JointMeeting(Meeting):
         )
         try:
             if self.index == 0:
-                self._roll_call.reply({r: {"seat": s} for r, s in self._seats.items() if r != self.rank})
+                self._roll_call.reply({rank: self._invitation(rank) for rank in self._venue.members[1:]})
             tree.connect(self._roll_call)
         except Rank0Error as error:
             failure = Failure.of(error, self.title, self.rank, working=False)

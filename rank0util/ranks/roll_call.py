@@ -73,6 +73,11 @@ class RollCall:
             for rank, reply in replies.items()
         )
 
+    def pids_seen_by(self, rank: int, peers: list[int]) -> list[tuple[int, int]]:
+        """Those of `peers` whose processes `rank` can watch. It does if they come in its reply as "watch"."""
+        table = self.cards[rank].process_table
+        return [(peer, self.cards[peer].pid) for peer in peers if self.cards[peer].process_table == table]
+
     def tell_all(self, reply: Mapping[str, Any], payload: bytes = b"", *, patience: float = PATIENCE) -> None:
         """End the call through the store. This process may host it, so it stays until all have read."""
         others = [rank for rank in self.cards if rank != self._venue.rank]
@@ -121,6 +126,7 @@ class RollCall:
         head, _, payload = text.partition(b"\n")
         reply: dict[str, Any] = json.loads(head)
         self.store.delete(self._slot(self._venue.rank))
+        self._watched.update(reply.get("watch", ()))
         if reply.get("last"):
             token, self.token = self.token, ""
             with contextlib.suppress(CoordinationError):

@@ -33,6 +33,10 @@ class Seat(NamedTuple):
     def children(self) -> list[int]:
         return self.other_nodes + self.same_node
 
+    @property
+    def neighbours(self) -> list[int]:
+        return self.children if self.parent is None else [self.parent, *self.children]
+
 
 def seat_ranks(cards: Mapping[int, Card]) -> dict[int, Seat]:
     """A tree with its root at the first card, in which no rank's links grow with the number of nodes."""

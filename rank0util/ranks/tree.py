@@ -128,7 +128,7 @@ class Tree:
         parent = self.seat.parent
         try:
             options = gloo_options(self.seat.one_machine, roll_call.store.host)
-            for peer in self.seat.children if parent is None else [parent, *self.seat.children]:
+            for peer in self.seat.neighbours:
                 child = self.rank if peer == parent else peer
                 handshake = Handshake(roll_call, child, lost(self._title, peer))
                 link = Link(handshake, options, is_parent=peer != parent)

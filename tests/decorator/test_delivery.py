@@ -3,6 +3,8 @@
 import os
 import resource
 import signal
+import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,6 +84,30 @@ def test_a_payload_over_2_gib_crosses_to_another_node():
         pytest.skip("needs 8 GiB of free memory")
     finished = fork_ranks(receive_a_ramp, on_nodes("01"), 2049 * MIB, False, deadline=280)
     assert values(finished) == [(True, False)] * 2
+
+
+def be_cut_off(rank, victim):
+    def strike_once_the_bytes_flow():
+        process, pid = psutil.Process(), wait_for_marks(f"rank {victim}")[0]
+        wait_for_marks("computed")
+        before = process.memory_info().shared
+        while process.memory_info().shared < before + 16 * MIB:
+            time.sleep(0.001)
+        os.kill(pid, signal.SIGKILL)
+
+    mark(f"rank {rank}")
+    if rank == 1:
+        threading.Thread(target=strike_once_the_bytes_flow, daemon=True).start()
+    result = attempt(call_once, ramp, (256 * MIB,), {}, cache=False)
+    return getattr(result, "kind", "delivered")
+
+
+@pytest.mark.parametrize(
+    ("victim", "kinds"),
+    [(0, [None, "CoordinationError"]), (1, ["CoordinationError", None])],
+)
+def test_a_death_in_the_middle_of_a_transfer_is_seen(victim, kinds):
+    assert values(fork_ranks(be_cut_off, on_nodes("01"), victim, check=False)) == kinds
 
 
 def test_nodes_that_share_the_cache_map_the_entry():

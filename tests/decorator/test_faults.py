@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from rank0util import on_rank0
+from rank0util.ranks import link
 from tests.decorator.scene import (
     Raised,
     attempt,
@@ -369,6 +370,19 @@ def test_a_death_on_a_far_node_ends_long_work_too(cache_dir):
     raised = values(fork_ranks(lose_rank_2, nodes, "endless", check=False))
     assert all("rank 2 died" in raised[rank].message for rank in (0, 1, 3))
     assert files_in(cache_dir) == []
+
+
+def die_before_linking(rank):
+    if rank == 2:
+        link.gloo_options = lambda *_: die()
+    return attempt(endless)
+
+
+def test_a_death_on_a_far_node_is_seen_while_the_links_are_made():
+    nodes = [{**own, "GROUP_RANK": node} for own, node in zip(rank_environments(3), "011", strict=True)]
+    for raised in values(fork_ranks(die_before_linking, nodes, check=False))[:2]:
+        assert "rank 2 died" in raised.message
+        assert seconds_after_death(raised) < 20
 
 
 @on_rank0

@@ -1,6 +1,7 @@
 """The launchers that do not come with torch, on one machine."""
 
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -60,6 +61,23 @@ def test_the_lightning_example(tmp_path):
     assert means["0"] == means["1"]
     assert 48 < float(means["0"]) < 52
     assert finished.output.count("normalisation: computing") == 1
+
+
+def test_the_unpacking_example_unpacks_again_only_once_the_disk_is_wiped(tmp_path):
+    example, disk = ROOT / "examples" / "unpack_per_node.py", tmp_path / "disk"
+    disk.mkdir()
+
+    def unpacks_alone():
+        (finished,) = run_commands([([sys.executable, example], {"TMPDIR": disk})])
+        assert "sample 7" in finished.output
+        return "unpack: computing" in finished.output
+
+    first, second = launch([example], 2, env={"TMPDIR": disk})
+    assert ("unpack: computing" in first.output, "unpack: computing" in second.output) == (True, False)
+    assert "rank 1 of 2 reads ['sample 1', 'sample 3', 'sample 5', 'sample 7']" in second.output
+    assert not unpacks_alone()
+    shutil.rmtree(*disk.glob("rank0util-example-*"))
+    assert unpacks_alone()
 
 
 def test_no_collective_of_a_default_group_that_is_not_gloo_is_called(tmp_path):
