@@ -67,7 +67,8 @@ class BatchExecutor:
             return fn(*arrays)
 
         def on_rows(rows: range) -> Any:
-            return fn(*(array[rows.start : rows.stop] for array in arrays))
+            # Joining one part copies it. CUDA graphs, for one, write each output over the last.
+            return join([fn(*(array[rows.start : rows.stop] for array in arrays))])
 
         backlog = Backlog(range(lengths[0]), None, sliced=True)
         shapes = [getattr(array, "shape", ())[1:] for array in arrays]

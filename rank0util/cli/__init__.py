@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from rank0util import __version__
-from rank0util.errors import Rank0Error
+from rank0util.errors import ComputeError, DatasetError, Rank0Error
 
 _COMMANDS = {
     "stats": "neighbor, energy and force statistics of an atomistic dataset",
@@ -35,12 +35,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Rank0Error, OSError) as error:
-        print(f"rank0util: error: {error}", file=sys.stderr)
+        print(f"rank0util: error: {_message(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("rank0util: interrupted", file=sys.stderr)
         return 130
     return status
+
+
+def _message(error: Exception) -> str:
+    """A bad file that another rank met needs no traceback either."""
+    cause = str(error).partition("\n")[0]
+    return cause if isinstance(error, ComputeError) and DatasetError.__name__ in cause else str(error)
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:

@@ -12,7 +12,7 @@ from rank0util.atoms.readers import names
 from rank0util.cli.cache_flags import add_cache_arguments, chosen_cache
 from rank0util.cli.json_text import json_text
 from rank0util.cli.stats_table import stats_table
-from rank0util.errors import ComputeError, DatasetError, Rank0Error
+from rank0util.errors import DatasetError, Rank0Error
 from rank0util.extras import require
 from rank0util.ranks import world
 
@@ -75,24 +75,18 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _scan(args: argparse.Namespace) -> DatasetStats:
-    try:
-        return dataset_stats(
-            args.paths,
-            args.cutoff,
-            type_map=args.type_map,
-            energy_key=args.energy_key,
-            forces_key=args.forces_key,
-            frames=args.frames,
-            device=args.device,
-            threads=args.threads,
-            cache=chosen_cache(args),
-            distributed=args.distributed,
-        )
-    except ComputeError as error:
-        cause = str(error).partition("\n")[0]
-        if DatasetError.__name__ in cause:  # A bad file that another rank met needs no traceback either.
-            raise DatasetError(cause) from None
-        raise
+    return dataset_stats(
+        args.paths,
+        args.cutoff,
+        type_map=args.type_map,
+        energy_key=args.energy_key,
+        forces_key=args.forces_key,
+        frames=args.frames,
+        device=args.device,
+        threads=args.threads,
+        cache=chosen_cache(args),
+        distributed=args.distributed,
+    )
 
 
 def _check_outputs(args: argparse.Namespace) -> None:

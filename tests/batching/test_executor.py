@@ -322,3 +322,12 @@ def test_a_sparse_matrix_is_sliced():
     rows = scipy.sparse.eye(5, format="csr")
     assert (BatchExecutor(2).run(lambda x: x.toarray(), rows) == np.eye(5)).all()
     assert sum(BatchExecutor(2).map(lambda x: x.nnz, rows)) == 5
+
+
+def test_run_keeps_outputs_that_the_next_batch_overwrites():
+    buffer = np.empty(8)
+
+    def double(x):
+        return {"y": np.multiply(x, 2, out=buffer[: len(x)])}
+
+    assert BatchExecutor(8).run(double, np.arange(50.0))["y"].tolist() == list(range(0, 100, 2))
