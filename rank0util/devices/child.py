@@ -18,6 +18,7 @@ from rank0util.devices.pinning import pinned
 from rank0util.ranks.failure import summarise
 
 _PR_SET_PDEATHSIG = 1
+_SECONDS_TO_EXIT = 5.0
 
 
 def main(job: IO[bytes]) -> None:
@@ -28,6 +29,7 @@ def main(job: IO[bytes]) -> None:
         with job:
             function, args, kwargs = pickle.load(job)
             os.ftruncate(job.fileno(), 0)  # The parent still has the file open, and it is in memory.
+        _stand_in_for_the_script(function)
         with pinned(device, title):
             encoded = codec.encode(function(*args, **kwargs), home=function)
     except BaseException as error:
@@ -37,6 +39,17 @@ def main(job: IO[bytes]) -> None:
         encoded = codec.encode(pickled, {"traceback": f"{summarise(error)}\n\n{traceback.format_exc()}"})
     with open(descriptor, "wb", buffering=0) as answer:
         encoded.write_to(answer)
+    # Python waits at exit for any thread or process that the work left running.
+    deadline = threading.Timer(_SECONDS_TO_EXIT, os._exit, (0,))
+    deadline.daemon = True
+    deadline.start()
+
+
+def _stand_in_for_the_script(function: object) -> None:
+    """Let pickle find the script's helpers by name, as a pool of workers inside the function needs."""
+    if getattr(function, "__module__", None) in ("__main__", "__mp_main__"):
+        script = sys.modules["__mp_main__"] = sys.modules["__main__"]
+        vars(script).update(getattr(function, "__globals__", {}), __name__="__main__")
 
 
 def _die_with(parent: int) -> None:

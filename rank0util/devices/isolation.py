@@ -6,9 +6,12 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
+
+import cloudpickle
+from cloudpickle.cloudpickle import list_registry_pickle_by_value
 
 from rank0util import codec, limits
 from rank0util.devices.names import split_device
@@ -24,6 +27,13 @@ sys.path[:], sys.argv[:] = pickle.load(job)
 from rank0util.devices.child import main
 main(job)
 """
+
+# Libraries take these too as a sign that they run in a job, and then look for the rest.
+_JOB_VARIABLES = {
+    *RANK_VARIABLES,
+    *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
+    *("NODE_RANK", "CROSS_RANK", "CROSS_SIZE", "SLURM_NTASKS"),
+}
 
 
 class Mask(NamedTuple):
@@ -63,7 +73,7 @@ def run_isolated(
 
 def child_environment(device: str, parent: Mapping[str, str]) -> tuple[dict[str, str], str]:
     """An environment without ranks in which only `device` is visible, and that device's name there."""
-    environment = {name: value for name, value in parent.items() if name not in RANK_VARIABLES}
+    environment = {name: value for name, value in parent.items() if name not in _JOB_VARIABLES}
     kind, index = split_device(device)
     for masked, mask in _MASKS.items():
         in_use = [name for name in mask.variables if name in parent] or [mask.variables[-1]]
@@ -78,10 +88,10 @@ def child_environment(device: str, parent: Mapping[str, str]) -> tuple[dict[str,
     return environment, f"{kind}:0" if kind in _MASKS else device
 
 
-def _write_job(job: IO[bytes], setting: object, call: object, title: str) -> None:
-    import cloudpickle
-
-    with open(job.fileno(), "wb", closefd=False) as buffered:
+def _write_job(job: IO[bytes], setting: object, call: tuple[Any, ...], title: str) -> None:
+    # Under multiprocessing's spawn the script is __mp_main__, which cloudpickle takes for a library.
+    homes = "__mp_main__", getattr(call[0], "__module__", None) or "__main__"
+    with open(job.fileno(), "wb", closefd=False) as buffered, _sent_by_value(homes):
         pickle.dump((sys.path, sys.argv), buffered)
         pickle.dump(setting, buffered)
         try:
@@ -93,6 +103,21 @@ def _write_job(job: IO[bytes], setting: object, call: object, title: str) -> Non
                 "Create that object inside the function."
             ) from error
     job.seek(0)
+
+
+@contextlib.contextmanager
+def _sent_by_value(names: Sequence[str]) -> Iterator[None]:
+    """Copy what is needed from those of the named modules that the child could not import."""
+    with contextlib.ExitStack() as afterwards:
+        for name in names:
+            module, package = sys.modules.get(name), name.partition(".")[0]
+            if module is None or module.__name__ in list_registry_pickle_by_value():
+                continue
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            if not any(finder.find_spec(package, None) for finder in finders):
+                cloudpickle.register_pickle_by_value(module)
+                afterwards.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
 
 
 def _run(environment: Mapping[str, str], job: IO[bytes], answer: IO[bytes]) -> int:

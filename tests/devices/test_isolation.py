@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 import subprocess
@@ -27,7 +28,7 @@ from tests.launch import fork_ranks, run_commands, values, wait_for
     ],
 )
 def test_the_mask_narrows_within_the_parents(device, parent, masks, there):
-    ranks = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": "1", "SLURM_PROCID": "0"}
+    ranks = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": "1", "SLURM_PROCID": "0", "NODE_RANK": "0"}
     assert child_environment(device, {**parent, **ranks, "HOME": "h"}) == ({**masks, "HOME": "h"}, there)
 
 
@@ -83,6 +84,56 @@ def test_functions_and_classes_of_a_script_or_a_notebook_work(has_file, tmp_path
     command = [sys.executable, *([tmp_path / "script.py"] if has_file else ["-c", SCRIPT])]
     (finished,) = run_commands([(command, {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 2})])
     assert "all as expected" in finished.output
+
+
+POOL = """
+import dataclasses, multiprocessing
+from rank0util import on_rank0
+
+@dataclasses.dataclass
+class Result:
+    total: int
+
+def double(x):
+    return Result(2 * x)
+
+@on_rank0(isolate=True)
+def work():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.map(double, [2])
+
+@on_rank0(isolate=True)
+def lone():
+    return double(2)
+
+def main():
+    assert work() == [Result(4)]
+    print("all as expected")
+
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=main).start()
+"""
+
+
+def test_a_spawned_rank_can_isolate_a_function_that_uses_a_pool(tmp_path):
+    (tmp_path / "script.py").write_text(POOL)
+    assert "all as expected" in run_commands([([sys.executable, tmp_path / "script.py"], {})])[0].output
+
+
+def test_a_module_that_was_loaded_by_path_is_sent_along(tmp_path, monkeypatch):
+    (tmp_path / "by_path.py").write_text(POOL)
+    spec = importlib.util.spec_from_file_location("by_path", tmp_path / "by_path.py")
+    monkeypatch.setitem(sys.modules, "by_path", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    assert module.lone() == module.Result(4)
+
+
+def test_a_thread_that_the_work_leaves_running_does_not_hold_up_the_result():
+    def leave_a_thread():
+        threading.Thread(target=time.sleep, args=(600,)).start()
+        return "done"
+
+    assert on_rank0(isolate=True, timeout=120)(leave_a_thread)() == "done"
 
 
 def end_the_child(rank):
