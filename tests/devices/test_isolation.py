@@ -13,6 +13,7 @@ from rank0util.devices import isolation
 from rank0util.devices.isolation import child_environment
 from tests.decorator.scene import attempt, is_running
 from tests.launch import fork_ranks, run_commands, values, wait_for
+from tests.limited import MIB, child_cgroup, run_script
 
 
 @pytest.mark.parametrize(
@@ -158,6 +159,19 @@ def test_a_child_that_dies_is_an_error_on_every_rank():
 def test_the_kernels_count_decides_whether_memory_is_blamed(kills, words, monkeypatch):
     monkeypatch.setattr(isolation.limits, "oom_kill_count", lambda: kills)
     assert words in isolation._fate(-signal.SIGKILL, 3)
+
+
+def test_a_real_oom_kill_takes_the_child_and_is_blamed_on_memory():
+    script = """
+        from rank0util import on_rank0
+
+        join_cgroup()
+        on_rank0(isolate=True, cache=False)(lambda: len(b"x" * (400 * MIB)))()
+    """
+    with child_cgroup(200 * MIB) as cgroup:
+        finished = run_script(script, cgroup=cgroup)
+    assert finished.returncode == 1
+    assert "killed by SIGKILL. It most likely ran out of memory" in finished.stderr
 
 
 def test_what_cannot_cross_between_the_processes_is_explained():
