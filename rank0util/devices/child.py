@@ -22,8 +22,10 @@ _SECONDS_TO_EXIT = 5.0
 
 
 def main(job: IO[bytes]) -> None:
-    parent, descriptor, device, title = pickle.load(job)
+    parent, descriptor, device, dtype, title = pickle.load(job)
     _die_with(parent)
+    if dtype is not None:
+        sys.modules["torch"].set_default_dtype(dtype)
     os.set_inheritable(descriptor, False)
     try:
         with job:

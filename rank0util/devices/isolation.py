@@ -57,7 +57,8 @@ def run_isolated(
     """The value of the call, or the exception that it raised. The child does not outlive this call."""
     environment, device_there = child_environment(device, os.environ)
     with nameless_file() as job, nameless_file() as answer:
-        _write_job(job, (os.getpid(), answer.fileno(), device_there, title), (function, args, kwargs), title)
+        setting = os.getpid(), answer.fileno(), device_there, _default_dtype(), title
+        _write_job(job, setting, (function, args, kwargs), title)
         kills_before = limits.oom_kill_count()
         code = _run(environment, job, answer)
         try:
@@ -86,6 +87,12 @@ def child_environment(device: str, parent: Mapping[str, str]) -> tuple[dict[str,
         elif mask.nothing is not None:
             environment.update(dict.fromkeys(in_use, mask.nothing))
     return environment, f"{kind}:0" if kind in _MASKS else device
+
+
+def _default_dtype() -> object:
+    """None unless the script has changed torch's, so that the child need not import torch for it."""
+    torch = sys.modules.get("torch")
+    return torch.get_default_dtype() if torch and torch.get_default_dtype() is not torch.float32 else None
 
 
 def _write_job(job: IO[bytes], setting: object, call: tuple[Any, ...], title: str) -> None:

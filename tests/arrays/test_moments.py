@@ -80,9 +80,9 @@ def test_kinds_of_array(array):
 @pytest.mark.parametrize(("axis", "reduced"), [(-1, (0, 1)), (0, (1, 2)), ((1, 2), 0), (None, None)])
 def test_axes(axis, reduced):
     array = np.random.default_rng(0).normal(size=(4, 3, 2))
-    np.testing.assert_allclose(
-        Moments(axis).update(array).std, np.atleast_1d(array.std(reduced)), strict=True
-    )
+    found, expected = Moments(axis).update(array).std, np.atleast_1d(array.std(reduced))
+    assert found.shape == expected.shape
+    np.testing.assert_allclose(found, expected)
 
 
 def test_merging_leaves_the_other_alone():

@@ -93,7 +93,7 @@ def test_text_that_does_not_fit_is_refused(annotation, text):
 
 
 def test_without_an_annotation_the_default_decides():
-    def f(a=5.0, b=5, c="x", d=(1.0,), e=None, f: "Sequence[Path]" = (), g: list["float"] = ()):
+    def f(a=5.0, b=5, c="x", d=(1.0,), e=None, f: "Sequence[Path]" = (), g: "list[float]" = ()):
         pass
 
     values = [convert("6", annotation_of(item, {})) for item in inspect.signature(f).parameters.values()]

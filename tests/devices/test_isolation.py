@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+import torch
 
 from rank0util import ComputeError, on_rank0
 from rank0util.devices import isolation
@@ -225,3 +226,11 @@ def test_the_child_dies_with_its_parent(tmp_path):
 def test_a_timeout_ends_a_child_that_nothing_else_could_interrupt():
     with pytest.raises(TimeoutError):
         on_rank0(isolate=True, timeout=2)(lambda: sum(range(10**15)))()
+
+
+def test_the_child_inherits_the_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert on_rank0(isolate=True)(lambda: torch.ones(1))().dtype is torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -33,7 +33,7 @@ def load(typing: Any, array: Any) -> Any:
     """The first `LANES` values of a float32 array."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_pointer(context, builder, array, args[0], _FLOATS), align=4, typ=_FLOATS)
+        return builder.load(_pointer(context, builder, array, args[0], _FLOATS), align=4)
 
     return _Lanes()(array), emit
 
@@ -98,7 +98,7 @@ def count_negatives(typing: Any, array: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = _pointer(context, builder, array, args[0], _INTEGERS)
         ones = builder.lshr(builder.bitcast(args[1], _INTEGERS), ir.Constant(_INTEGERS, 31))
-        builder.store(builder.add(builder.load(pointer, align=4, typ=_INTEGERS), ones), pointer, align=4)
+        builder.store(builder.add(builder.load(pointer, align=4), ones), pointer, align=4)
         return context.get_dummy_value()
 
     return types.none(array, lanes), emit
