@@ -12,7 +12,7 @@ import numpy as np
 import workloads
 from ase.data import atomic_numbers
 from datasets import write_deepmd, write_extxyz
-from measure import best_times, report, require_equal, run_process
+from measure import median_times, report, require_equal, run_process
 from peer import Answer, vesin_answer
 from workloads import CUTOFF, WORKLOADS
 
@@ -26,7 +26,7 @@ def extxyz(folder: Path) -> None:
         path = write_extxyz(folder / f"{name}.xyz", frames)
         ours, peer = partial(_cold, path, folder), partial(_ase_and_vesin, path, frames.type_names)
         require_equal(name, [Answer.of(ours().neighbors[0]), peer()])
-        mine, theirs = (1e6 * seconds / len(frames.types) for seconds in best_times(ours, peer))
+        mine, theirs = (1e6 * seconds / len(frames.types) for seconds in median_times(ours, peer))
         report(name, theirs / mine, f"{mine:.2f} against {theirs:.1f} µs an atom", least=6)
 
 
@@ -40,7 +40,7 @@ def many_systems(folder: Path) -> None:
 
     cached = partial(dataset_stats, data, CUTOFF, cache=folder / "cache")
     require_equal("frames", [cached().frames, load_all() // (2 * 3 * 192 + 9 + 1)])
-    cold, hit, bare = best_times(partial(_cold, data, folder), cached, load_all, rounds=3)
+    cold, hit, bare = median_times(partial(_cold, data, folder), cached, load_all, rounds=3)
     report("empty cache, one thread", cold / bare, f"{cold:.2f} against {bare:.2f} s", most=2)
     report("cache hit", hit / bare, f"{hit:.2f} s")
     opened = []
@@ -61,7 +61,7 @@ def growth(folder: Path) -> None:
         paths = [write_deepmd(folder / f"{name} {index}", frames) for index, frames in enumerate(both)]
         require_equal(name, [_cold(paths[0], folder).atoms, sum(neighbor_stats(both[0], CUTOFF).histogram)])
         scale = 10 * len(both[0].types) / len(both[1].types)  # 15 ** 3 is not quite ten times 7 ** 3
-        small, large = best_times(*(partial(_cold, path, folder) for path in paths))
+        small, large = median_times(*(partial(_cold, path, folder) for path in paths))
         report(f"{name}: time", scale * large / small, f"{large:.3f} against {small:.3f} s", most=11)
         command = [sys.executable, "-m", "rank0util", "stats", "--no-cache", "--threads=1"]
         small, large = (run_process(*command, path, "--cutoff", CUTOFF).mebibytes for path in paths)

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import torch
 import vesin
-from measure import best_times, report, require_equal
+from measure import median_times, report, require_equal
 from numpy.typing import NDArray
 from workloads import CUTOFF, WORKLOADS
 
@@ -62,7 +62,7 @@ def compare(name: str, frames: Frames, device: str, rounds: int) -> None:
             print(f"  {label} refuses these frames: {error}")
             del others[label]
     require_equal(name, [np.trim_zeros(answer, "b").tolist() for answer in answers])
-    mine, *theirs = (1e6 * s / len(frames.types) for s in best_times(ours, *others.values(), rounds=rounds))
+    mine, *theirs = (1e6 * s / len(frames.types) for s in median_times(ours, *others.values(), rounds=rounds))
     for label, each in zip(others, theirs, strict=True):
         report(label, each / mine, f"{mine:.3f} against {each:.3f} µs an atom")
 

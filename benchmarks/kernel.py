@@ -5,7 +5,7 @@ from functools import partial
 
 import numba
 import workloads
-from measure import best_times, report, require_equal
+from measure import median_times, report, require_equal
 from peer import Answer, each_frame, vesin_answer
 from workloads import CUTOFF, WORKLOADS
 
@@ -21,7 +21,7 @@ def against_vesin() -> None:
         frames = WORKLOADS[name]()
         ours, peer = partial(neighbor_stats, frames, CUTOFF, threads=1), partial(_peer, frames)
         require_equal(name, [Answer.of(ours()), peer()])
-        mine, theirs = (1e6 * seconds / len(frames.types) for seconds in best_times(ours, peer, rounds=7))
+        mine, theirs = (1e6 * seconds / len(frames.types) for seconds in median_times(ours, peer, rounds=21))
         report(name, theirs / mine, f"{mine:.3f} against {theirs:.2f} µs an atom", least=target)
 
 
@@ -37,7 +37,7 @@ def two_threads() -> None:
     for name, frames in cases.items():
         ours = [partial(neighbor_stats, frames, CUTOFF, threads=threads) for threads in (1, 2)]
         require_equal(name, [side() for side in ours])
-        one, two, loop_one, loop_two = best_times(*ours, partial(_loops, 1), partial(_loops, 2), rounds=15)
+        one, two, loop_one, loop_two = median_times(*ours, partial(_loops, 1), partial(_loops, 2), rounds=31)
         gain, loop = one / two, loop_one / loop_two
         report(name, gain / loop, f"{gain:.2f} times against {loop:.2f}", least=0.9)
 

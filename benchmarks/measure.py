@@ -1,5 +1,6 @@
 """Timing, peak memory, and the one line that each comparison prints."""
 
+import statistics
 import subprocess
 import sys
 import time
@@ -23,15 +24,18 @@ class Run:
     output: str
 
 
-def best_times(*sides: Callable[[], object], rounds: int = 5) -> list[float]:
-    """Each side's shortest wall time. The sides take turns, so that a slow spell of the machine hits all."""
-    times = [float("inf")] * len(sides)
+def median_times(*sides: Callable[[], object], rounds: int = 9) -> list[float]:
+    """Each side's median wall time. The sides take turns, so that a slow spell of the machine hits all.
+
+    On a shared machine the shortest time would favour the side that is brief enough to fit in a fast spell.
+    """
+    times: list[list[float]] = [[] for _ in sides]
     for _ in range(rounds):
-        for index, side in enumerate(sides):
+        for side, own in zip(sides, times, strict=True):
             start = time.perf_counter()
             side()
-            times[index] = min(times[index], time.perf_counter() - start)
-    return times
+            own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in times]
 
 
 def run_process(*words: object, env: dict[str, str] | None = None) -> Run:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.atoms.frames import FrameError, Frames
+from rank0util.atoms.frames import Frames
 from rank0util.atoms.neighbors import records
 from rank0util.atoms.neighbors.compiled import kernel_function
 from rank0util.atoms.neighbors.counts import Counts, earlier
@@ -30,9 +30,10 @@ class _Task(NamedTuple):
 
 
 def count(frames: Frames, cutoff: float, threads: int) -> Counts:
+    lattices = prepare(frames, cutoff)
     kernel_function()
     overlaps = np.zeros(len(frames.types), records.OVERLAP_RECORD)
-    run = functools.partial(_run, frames, cutoff, overlaps)
+    run = functools.partial(_run, frames, lattices, cutoff, overlaps)
     tasks = _tasks(frames.offsets, threads)
     if threads == 1 or len(tasks) == 1:
         return _joined([run(task) for task in tasks])
@@ -56,8 +57,10 @@ def _tasks(offsets: NDArray[np.int64], threads: int) -> list[_Task]:
     return tasks or [_Task(0, 0)]
 
 
-def _run(frames: Frames, cutoff: float, overlaps: NDArray[np.void], task: _Task) -> records.Output:
-    offsets, lattices = frames.offsets[task.first : task.last + 1], _lattices(frames, cutoff, task)
+def _run(
+    frames: Frames, lattices: NDArray[np.void], cutoff: float, overlaps: NDArray[np.void], task: _Task
+) -> records.Output:
+    offsets, lattices = frames.offsets[task.first : task.last + 1], lattices[task.first : task.last]
     expected = (np.diff(offsets) * images_per_atom(lattices)).max(initial=0) / task.slabs
     capacity, rows, kinds = int(1.5 * expected) + 4096, 512, len(frames.type_names)
     while True:
@@ -76,23 +79,6 @@ def _run(frames: Frames, cutoff: float, overlaps: NDArray[np.void], task: _Task)
             return out
         overlaps["partner"][_overlapping(out)] = 0
         capacity, rows = max(capacity, images_wanted * 3 // 2), max(rows, 2 * rows_wanted)
-
-
-def _lattices(frames: Frames, cutoff: float, task: _Task) -> NDArray[np.void]:
-    """Prepared by the task's own thread: for small frames this is a sixth of the work."""
-    own, offsets = slice(task.first, task.last), frames.offsets[task.first : task.last + 1]
-    atoms = slice(offsets[0], offsets[-1])
-    geometry = (
-        frames.positions[atoms],
-        frames.types[atoms],
-        offsets - offsets[0],
-        frames.cells[own],
-        frames.pbc[own],
-    )
-    try:
-        return prepare(Frames(*geometry, frames.type_names), cutoff)
-    except FrameError as error:
-        raise FrameError(task.first + error.frame, error.fault) from None
 
 
 def _overlapping(out: records.Output) -> NDArray[np.int64]:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import numbers
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,14 +49,20 @@ def checked_cutoff(cutoff: object) -> float:
 def prepare(frames: Frames, cutoff: float) -> NDArray[np.void]:
     """One `LATTICE` record a frame. Raises `FrameError` for a frame whose neighbors cannot be counted."""
     _check_positions(frames)
-    no_cell = np.zeros((), LATTICE)
-    no_cell["inverse"] = no_cell["upright"] = np.eye(3)
-    no_cell["reach"], no_cell["rounding"] = cutoff, _ROUNDING
-    lattices: NDArray[np.void] = np.frombuffer(bytearray(no_cell.tobytes()) * len(frames), LATTICE)
-    which = np.flatnonzero(frames.pbc.any(axis=1))
-    if len(which):
-        _describe(frames, which, cutoff, lattices)
-        _check_images(frames, lattices, cutoff)
+    # The frames of a trajectory mostly share a cell, which is then described once.
+    changed = np.ones(len(frames), np.bool_)
+    changed[1:] = (frames.cells[1:] != frames.cells[:-1]).any(axis=(1, 2))
+    changed[1:] |= (frames.pbc[1:] != frames.pbc[:-1]).any(axis=1)
+    firsts = np.flatnonzero(changed)
+    distinct = np.zeros(len(firsts), LATTICE)
+    distinct["inverse"] = distinct["upright"] = np.eye(3)
+    distinct["reach"], distinct["rounding"] = cutoff, _ROUNDING
+    periodic = np.flatnonzero(frames.pbc[firsts].any(axis=1))
+    if len(periodic):
+        for name, values in _described(frames, firsts[periodic], cutoff).items():
+            distinct[name][periodic] = values
+    lattices = distinct.take(np.cumsum(changed) - 1)
+    _check_images(frames, lattices, cutoff)
     return lattices
 
 
@@ -80,12 +87,13 @@ def _check_positions(frames: Frames) -> None:
         raise FrameError(frame, f"atom {wrong[0] - frames.offsets[frame]} has {fault}: {position.tolist()}")
 
 
-def _describe(frames: Frames, which: NDArray[np.int64], cutoff: float, lattices: NDArray[np.void]) -> None:
+def _described(frames: Frames, which: NDArray[np.int64], cutoff: float) -> dict[str, NDArray[Any]]:
+    """The fields of `LATTICE` for these periodic frames."""
     periodic = frames.pbc[which]
     cells = np.where(periodic[:, :, None], frames.cells[which], 0.0)
     with np.errstate(all="ignore"):
         basis = _with_open_axes(cells, periodic)
-        squareness = np.abs(_dot(basis[:, 0], np.cross(basis[:, 1], basis[:, 2]))) / _norm(basis).prod(axis=1)
+        squareness = np.abs(_dot(basis[:, 0], _cross(basis[:, 1], basis[:, 2]))) / _norm(basis).prod(axis=1)
     sound = (squareness > 1e-12) & (np.abs(cells) <= MAX_LENGTH).all(axis=(1, 2))
     if not sound.all():
         frame = int(which[np.argmin(sound)])
@@ -99,19 +107,21 @@ def _describe(frames: Frames, which: NDArray[np.int64], cutoff: float, lattices:
     skewed = np.flatnonzero(squareness < 0.7)  # a reduced cell is never below 1 / sqrt(2)
     transform[skewed] = _reduction(cells[skewed], transform[skewed])
     basis = np.where(periodic[:, :, None], transform @ cells, basis)
-    normals = np.cross(basis[:, [1, 2, 0]], basis[:, [2, 0, 1]])
+    normals = _cross(basis[:, [1, 2, 0]], basis[:, [2, 0, 1]])
     dual = normals / _dot(basis[:, 0], normals[:, 0])[:, None, None]
     inverse = dual.transpose(0, 2, 1)
     x, z = _unit(basis[:, 0]), _unit(normals[:, 2])
     growth = np.abs(inverse) @ np.abs(transform) @ np.abs(cells)
 
-    lattices["cell"][which] = cells
-    lattices["transform"][which] = transform
-    lattices["inverse"][which] = inverse
-    lattices["upright"][which] = np.tril(basis @ np.stack([x, np.cross(z, x), z], axis=2))
-    lattices["reach"][which] = cutoff * _norm(dual)
-    lattices["periodic"][which] = periodic
-    lattices["rounding"][which] = _ROUNDING * (1 + growth.sum(axis=(1, 2)))
+    return {
+        "cell": cells,
+        "transform": transform,
+        "inverse": inverse,
+        "upright": np.tril(basis @ np.stack([x, _cross(z, x), z], axis=2)),
+        "reach": cutoff * _norm(dual),
+        "periodic": periodic,
+        "rounding": _ROUNDING * (1 + growth.sum(axis=(1, 2))),
+    }
 
 
 def _with_open_axes(cells: _Matrices, periodic: NDArray[np.bool_]) -> _Matrices:
@@ -125,7 +135,7 @@ def _with_open_axes(cells: _Matrices, periodic: NDArray[np.bool_]) -> _Matrices:
             lone = ~(one.any(axis=1) & other.any(axis=1))
             one[lone] += other[lone]
             other[lone] = np.eye(3)[np.abs(one[lone]).argmin(axis=1)]
-            basis[rows, axis] = _unit(np.cross(one, other))
+            basis[rows, axis] = _unit(_cross(one, other))
     return basis
 
 
@@ -184,3 +194,8 @@ def _norm(vectors: _Matrices) -> _Matrices:
 
 def _unit(vectors: _Matrices) -> _Matrices:
     return vectors / _norm(vectors)[..., None]
+
+
+def _cross(a: _Matrices, b: _Matrices) -> _Matrices:
+    """As `np.cross`, whose own checks take longer than this."""
+    return np.stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], -1)

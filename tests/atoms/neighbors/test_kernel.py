@@ -57,7 +57,7 @@ def test_frames_of_very_different_sizes_are_shared_between_threads():
     assert all(neighbor_stats(frames, 4.0, threads=threads) == alone for threads in (2, 3, 7))
 
 
-def test_a_bad_frame_in_a_later_thread_keeps_its_number():
+def test_the_first_bad_frame_is_named():
     positions = np.random.default_rng(6).uniform(0, 20, (9000, 3))
     positions[[8003, 8500], 1] = np.nan
     frames = Frames(positions, np.zeros(9000, int), np.arange(0, 9001, 100), None, None, ["A"])
