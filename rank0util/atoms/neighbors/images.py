@@ -82,13 +82,9 @@ def add_images(
     Images past the end of `images` are counted and not written.
     """
     count = centres = 0
-    low, high, periodic, upright, scale = (
-        window.low,
-        window.high,
-        lattice.periodic,
-        lattice.upright,
-        1 / cutoff,
-    )
+    low, high, periodic, upright = window.low, window.high, lattice.periodic, lattice.upright
+    ax, bx, by = upright[0, 0] / cutoff, upright[1, 0] / cutoff, upright[1, 1] / cutoff
+    cx, cy, cz = upright[2, 0] / cutoff, upright[2, 1] / cutoff, upright[2, 2] / cutoff
     for atom in range(first, last):
         if types[atom] < 0:
             continue
@@ -102,12 +98,13 @@ def add_images(
             continue
         slot = np.uint64(start)
         for c in range(c0, c1):
+            w = fraction[2] + c
             for b in range(b0, b1):
-                x, y, z = times((fraction[0], fraction[1] + b, fraction[2] + c), upright)
+                v = fraction[1] + b
+                x, y, z = v * bx + w * cx, v * by + w * cy, w * cz
                 for a in range(a0, a1):
                     image = images[slot]
-                    image.position[0] = (x + a * upright[0, 0]) * scale
-                    image.position[1], image.position[2] = y * scale, z * scale
+                    image.position[0], image.position[1], image.position[2] = x + (fraction[0] + a) * ax, y, z
                     image.atom, image.shift[0], image.shift[1], image.shift[2] = atom, a, b, c
                     slot += np.uint64(1)
         if window.own_low <= fraction[window.axis] < window.own_high:

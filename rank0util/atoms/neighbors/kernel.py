@@ -157,8 +157,9 @@ def _count_runs(runs: Any, block: Any, points: Any, lanes: Any, margin: float, d
             point = points[index]
             beyond, of_type = excess(centres, (point.x, point.y, point.z)), lanes[point.type]
             count_negatives(of_type.count, beyond)
-            doubts[count] = index
-            count += np.uint64(any_negative(near_zero_or_below(beyond, band, load(of_type.watch))) != 0)
+            if any_negative(near_zero_or_below(beyond, band, load(of_type.watch))):
+                doubts[count] = index
+                count += np.uint64(1)
     return int(count)
 
 
