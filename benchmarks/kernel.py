@@ -1,5 +1,6 @@
 """`neighbor_stats` on frames in memory: against vesin, and on two threads."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -37,9 +38,19 @@ def two_threads() -> None:
     for name, frames in cases.items():
         ours = [partial(neighbor_stats, frames, CUTOFF, threads=threads) for threads in (1, 2)]
         require_equal(name, [side() for side in ours])
-        one, two, loop_one, loop_two = median_times(*ours, partial(_loops, 1), partial(_loops, 2), rounds=31)
-        gain, loop = one / two, loop_one / loop_two
-        report(name, gain / loop, f"{gain:.2f} times against {loop:.2f}", least=0.9)
+        controls = partial(_loops, 1), partial(_loops, 2), partial(_twice_at_once, ours[0])
+        one, two, loop_one, loop_two, twice = median_times(*ours, *controls, rounds=31)
+        gain, loop, apart = one / two, loop_one / loop_two, 2 * one / twice
+        detail = f"{gain:.2f} times against {loop:.2f}; two separate calls at once gain {apart:.2f}"
+        report(name, gain / loop, detail, least=0.9)
+
+
+def _twice_at_once(call: Callable[[], object]) -> None:
+    """The most that this machine allows: two CPUs may share a core's vector units, or its memory bus."""
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(call)
+        call()
+        other.result()
 
 
 def _peer(frames: Frames) -> Answer:

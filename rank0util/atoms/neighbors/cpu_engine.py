@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from rank0util.atoms.neighbors.lattice import images_per_atom, prepare
 
 _SMALLEST_TASK = 2_000
 """Atoms. Less work than this is not worth a thread."""
-_LARGEST_RUN = 100_000
+_LARGEST_RUN = 50_000
 """Atoms. Between runs, Ctrl-C takes effect and a thread that is ahead takes more of the work."""
 _MOST_SLABS = 16
 """Each slab reads all the frame's atoms once to find its own, so more slabs gain little."""
@@ -35,11 +36,23 @@ def count(frames: Frames, cutoff: float, threads: int) -> Counts:
     overlaps = np.zeros(len(frames.types), records.OVERLAP_RECORD)
     run = functools.partial(_run, frames, lattices, cutoff, overlaps)
     tasks = _tasks(frames.offsets, threads)
-    if threads == 1 or len(tasks) == 1:
-        return _joined([run(task) for task in tasks])
+    return _joined(_on_threads(run, tasks, min(threads, len(tasks))))
+
+
+def _on_threads(
+    run: Callable[[_Task], records.Output], tasks: list[_Task], threads: int
+) -> list[records.Output]:
+    """The results in any order. This thread works too, or a new one would often start on its CPU."""
+    if threads == 1:
+        return [run(task) for task in tasks]
     # A pool for each call, because one that is kept would not survive a fork.
-    with ThreadPoolExecutor(threads, thread_name_prefix="rank0util") as pool:
-        return _joined(list(pool.map(run, tasks)))
+    pool = ThreadPoolExecutor(threads - 1, thread_name_prefix="rank0util")
+    try:
+        futures = {task: pool.submit(run, task) for task in tasks[1:]}
+        own = [run(tasks[0]), *(run(task) for task, future in futures.items() if future.cancel())]
+        return own + [future.result() for future in futures.values() if not future.cancelled()]
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _tasks(offsets: NDArray[np.int64], threads: int) -> list[_Task]:
