@@ -226,7 +226,8 @@ def test_real_errors_and_wrappers():
             return bytearray(2**60) if index else {}["out of memory"]
 
     def from_worker(index):
-        next(iter(torch.utils.data.DataLoader(Huge(), sampler=[index], num_workers=1, timeout=120)))
+        workers = {"num_workers": 1, "timeout": 120, "multiprocessing_context": "fork"}
+        next(iter(torch.utils.data.DataLoader(Huge(), sampler=[index], **workers)))
 
     for call, expected in [
         (lambda: torch.empty(2**58), "oom host"),

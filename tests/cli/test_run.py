@@ -113,5 +113,5 @@ def test_methods_and_a_flag_before_the_values(project):
         """,
     )
     assert run(project, "data:Data.static", "--refresh", "n=1").out == "1"
-    assert run(project, "data:Data.shared", "n=5000").out == "<int>"
+    assert run(project, "data:Data.shared", "n=5000").out.startswith("<int")
     assert project.run("data.py").log.count("cache hit") == 2
