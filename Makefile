@@ -31,7 +31,7 @@ test: $(READY)
 
 test-integration: $(READY)
 	tests/integration/install.sh $(VENV)
-	$(BIN)/pytest -q -rs tests/integration
+	$(BIN)/pytest -q -rs -n 2 --dist loadfile tests/integration
 
 test-trainers: $(READY)
 	tests/trainers/install.sh
