@@ -1,6 +1,6 @@
 """Results on disk, under keys made of code, arguments and input files."""
 
-from rank0util.cache.files import FileSet, file_digests
+from rank0util.cache.files import FileSet
 from rank0util.cache.keys import CallKey, argument_digests, call_key
 from rank0util.cache.names import cache_directory
 from rank0util.cache.paths import by_content
@@ -17,5 +17,4 @@ __all__ = [
     "cache_directory",
     "call_key",
     "digest_of",
-    "file_digests",
 ]

@@ -27,13 +27,11 @@ Listing = list[tuple[str, State]]
 """What is below a directory, each by the rest of its path."""
 
 
-def file_digests(paths: Sequence[str], directory: Path | None) -> list[str]:
-    """A digest of what each path holds, memoised in the cache `directory`."""
-    return FileSet(paths, directory).digests
-
-
 class FileSet:
-    """Files and directories as they are now. Symbolic links are followed; only regular files are opened."""
+    """Files and directories as they are now. Symbolic links are followed; only regular files are opened.
+
+    `digests` has one for what each path holds. They are memoised in the cache `directory`.
+    """
 
     def __init__(self, paths: Sequence[str], directory: Path | None) -> None:
         self._cache = "" if directory is None else os.path.realpath(directory)

@@ -109,9 +109,9 @@ def call_key(
             "__rank0_key__ method, or list the argument in key=."
         ) from None
 
-    paths = {path for named in parts.paths.values() for path in (*named.located, *named.contents)}
-    files = FileSet(sorted(paths), directory)
-    contents = dict(zip(sorted(paths), files.digests, strict=True))
+    paths = sorted({path for named in parts.paths.values() for path in (*named.located, *named.contents)})
+    files = FileSet(paths, directory)
+    contents = dict(zip(paths, files.digests, strict=True))
     digests = parts.digests | {label: digest_of(text) for label, text in (extra or {}).items()}
     for label, named in parts.paths.items():
         if named.located or named.contents:

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-_SCRIPTS = ("__main__", "__mp_main__")
+from rank0util.codec.classes import SCRIPT_NAMES
+
 _INSTALLED = {"site-packages", "dist-packages"}
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
@@ -14,10 +15,10 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 def module_name(namespace: Mapping[str, Any]) -> str:
     """The name under which the module with these globals is imported, even if it runs as a script."""
     name = str(namespace.get("__name__"))
-    if name not in _SCRIPTS:
+    if name not in SCRIPT_NAMES:
         return name
     imported_as = getattr(namespace.get("__spec__"), "name", name)
-    if imported_as not in _SCRIPTS:
+    if imported_as not in SCRIPT_NAMES:
         return str(imported_as)
     return os.path.splitext(os.path.basename(namespace.get("__file__") or "__main__"))[0]
 
@@ -33,7 +34,7 @@ class Origins:
         """Whether the module of that name is the user's. It is not imported."""
         package = str(module).partition(".")[0]
         if package not in self._known:
-            self._known[package] = package in (self._package, *_SCRIPTS) or not _is_library(package)
+            self._known[package] = package in (self._package, *SCRIPT_NAMES) or not _is_library(package)
         return self._known[package]
 
     def owns(self, namespace: Mapping[str, Any]) -> bool:

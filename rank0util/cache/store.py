@@ -16,8 +16,8 @@ from rank0util.cache.keys import CallKey, describe_difference, provenance
 from rank0util.cache.names import ENTRY, open_without_waiting, replacing
 from rank0util.codec.classes import Home
 from rank0util.log import logger
+from rank0util.ranks.parcel import MAP_FROM_BYTES
 
-_MAP_FROM_BYTES = 1 << 20  # A mapping holds a file descriptor for as long as the value lives.
 _ENTRIES_COMPARED = 50
 
 
@@ -26,7 +26,6 @@ class Entry:
     value: Any
     header: dict[str, Any]
     path: Path
-    checksum: str
     buffer: bytearray | mmap.mmap
     """The whole entry, of which the value's arrays are views."""
     stat: os.stat_result
@@ -134,7 +133,7 @@ class Cache:
 
 def read_bytes(file: IO[bytes], size: int) -> bytearray | mmap.mmap:
     """A private, writable image of a whole file."""
-    if size >= _MAP_FROM_BYTES:
+    if size >= MAP_FROM_BYTES:
         return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
     file.seek(0)
     return bytearray(file.read(size))
@@ -145,7 +144,7 @@ def _read(path: Path, digest: str, home: Home) -> Entry:
         status = _inspect(file, digest)
         buffer = read_bytes(file, status.st_size)
     decoded = codec.decode(buffer, allow_pickle=_is_ours_alone(status), home=home)
-    return Entry(decoded.value, decoded.header, path, decoded.checksum, buffer, status)
+    return Entry(decoded.value, decoded.header, path, buffer, status)
 
 
 def _inspect(file: IO[bytes], digest: str) -> os.stat_result:

@@ -14,7 +14,7 @@ Home = Callable[..., Any] | None
 HOME = ""
 """Stands for the module of the function that made the value, whatever that module is called."""
 MAIN = "__main__"
-_SCRIPT_NAMES = (MAIN, "__mp_main__")
+SCRIPT_NAMES = (MAIN, "__mp_main__")
 
 
 class DecodeError(Rank0Error):
@@ -37,7 +37,7 @@ class Names:
         module = target.__module__
         if module == self._globals.get("__name__"):
             return HOME, target.__qualname__
-        return MAIN if module in _SCRIPT_NAMES else str(module), target.__qualname__
+        return MAIN if module in SCRIPT_NAMES else str(module), target.__qualname__
 
     def find(self, module: str, qualname: str) -> Any:
         """What has that name here, or None."""
@@ -63,7 +63,7 @@ class Names:
         if module == HOME:
             return [self._globals]
         if module == MAIN:
-            return [vars(sys.modules[name]) for name in _SCRIPT_NAMES if name in sys.modules]
+            return [vars(sys.modules[name]) for name in SCRIPT_NAMES if name in sys.modules]
         own = module.startswith("rank0util.") and "__" not in module
         if module not in sys.modules and (self._may_import or own):
             with contextlib.suppress(ImportError):

@@ -135,7 +135,12 @@ def decode(buffer: Buffer, *, allow_pickle: bool, verify: bool = True, home: Hom
         raise
     except Exception as error:
         raise DecodeError(f"its value cannot be rebuilt ({type(error).__name__}: {error})") from error
-    return Decoded(value, summary.header, view[-_CHECKSUM_BYTES:].hex())
+    return Decoded(value, summary.header, checksum_of(view))
+
+
+def checksum_of(buffer: Buffer) -> str:
+    """The checksum that the bytes carry, unverified."""
+    return buffer[-_CHECKSUM_BYTES:].hex()
 
 
 def check(buffer: Buffer) -> None:

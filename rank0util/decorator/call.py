@@ -15,6 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from rank0util import codec
 from rank0util.cache import Cache, CallKey, Entry, argument_digests, cache_directory, call_key, digest_of
+from rank0util.cache.names import open_without_waiting
 from rank0util.decorator.options import Options, title_of
 from rank0util.devices import pinned, require_device
 from rank0util.log import logger
@@ -206,7 +207,7 @@ def _parcel_of(entry: Entry, digest: str) -> Parcel:
     """With the entry's file open, unless another job has replaced it since it was checked."""
     if len(entry.buffer) >= MAP_FROM_BYTES:
         with contextlib.suppress(OSError):
-            file = open(os.open(entry.path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0)  # noqa: SIM115
+            file = open_without_waiting(entry.path)
             if os.path.samestat(os.fstat(file.fileno()), entry.stat):
                 return Parcel(entry.buffer, file, digest)
             file.close()

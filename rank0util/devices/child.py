@@ -14,6 +14,7 @@ from typing import IO
 import cloudpickle
 
 from rank0util import codec
+from rank0util.codec.classes import SCRIPT_NAMES
 from rank0util.devices.pinning import pinned
 from rank0util.ranks.failure import summarise
 
@@ -49,7 +50,7 @@ def main(job: IO[bytes]) -> None:
 
 def _stand_in_for_the_script(function: object) -> None:
     """Let pickle find the script's helpers by name, as a pool of workers inside the function needs."""
-    if getattr(function, "__module__", None) in ("__main__", "__mp_main__"):
+    if getattr(function, "__module__", None) in SCRIPT_NAMES:
         script = sys.modules["__mp_main__"] = sys.modules["__main__"]
         vars(script).update(getattr(function, "__globals__", {}), __name__="__main__")
 

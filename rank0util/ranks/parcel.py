@@ -12,14 +12,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
-from rank0util.codec import Encoded
+from rank0util.codec import Encoded, checksum_of
 from rank0util.ranks.identity import process_table
 
 Buffer = bytearray | mmap.mmap
 
 # A mapping holds a file descriptor for as long as the value lives, so a small value is copied instead.
 MAP_FROM_BYTES = 1 << 20
-_CHECKSUM_BYTES = 16
 
 
 class Handle(NamedTuple):
@@ -80,7 +79,7 @@ class Parcel:
 
     @property
     def checksum(self) -> str:
-        return self.buffer[-_CHECKSUM_BYTES:].hex()
+        return checksum_of(self.buffer)
 
     def handle(self) -> Handle | None:
         if self.file is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rank0util import by_content, on_rank0
-from rank0util.cache import FileSet, call_key, file_digests
+from rank0util.cache import FileSet, call_key
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_edits_within_one_tick_of_the_clock_are_seen(data, cache_dir):
     path, digests = data / "set" / "a.txt", set()
     for number in range(20):
         path.write_text(f"{number:02}")
-        digests.update(file_digests([str(path)], cache_dir))
+        digests.update(FileSet([str(path)], cache_dir).digests)
     assert len(digests) == 20
 
 
@@ -192,13 +192,13 @@ def test_a_hit_opens_no_input_and_writes_nothing(data, project, cache_dir):
 
 def test_a_damaged_memo_only_costs_reading_again(data, cache_dir):
     paths = [str(data / "set" / "a.txt")]
-    expected = file_digests(paths, cache_dir)
+    expected = FileSet(paths, cache_dir).digests
     (memo,) = cache_dir.glob("*/*.r0memo")
     whole = memo.read_bytes()
     for index in range(0, len(whole), 9):
         for damaged in (whole[:index], whole[:index] + bytes([whole[index] ^ 1]) + whole[index + 1 :]):
             memo.write_bytes(damaged)
-            assert file_digests(paths, cache_dir) == expected
+            assert FileSet(paths, cache_dir).digests == expected
 
 
 def test_a_file_set_reports_sizes_and_chosen_changes(data):
