@@ -21,9 +21,9 @@ from measure import report, require_equal
 
 from rank0util import on_rank0
 from rank0util.ranks import meet
-from rank0util.ranks.roll_call import RollCall, write_card
-from rank0util.ranks.seating import disagreement, seat_ranks
+from rank0util.ranks.rendezvous import RollCall, write_card
 from rank0util.ranks.store import Store, Venue
+from rank0util.ranks.topology import disagreement, seat_ranks
 
 RANKS = 4
 LARGE_BYTES = 512 << 20

@@ -1,8 +1,8 @@
 """Print the page of out-of-memory rules: python docs/oom_rules.py > docs/oom-rules.md"""
 
-from rank0util.batching import OomRule, vocabulary
-from rank0util.batching.rule import phrases
-from rank0util.batching.rules import RULES
+from rank0util.oom import OomRule, vocabulary
+from rank0util.oom.rule import phrases
+from rank0util.oom.rules import RULES
 
 INTRODUCTION = """\
 # Out-of-memory rules

@@ -4,17 +4,8 @@ The public names are those in `__all__` here, in `rank0util.atoms` and in `rank0
 module is internal.
 """
 
-from rank0util.batching import (
-    BatchExecutor,
-    OomMatch,
-    OomRule,
-    adaptive_batch_size,
-    classify_oom,
-    is_oom,
-    register_oom_rule,
-)
-from rank0util.cache import by_content
-from rank0util.decorator import on_rank0
+from rank0util.batching import BatchExecutor, adaptive_batch_size
+from rank0util.call import on_rank0
 from rank0util.devices import pinned_device
 from rank0util.errors import (
     BatchTooLargeError,
@@ -24,6 +15,8 @@ from rank0util.errors import (
     DatasetError,
     Rank0Error,
 )
+from rank0util.keys import by_content
+from rank0util.oom import OomMatch, OomRule, classify_oom, is_oom, register_oom_rule
 from rank0util.ranks import world
 
 __version__ = "0.1.0"

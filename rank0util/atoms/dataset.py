@@ -22,9 +22,10 @@ from rank0util.atoms.scan.files import Dataset
 from rank0util.atoms.scan.job import VERSION, Job
 from rank0util.atoms.scan.parts import Parts
 from rank0util.atoms.scan.together import scan_together
-from rank0util.cache import Cache, cache_directory, call_key
-from rank0util.decorator import call_once
+from rank0util.cache import Cache, cache_directory
+from rank0util.call import call_once
 from rank0util.errors import DatasetError
+from rank0util.keys import call_key
 from rank0util.log import logger
 
 

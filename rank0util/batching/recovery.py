@@ -11,14 +11,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from rank0util.batching.classify import classify_oom, group_members
 from rank0util.batching.sizing import FIXED_SIZE
 from rank0util.errors import BatchTooLargeError
 from rank0util.log import logger
+from rank0util.oom.classify import classify_oom, group_members
+from rank0util.oom.logs import RETRYING
 
 T = TypeVar("T")
 
-RETRYING = "retrying with a smaller batch"
 _BACKENDS = ("cuda", "xpu", "npu", "mlu", "musa", "hpu")
 
 

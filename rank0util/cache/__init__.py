@@ -1,20 +1,6 @@
-"""Results on disk, under keys made of code, arguments and input files."""
+"""Results on disk: entries, the lease on one, and the inventory of a cache directory."""
 
-from rank0util.cache.files import FileSet
-from rank0util.cache.keys import CallKey, argument_digests, call_key
-from rank0util.cache.names import cache_directory
-from rank0util.cache.paths import by_content
 from rank0util.cache.store import Cache, Entry
-from rank0util.cache.values import digest_of
+from rank0util.cache_dir import cache_directory
 
-__all__ = [
-    "Cache",
-    "CallKey",
-    "Entry",
-    "FileSet",
-    "argument_digests",
-    "by_content",
-    "cache_directory",
-    "call_key",
-    "digest_of",
-]
+__all__ = ["Cache", "Entry", "cache_directory"]

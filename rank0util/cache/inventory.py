@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rank0util import codec
-from rank0util.cache import names
+from rank0util import cache_dir, codec
 from rank0util.cache.store import read_bytes
 
 _ABANDONED_SECONDS = 600
@@ -44,31 +43,31 @@ class ListedEntry(OwnFile):
 
 def entries(directory: Path, *, verify: bool = False, prefix: str = "") -> list[ListedEntry]:
     """Newest first. Only headers are read, unless to `verify` checksums. No value is ever rebuilt."""
-    files = [file for file in _own_files(directory, names.ENTRY) if file.path.name.startswith(prefix)]
+    files = [file for file in _own_files(directory, cache_dir.ENTRY) if file.path.name.startswith(prefix)]
     return [_inspect(file, verify) for file in sorted(files, key=lambda file: -file.status.st_mtime_ns)]
 
 
 def memos(directory: Path) -> list[OwnFile]:
-    return list(_own_files(_memo_folder(directory), names.MEMO))
+    return list(_own_files(_memo_folder(directory), cache_dir.MEMO))
 
 
 def leftovers(directory: Path) -> list[OwnFile]:
     """The leases and temporary files of jobs that were killed."""
     files = [
-        *_own_files(directory, names.LEASE),
-        *_own_files(directory, names.TEMPORARY),
-        *_own_files(_memo_folder(directory), names.TEMPORARY),
+        *_own_files(directory, cache_dir.LEASE),
+        *_own_files(directory, cache_dir.TEMPORARY),
+        *_own_files(_memo_folder(directory), cache_dir.TEMPORARY),
     ]
     return [file for file in files if file.age > _ABANDONED_SECONDS]
 
 
 def remove_empty_folder(directory: Path) -> None:
     with contextlib.suppress(OSError):
-        (directory / names.MEMO_FOLDER).rmdir()
+        (directory / cache_dir.MEMO_FOLDER).rmdir()
 
 
 def _memo_folder(directory: Path) -> Path | None:
-    folder = directory / names.MEMO_FOLDER
+    folder = directory / cache_dir.MEMO_FOLDER
     return folder if folder.is_dir() and not folder.is_symlink() else None
 
 
@@ -85,7 +84,7 @@ def _own_files(folder: Path | None, pattern: re.Pattern[str]) -> Iterator[OwnFil
 def _inspect(file: OwnFile, verify: bool) -> ListedEntry:
     summary, problem = codec.Summary({}, None), None
     try:
-        with names.open_without_waiting(file.path) as stream:
+        with cache_dir.open_without_waiting(file.path) as stream:
             size = os.fstat(stream.fileno()).st_size
             summary = codec.read_summary(stream, size)
             if verify:

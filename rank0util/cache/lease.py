@@ -19,7 +19,7 @@ LEASE_SECONDS = 30.0
 """How long a lease outlives a holder whose whole node is lost. filelock wants every job to agree on it."""
 
 _POLL_SECONDS = 0.1
-_KEEPER = Path(__file__).with_name("keeper.py")
+_HEARTBEAT = Path(__file__).with_name("lease_heartbeat.py")
 _held: set[tuple[int, Path]] = set()
 
 
@@ -80,16 +80,16 @@ def _kept_alive(path: Path) -> Iterator[None]:
     """Renew the lease from another process: filelock's own thread starves while the work holds the GIL."""
     with open(path, "rb") as marker:
         arguments = marker.fileno(), path, os.getpid(), LEASE_SECONDS / 6
-        keeper = subprocess.Popen(
-            [sys.executable, "-I", "-S", str(_KEEPER), *map(str, arguments)],
+        heartbeat = subprocess.Popen(
+            [sys.executable, "-I", "-S", str(_HEARTBEAT), *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             pass_fds=[marker.fileno()],
             start_new_session=True,
         )
-    with keeper:
+    with heartbeat:
         try:
             yield
         finally:
-            keeper.kill()
+            heartbeat.kill()

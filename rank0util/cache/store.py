@@ -12,11 +12,11 @@ from typing import IO, Any
 
 from rank0util import codec
 from rank0util.cache import lease
-from rank0util.cache.keys import CallKey, describe_difference, provenance
-from rank0util.cache.names import ENTRY, open_without_waiting, replacing
+from rank0util.cache_dir import ENTRY, open_without_waiting, replacing
 from rank0util.codec.classes import Home
+from rank0util.keys.calls import CallKey, describe_difference, provenance
 from rank0util.log import logger
-from rank0util.ranks.parcel import MAP_FROM_BYTES
+from rank0util.ranks.shared_buffer import MAP_FROM_BYTES
 
 _ENTRIES_COMPARED = 50
 

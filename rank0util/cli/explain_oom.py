@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any
 
-from rank0util.batching.logs import Finding, findings
-from rank0util.batching.rule import Memory
-from rank0util.batching.rules import RULES
 from rank0util.errors import Rank0Error
+from rank0util.oom.logs import Finding, findings
+from rank0util.oom.rule import Memory
+from rank0util.oom.rules import RULES
 
 _SMALLER = "Use a smaller batch. rank0util.BatchExecutor finds one that fits."
 _MEMORIES: dict[Memory | None, tuple[str, tuple[str, ...]]] = {

@@ -16,12 +16,12 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from rank0util.cache.introspection import closure_values
-from rank0util.cache.sketch import sketch
+from rank0util.call.options import Options
+from rank0util.call.pipeline import Call
 from rank0util.cli.conversion import annotation_of, convert
-from rank0util.decorator.call import Call
-from rank0util.decorator.options import Options
 from rank0util.errors import Rank0Error
+from rank0util.keys.introspection import closure_values
+from rank0util.keys.short_repr import short_repr
 from rank0util.log import logger
 
 
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         text = shortener.repr(value)
     except ValueError:  # An integer with more digits than Python prints.
-        text = sketch(value)
+        text = short_repr(value)
     print(text)
     return 0
 
@@ -71,7 +71,7 @@ def _call(args: argparse.Namespace) -> Any:
 
     function = decorated.__wrapped__
     bound = _bind(types.MethodType(function, *owner) if owner else function, args.values)
-    shown = ", ".join(f"{name}={sketch(value)}" for name, value in bound.arguments.items())
+    shown = ", ".join(f"{name}={short_repr(value)}" for name, value in bound.arguments.items())
     logger.info("calling %s(%s)", args.target.rpartition(":")[2], shown)
     return Call(function, (*owner, *bound.args), bound.kwargs, options).run(refresh=args.refresh).value
 

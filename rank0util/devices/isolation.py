@@ -17,7 +17,7 @@ from rank0util import codec, limits
 from rank0util.devices.names import split_device
 from rank0util.errors import ComputeError
 from rank0util.ranks.identity import RANK_VARIABLES
-from rank0util.ranks.parcel import Parcel, nameless_file
+from rank0util.ranks.shared_buffer import SharedBuffer, nameless_file
 
 # The parent's search path comes first, so that the child finds this package and the user's where we did.
 _BOOTSTRAP = """
@@ -62,7 +62,7 @@ def run_isolated(
         kills_before = limits.oom_kill_count()
         code = _run(environment, job, answer)
         try:
-            decoded = codec.decode(Parcel.mapping(answer).buffer, allow_pickle=True, home=function)
+            decoded = codec.decode(SharedBuffer.mapping(answer).buffer, allow_pickle=True, home=function)
         except (ValueError, codec.DecodeError) as error:
             if code == 0 and isinstance(error, codec.DecodeError):
                 raise

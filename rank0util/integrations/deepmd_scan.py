@@ -22,7 +22,7 @@ from rank0util.atoms.scan.files import Dataset
 from rank0util.atoms.scan.job import Job
 from rank0util.atoms.scan.parts import Parts
 from rank0util.cache import cache_directory
-from rank0util.decorator import call_once
+from rank0util.call import call_once
 from rank0util.errors import DatasetError
 from rank0util.log import logger
 

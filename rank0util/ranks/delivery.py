@@ -4,21 +4,26 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rank0util.ranks.parcel import MAP_FROM_BYTES, Handle, Parcel
+from rank0util.ranks.shared_buffer import MAP_FROM_BYTES, Handle, SharedBuffer
 from rank0util.ranks.tree import Tree
 
-Fetch = Callable[[str], Parcel | None]
+Fetch = Callable[[str], SharedBuffer | None]
 """Looks a digest up in this rank's own cache."""
 
 
-def hand_down(tree: Tree, peers: list[int], parcel: Parcel, facts: Mapping[str, Any]) -> None:
+def broadcast(tree: Tree, peers: list[int], parcel: SharedBuffer, metadata: Mapping[str, Any]) -> None:
     """A large parcel is first offered, and sent only to those who can neither map it nor load it."""
     tree.check()
     if len(parcel.buffer) < MAP_FROM_BYTES:
         for peer in peers:
-            tree.send(peer, {"facts": facts}, parcel.buffer)
+            tree.send(peer, {"metadata": metadata}, parcel.buffer)
         return
-    offer = {"facts": facts, "checksum": parcel.checksum, "digest": parcel.digest, "handle": parcel.handle()}
+    offer = {
+        "metadata": metadata,
+        "checksum": parcel.checksum,
+        "digest": parcel.digest,
+        "handle": parcel.handle(),
+    }
     for peer in peers:
         tree.send(peer, offer)
     unserved = []
@@ -30,14 +35,14 @@ def hand_down(tree: Tree, peers: list[int], parcel: Parcel, facts: Mapping[str, 
         tree.receive(peer, f"rank {peer} to receive the result")
 
 
-def take(tree: Tree, parent: int, fetch: Fetch | None) -> tuple[Parcel, dict[str, Any]]:
-    """The other side of `hand_down`."""
+def receive(tree: Tree, parent: int, fetch: Fetch | None) -> tuple[SharedBuffer, dict[str, Any]]:
+    """The other side of `broadcast`."""
     offer, parcel = tree.receive(parent, f"rank {tree.source} to look for a cached result")
     if "checksum" not in offer:
-        return parcel, offer["facts"]
+        return parcel, offer["metadata"]
     found = None
     if offer["handle"] and not tree.seat.head:
-        found = Parcel.opened(Handle(*offer["handle"]))
+        found = SharedBuffer.opened(Handle(*offer["handle"]))
     if found is None and offer["digest"] and fetch:
         found = fetch(offer["digest"])
     if found is not None and found.checksum != offer["checksum"]:
@@ -47,7 +52,7 @@ def take(tree: Tree, parent: int, fetch: Fetch | None) -> tuple[Parcel, dict[str
     if found is None:
         found = tree.receive(parent, f"rank {parent} to send the result").parcel
         tree.send(parent, {})
-    return dataclasses.replace(found, digest=offer["digest"]), offer["facts"]
+    return dataclasses.replace(found, digest=offer["digest"]), offer["metadata"]
 
 
 def gather(tree: Tree, own: bytearray) -> dict[int, bytearray]:

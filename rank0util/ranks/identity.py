@@ -80,7 +80,7 @@ def launched_world() -> World:
     return World(0, 1, 0, "single process")
 
 
-def has_company() -> bool:
+def is_multi_rank() -> bool:
     """Whether the job has other ranks. Lightning's own children have a LOCAL_RANK but no RANK."""
     return world().size > 1 or ((_integer("WORLD_SIZE") or 1) > 1 and _integer("LOCAL_RANK") is not None)
 

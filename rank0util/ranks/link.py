@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 from rank0util.ranks.failure import Failure
-from rank0util.ranks.parcel import Buffer, Parcel
-from rank0util.ranks.roll_call import PATIENCE, RollCall
+from rank0util.ranks.rendezvous import STEP_TIMEOUT, Rendezvous
+from rank0util.ranks.shared_buffer import Buffer, SharedBuffer
 from rank0util.ranks.sockets import outward_address
 
 _FOREVER = timedelta(days=3650)
@@ -32,7 +32,7 @@ _MESSAGES, _RECEIPTS, _NEVER_SENT = range(3)
 
 class Message(NamedTuple):
     fields: dict[str, Any]
-    parcel: Parcel
+    parcel: SharedBuffer
 
 
 class _Outgoing(NamedTuple):
@@ -51,7 +51,7 @@ def gloo_options(one_machine: bool, store_host: str | None) -> Any:
     else:
         device = gloo.create_default_device()
     options = gloo._Options()
-    options._devices, options._threads, options._timeout = [device], 1, timedelta(seconds=PATIENCE)
+    options._devices, options._threads, options._timeout = [device], 1, timedelta(seconds=STEP_TIMEOUT)
     return options
 
 
@@ -61,23 +61,23 @@ class Handshake(dist.Store):  # type: ignore[name-defined, misc]
     It waits by polling, so that Ctrl-C and a death are noticed, and it notes the keys to delete afterwards.
     """
 
-    def __init__(self, roll_call: RollCall, child: int, no_answer: Failure) -> None:
+    def __init__(self, rendezvous: Rendezvous, child: int, no_answer: Failure) -> None:
         super().__init__()
         self.written: dict[str, bytes] = {}
-        self._roll_call = roll_call
-        self._prefix = f"{roll_call.token}/link/{child}/"
+        self._rendezvous = rendezvous
+        self._prefix = f"{rendezvous.token}/link/{child}/"
         self._no_answer = no_answer
         self._read: dict[str, bytes] = {}
 
     def set(self, key: str, value: Any) -> None:
         self.written[self._prefix + key] = self._read[key] = bytes(value)
-        self._roll_call.store.write(self._prefix + key, bytes(value))
+        self._rendezvous.store.write(self._prefix + key, bytes(value))
 
     def get(self, key: str) -> bytes:
         if key not in self._read:
-            roll_call = self._roll_call
-            value = roll_call.poll(
-                lambda: roll_call.store.read(self._prefix + key), PATIENCE, roll_call.check
+            rendezvous = self._rendezvous
+            value = rendezvous.poll(
+                lambda: rendezvous.store.read(self._prefix + key), STEP_TIMEOUT, rendezvous.check
             )
             if value is None:
                 raise self._no_answer.error()
@@ -156,7 +156,7 @@ class Link:
         self._read(lengths := bytearray(_LENGTHS.size))
         text_length, payload_length = _LENGTHS.unpack(lengths)
         self._read(text := bytearray(text_length))
-        return Message(json.loads(text), Parcel.filled(payload_length, self._read))
+        return Message(json.loads(text), SharedBuffer.filled(payload_length, self._read))
 
     def _write(self, buffer: Buffer) -> None:
         for pieces in _chunks(buffer):

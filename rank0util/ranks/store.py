@@ -26,7 +26,7 @@ _CONNECT_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Venue:
+class StoreAddress:
     """Who takes part in a call, and where they meet: at `address`, or else at `group`'s store.
 
     `group` is a weak reference, or None for the default group. To hold a group would keep its store alive.
@@ -47,8 +47,8 @@ class Venue:
         return self.address is not None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
-def find_venue(reference: object) -> Venue | None:
-    """None when there is no other rank, or none that can be reached. `reference` is as `Venue.group`."""
+def find_venue(reference: object) -> StoreAddress | None:
+    """None when there is no other rank, or none that can be reached. `reference` is to the group."""
     if reference is not None or default_group() is not None:
         import torch.distributed as dist
 
@@ -56,7 +56,7 @@ def find_venue(reference: object) -> Venue | None:
         # The MPI backend has no store.
         if dist.get_backend(group) != "mpi":
             members = range(dist.get_world_size()) if group is None else dist.get_process_group_ranks(group)
-            return Venue(members, dist.get_rank(), group=reference) if len(members) > 1 else None
+            return StoreAddress(members, dist.get_rank(), group=reference) if len(members) > 1 else None
         if group is not None:
             return None
     launched = launched_world()
@@ -65,7 +65,7 @@ def find_venue(reference: object) -> Venue | None:
         return None
     if not port.strip().isdecimal() or not 0 < int(port) < 65536:
         raise CoordinationError(f"MASTER_PORT={port!r} is not a port. Set it to a number from 1 to 65535.")
-    return Venue(range(launched.size), launched.rank, address=(host.strip("[]"), int(port)))
+    return StoreAddress(range(launched.size), launched.rank, address=(host.strip("[]"), int(port)))
 
 
 def _own_group(reference: object) -> Any:
@@ -84,7 +84,7 @@ def _own_group(reference: object) -> Any:
 class Store:
     """The few operations that we need. None of them waits for a key: `Store.wait` would defer Ctrl-C."""
 
-    def __init__(self, venue: Venue, title: str) -> None:
+    def __init__(self, venue: StoreAddress, title: str) -> None:
         self.host = venue.address[0] if venue.address else None
         self._venue = venue
         self._title = title

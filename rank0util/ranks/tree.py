@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from rank0util.errors import CoordinationError
 from rank0util.ranks import sockets
 from rank0util.ranks.failure import Failure, lost, overdue
-from rank0util.ranks.parcel import Buffer
-from rank0util.ranks.roll_call import PATIENCE, RollCall
-from rank0util.ranks.seating import Seat
+from rank0util.ranks.rendezvous import STEP_TIMEOUT, Rendezvous
+from rank0util.ranks.shared_buffer import Buffer
+from rank0util.ranks.topology import TreeNode
 from rank0util.ranks.waiting import Reminder
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Tree:
     """
 
     def __init__(
-        self, title: str, rank: int, seat: Seat, source: int, on_failure: Callable[[Failure], None]
+        self, title: str, rank: int, seat: TreeNode, source: int, on_failure: Callable[[Failure], None]
     ) -> None:
         self.rank = rank
         self.seat = seat
@@ -44,16 +44,16 @@ class Tree:
         self._changed = threading.Condition()
         self._reminder = Reminder(title, rank)
 
-    def connect(self, roll_call: RollCall) -> None:
+    def connect(self, rendezvous: Rendezvous) -> None:
         """Link to the parent and the children. When the root returns, no rank needs the store any more."""
         parent = self.seat.parent
         with sockets.guard_new_sockets():
-            self._open_links(roll_call)
+            self._open_links(rendezvous)
         for child in self.seat.children:
             theirs = self.receive(child, "the ranks to connect").fields["keys"]
             for key in (*theirs, *self._links[child].handshake.written):
-                roll_call.store.delete(key)
-        roll_call.store.close()
+                rendezvous.store.delete(key)
+        rendezvous.store.close()
         if parent is not None:
             self.send(parent, {"keys": list(self._links[parent].handshake.written)})
 
@@ -122,15 +122,15 @@ class Tree:
             self._inboxes.clear()
             sockets.release_sockets()
 
-    def _open_links(self, roll_call: RollCall) -> None:
+    def _open_links(self, rendezvous: Rendezvous) -> None:
         from rank0util.ranks.link import Handshake, Link, gloo_options
 
         parent = self.seat.parent
         try:
-            options = gloo_options(self.seat.one_machine, roll_call.store.host)
+            options = gloo_options(self.seat.one_machine, rendezvous.store.host)
             for peer in self.seat.neighbours:
                 child = self.rank if peer == parent else peer
-                handshake = Handshake(roll_call, child, lost(self._title, peer))
+                handshake = Handshake(rendezvous, child, lost(self._title, peer))
                 link = Link(handshake, options, is_parent=peer != parent)
                 with self._changed:
                     self._links[peer] = link
@@ -139,7 +139,7 @@ class Tree:
         except RuntimeError as error:
             raise CoordinationError(
                 f"{self._title}: rank {self.rank} could not connect to its neighbours within "
-                f"{PATIENCE:g} s ({error}). If the nodes have several networks, set GLOO_SOCKET_IFNAME "
+                f"{STEP_TIMEOUT:g} s ({error}). If the nodes have several networks, set GLOO_SOCKET_IFNAME "
                 "to an interface on one that they share."
             ) from None
 

@@ -11,10 +11,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rank0util.batching import OomMatch, OomRule, classify_oom, is_oom, register_oom_rule
-from rank0util.batching.rule import check
-from rank0util.batching.rules import RULES
-from rank0util.batching.search import occurrences
+from rank0util.oom import OomMatch, OomRule, classify_oom, is_oom, register_oom_rule
+from rank0util.oom.rule import check
+from rank0util.oom.rules import RULES
+from rank0util.oom.search import occurrences
 
 OOM = "CUDA out of memory. Tried to allocate 3.00 GiB"
 
@@ -325,11 +325,11 @@ def test_each_rule_has_its_own_name_a_vendor_and_a_source():
 
 def test_no_framework_is_imported():
     code = (
-        "import sys, rank0util.batching as b; b.is_oom(MemoryError());"
+        "import sys, rank0util.oom as b; b.is_oom(MemoryError());"
         "list(b.BatchExecutor().map(len, 'ab')); print(*sys.modules)"
     )
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout
-    assert "rank0util.batching" in modules
+    assert "rank0util.oom" in modules
     assert not re.search(r"(?:^| )(?:torch|numba|jax|tensorflow)\b", modules)
 
 

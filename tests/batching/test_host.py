@@ -108,7 +108,8 @@ def test_real_allocator_failures_are_retried():
     code = """
         import mmap, numpy as np, torch
         from rank0util import BatchTooLargeError
-        from rank0util.batching import BatchExecutor, adaptive_batch_size, classify_oom
+        from rank0util.batching import BatchExecutor, adaptive_batch_size
+        from rank0util.oom import classify_oom
 
         allocators = [
             lambda n: np.empty(n, np.uint8), lambda n: torch.empty(n, dtype=torch.uint8), bytes,

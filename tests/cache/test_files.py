@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from rank0util import by_content, on_rank0
-from rank0util.cache import FileSet, call_key
+from rank0util.keys import FileSet, call_key
 
 
 @pytest.fixture

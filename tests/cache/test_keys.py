@@ -19,7 +19,7 @@ import torch
 from hypothesis import assume, given, settings
 
 from rank0util import CacheKeyError
-from rank0util.cache import argument_digests, call_key
+from rank0util.keys import argument_digests, call_key
 from tests.codec.values import Pair, Point, plain, values
 
 

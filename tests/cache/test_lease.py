@@ -6,7 +6,8 @@ import time
 import psutil
 import pytest
 
-from rank0util.cache import Cache, digest_of
+from rank0util.cache import Cache
+from rank0util.keys import digest_of
 from tests.cache.project import finish
 from tests.launch import wait_for
 

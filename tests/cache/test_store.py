@@ -16,7 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rank0util import codec, on_rank0
-from rank0util.cache import Cache, cache_directory, digest_of
+from rank0util.cache import Cache, cache_directory
+from rank0util.keys import digest_of
 from tests.cache.project import Project
 
 DIGEST = digest_of("an entry")

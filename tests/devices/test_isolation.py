@@ -12,7 +12,7 @@ import torch
 from rank0util import ComputeError, on_rank0
 from rank0util.devices import isolation
 from rank0util.devices.isolation import child_environment
-from tests.decorator.scene import attempt, is_running
+from tests.call.scene import attempt, is_running
 from tests.launch import fork_ranks, run_commands, values, wait_for
 from tests.limited import MIB, child_cgroup, run_script
 

@@ -9,7 +9,7 @@ import torch
 
 from rank0util import Rank0Error, on_rank0, pinned_device
 from rank0util.devices import DeviceError, parse_device, require_device
-from tests.decorator.scene import attempt
+from tests.call.scene import attempt
 from tests.launch import fork_ranks, values
 
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from rank0util import BatchTooLargeError
-from rank0util.batching import BatchExecutor, OomMatch, adaptive_batch_size, classify_oom
+from rank0util.batching import BatchExecutor, adaptive_batch_size
+from rank0util.oom import OomMatch, classify_oom
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

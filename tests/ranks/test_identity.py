@@ -2,7 +2,7 @@ import pytest
 
 from rank0util import CoordinationError, world
 from rank0util.ranks import World
-from rank0util.ranks.identity import RANK_VARIABLES, has_company
+from rank0util.ranks.identity import RANK_VARIABLES, is_multi_rank
 from rank0util.ranks.store import find_venue
 
 ALONE = World(0, 1, 0, "single process")
@@ -46,11 +46,11 @@ def test_world_reads_each_launcher(environment, variables, expected):
     assert world() == expected
 
 
-def test_a_lightning_child_has_company_and_a_batch_script_has_none(environment):
+def test_a_lightning_child_is_multi_rank_and_a_batch_script_has_none(environment):
     environment("LOCAL_RANK=1 WORLD_SIZE=8")
-    assert has_company()
+    assert is_multi_rank()
     environment("WORLD_SIZE=8")
-    assert not has_company()
+    assert not is_multi_rank()
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ import numba
 from numba.core import caching, compiler, serialize
 
 from rank0util.atoms.neighbors import kernel, steps
-from rank0util.cache import Cache, cache_directory, digest_of
+from rank0util.cache import Cache, cache_directory
+from rank0util.keys import digest_of
 from rank0util.log import logger
 
 _SOURCES = ("counts", "grid", "images", "kernel", "lanes", "records", "steps")

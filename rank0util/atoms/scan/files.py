@@ -11,7 +11,7 @@ from rank0util.atoms.readers import Source, count_frames, find_sources
 from rank0util.atoms.readers.selection import Selection, as_array
 from rank0util.atoms.scan.choice import Choice, FrameChoice, in_each_source, parse_choice
 from rank0util.atoms.scan.job import VERSION, Job
-from rank0util.cache import FileSet, digest_of
+from rank0util.keys import FileSet, digest_of
 
 
 class Dataset:

@@ -19,7 +19,7 @@ from rank0util.atoms.scan.job import Job
 from rank0util.atoms.scan.parts import Group, Parts
 from rank0util.atoms.scan.progress import progress_bar
 from rank0util.atoms.summary import Summary
-from rank0util.decorator import spread
+from rank0util.call import spread
 from rank0util.ranks import world
 
 _ROUND_BYTES = 1 << 30

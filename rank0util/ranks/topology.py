@@ -1,4 +1,4 @@
-"""What the first rank makes of the roll call: whether the ranks agree, and who is linked to whom."""
+"""What the first rank makes of the rendezvous: whether the ranks agree, and who is linked to whom."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from rank0util.ranks.failure import Failure, name_ranks
 _NODES_FED_BY_ONE = 4
 
 
-class Card(NamedTuple):
-    """What a rank says at the roll call. `problem` says why its arguments could not be digested."""
+class RankInfo(NamedTuple):
+    """What a rank says at the rendezvous. `problem` says why its arguments could not be digested."""
 
     call: str
     arguments: dict[str, str]
@@ -20,7 +20,7 @@ class Card(NamedTuple):
     pid: int
 
 
-class Seat(NamedTuple):
+class TreeNode(NamedTuple):
     """A rank's place in the tree. A node's first rank is its head; the node's other ranks hang from it."""
 
     parent: int | None
@@ -38,7 +38,7 @@ class Seat(NamedTuple):
         return self.children if self.parent is None else [self.parent, *self.children]
 
 
-def seat_ranks(cards: Mapping[int, Card]) -> dict[int, Seat]:
+def build_tree(cards: Mapping[int, RankInfo]) -> dict[int, TreeNode]:
     """A tree with its root at the first card, in which no rank's links grow with the number of nodes."""
     nodes = _nodes(cards)
     heads = [ranks[0] for ranks in nodes]
@@ -47,14 +47,14 @@ def seat_ranks(cards: Mapping[int, Card]) -> dict[int, Seat]:
     for index, (head, *others) in enumerate(nodes):
         parent = heads[(index - 1) // _NODES_FED_BY_ONE] if index else None
         first_fed = index * _NODES_FED_BY_ONE + 1
-        seats[head] = Seat(
+        seats[head] = TreeNode(
             parent, others, heads[first_fed : first_fed + _NODES_FED_BY_ONE], True, one_machine
         )
-        seats.update({rank: Seat(head, [], [], False, one_machine) for rank in others})
+        seats.update({rank: TreeNode(head, [], [], False, one_machine) for rank in others})
     return seats
 
 
-def disagreement(title: str, cards: Mapping[int, Card], *, per_node: bool) -> Failure | None:
+def disagreement(title: str, cards: Mapping[int, RankInfo], *, per_node: bool) -> Failure | None:
     """Arguments are compared with those of the rank that will compute: the first, or the node's head."""
     first = next(iter(cards))
     strays = [rank for rank, card in cards.items() if card.call != cards[first].call]
@@ -93,7 +93,7 @@ def disagreement(title: str, cards: Mapping[int, Card], *, per_node: bool) -> Fa
     )
 
 
-def _nodes(cards: Mapping[int, Card]) -> list[list[int]]:
+def _nodes(cards: Mapping[int, RankInfo]) -> list[list[int]]:
     nodes: dict[str, list[int]] = {}
     for rank, card in cards.items():
         nodes.setdefault(card.node, []).append(rank)

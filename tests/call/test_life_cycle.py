@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from rank0util import ComputeError, on_rank0, world
-from rank0util.decorator import call_once
-from rank0util.ranks.roll_call import write_card
-from tests.decorator.scene import attempt, group_works, line_up, mark, marks, start_group, wait_for_marks
+from rank0util.call import call_once
+from rank0util.ranks.rendezvous import rank_info
+from tests.call.scene import attempt, group_works, line_up, mark, marks, start_group, wait_for_marks
 from tests.launch import fork_ranks, free_port, rank_environments, values
 
 
@@ -149,7 +149,7 @@ def test_many_calls_leak_no_descriptors_threads_or_store_keys(how, hits):
 def arrive_after_a_killed_attempt(rank):
     if rank == 0:
         line_up()
-        time.sleep(1)  # The others join the stale roll call first.
+        time.sleep(1)  # The others join the stale rendezvous first.
     else:
         mark("line")
     return square(6), who_computes()
@@ -160,7 +160,7 @@ def test_what_a_killed_attempt_left_in_the_store_is_ignored():
     agent = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
     stale = {
         "open": ["stale", "another machine", 1],
-        "stale/rank/1": write_card("square", {"x": "another"}),
+        "stale/rank/1": rank_info("square", {"x": "another"}),
         "stale/rank/2": {"failure": ["compute", "an old failure"], "last": True},
         "stale/left": ["coordination", "an old farewell"],
     }

@@ -15,7 +15,7 @@ import pytest
 
 from rank0util import on_rank0
 from rank0util.ranks import link
-from tests.decorator.scene import (
+from tests.call.scene import (
     Raised,
     attempt,
     entries_in,
@@ -261,7 +261,7 @@ def test_ctrl_c_on_one_rank_ends_all_and_leaves_nothing(victims, cache_dir):
     assert files_in(cache_dir) == []
 
 
-def be_interrupted_at_the_roll_call(rank, how, victim):
+def be_interrupted_at_the_rendezvous(rank, how, victim):
     start_group(how)
     line_up()
     if rank == victim:
@@ -273,13 +273,13 @@ def be_interrupted_at_the_roll_call(rank, how, victim):
 
 @pytest.mark.parametrize(("how", "victim"), [("none", 0), ("tcp", 1)])
 def test_ctrl_c_is_heard_while_a_rank_is_awaited(how, victim):
-    raised = values(fork_ranks(be_interrupted_at_the_roll_call, 3, how, victim))
+    raised = values(fork_ranks(be_interrupted_at_the_rendezvous, 3, how, victim))
     assert raised[victim].kind == "KeyboardInterrupt"
     assert raised[1 - victim].kind == "CoordinationError"
     assert f"rank {victim} left the call: KeyboardInterrupt" in raised[1 - victim].message
 
 
-def die_at_the_roll_call(rank):
+def die_at_the_rendezvous(rank):
     start_group("file")
     line_up()
     if rank == 1:
@@ -292,7 +292,7 @@ def die_at_the_roll_call(rank):
 
 
 def test_a_death_is_seen_while_another_rank_is_awaited():
-    raised = values(fork_ranks(die_at_the_roll_call, 4, check=False))
+    raised = values(fork_ranks(die_at_the_rendezvous, 4, check=False))
     assert all("rank 1 died" in raised[rank].message for rank in (0, 2))
 
 

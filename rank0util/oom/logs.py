@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, islice, tee
 
-from rank0util.batching.classify import OomMatch, classify_oom, printed_lines
-from rank0util.batching.quoting import without_source
-from rank0util.batching.recovery import RETRYING
-from rank0util.batching.rule import phrases
-from rank0util.batching.rules import RULES
-from rank0util.batching.search import occurrences
+from rank0util.oom.classify import OomMatch, classify_oom, printed_lines
+from rank0util.oom.quoting import without_source
+from rank0util.oom.rule import phrases
+from rank0util.oom.rules import RULES
+from rank0util.oom.search import occurrences
+
+RETRYING = "retrying with a smaller batch"
 
 _BLOCK = 4096
 """Lines searched at once. Searching them one by one would be far slower."""

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from rank0util import on_rank0
-from rank0util.decorator import call_once, spread
-from tests.decorator.scene import attempt, entries_in, line_up, mark, marks, scene, wait_for_marks
+from rank0util.call import call_once, spread
+from tests.call.scene import attempt, entries_in, line_up, mark, marks, scene, wait_for_marks
 from tests.launch import fork_ranks, rank_environments, values
 
 MIB = 1 << 20

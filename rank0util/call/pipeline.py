@@ -14,15 +14,16 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from rank0util import codec
-from rank0util.cache import Cache, CallKey, Entry, argument_digests, cache_directory, call_key, digest_of
-from rank0util.cache.names import open_without_waiting
-from rank0util.decorator.options import Options, title_of
+from rank0util.cache import Cache, Entry, cache_directory
+from rank0util.cache_dir import open_without_waiting
+from rank0util.call.options import Options, title_of
 from rank0util.devices import pinned, require_device
+from rank0util.keys import CallKey, argument_digests, call_key, digest_of
 from rank0util.log import logger
-from rank0util.ranks import Meeting, Parcel, meet
+from rank0util.ranks import Coordinator, SharedBuffer, coordinate
 from rank0util.ranks.failure import overdue
 from rank0util.ranks.identity import node
-from rank0util.ranks.parcel import MAP_FROM_BYTES
+from rank0util.ranks.shared_buffer import MAP_FROM_BYTES
 
 R = TypeVar("R")
 
@@ -35,7 +36,7 @@ class Outcome(Generic[R]):
 
 class _Result(NamedTuple):
     value: Any
-    parcel: Parcel
+    parcel: SharedBuffer
     cached: bool
 
 
@@ -69,22 +70,22 @@ class Call(Generic[R]):
 
     def run(self, *, local: bool = False, refresh: bool = False) -> Outcome[R]:
         options = self.options
-        with meet(
+        with coordinate(
             title_of(self.function),
             self._digests_to_compare,
             join_timeout=options.join_timeout,
             group=options.group,
             per_node=options.per_node,
             local=local,
-        ) as meeting:
-            if meeting.computes:
-                with meeting.alarm.armed():
-                    result = self._obtain(meeting, refresh)
+        ) as coordinator:
+            if coordinator.computes:
+                with coordinator.alarm.armed():
+                    result = self._obtain(coordinator, refresh)
                 with contextlib.closing(result.parcel):
-                    meeting.share(result.parcel, {"cached": result.cached})
+                    coordinator.share(result.parcel, {"cached": result.cached})
                 return Outcome(result.value, result.cached)
-            parcel, facts = meeting.receive(self._fetch)
-        return Outcome(self._decode(parcel), facts["cached"])
+            parcel, metadata = coordinator.receive(self._fetch)
+        return Outcome(self._decode(parcel), metadata["cached"])
 
     def _digests_to_compare(self) -> dict[str, str | None]:
         digests = argument_digests(self.function, self.args, self.kwargs, key=self.options.key)
@@ -92,31 +93,31 @@ class Call(Generic[R]):
             digests[name] = "None" if value is None else digest_of(value)
         return digests
 
-    def _obtain(self, meeting: Meeting, refresh: bool) -> _Result:
+    def _obtain(self, coordinator: Coordinator, refresh: bool) -> _Result:
         device = require_device(self.options.device)
         directory = cache_directory(self.options.cache)
         if directory is None:
-            if meeting.stranded:
+            if coordinator.peers_unreachable:
                 logger.warning(
                     "%s: every rank computes this, because the ranks cannot reach each other and "
                     "cache=False. Use a cache that they share, set MASTER_ADDR and MASTER_PORT, or call it "
                     "after init_process_group.",
-                    meeting.title,
+                    coordinator.title,
                 )
-            with self._computed(meeting, device, None) as encoded:
+            with self._computed(coordinator, device, None) as encoded:
                 return self._in_memory(encoded)
 
         cache, key = Cache(directory), self._key(directory)
-        if not refresh and (result := self._look_up(meeting, cache, key)):
+        if not refresh and (result := self._look_up(coordinator, cache, key)):
             return result
-        meeting.begin("get its turn at the cache entry")
-        with cache.lease(key.digest, name=meeting.title, check=meeting.check):
-            if not refresh and (result := self._look_up(meeting, cache, key)):
+        coordinator.begin("get its turn at the cache entry")
+        with cache.lease(key.digest, name=coordinator.title, check=coordinator.check):
+            if not refresh and (result := self._look_up(coordinator, cache, key)):
                 return result
             why = "asked to refresh" if refresh else f"cache miss, {cache.explain_miss(key)}"
-            logger.info("%s: computing (%s)", meeting.title, why)
-            with self._computed(meeting, device, key) as encoded:
-                return self._stored(meeting, cache, key, encoded) or self._in_memory(encoded)
+            logger.info("%s: computing (%s)", coordinator.title, why)
+            with self._computed(coordinator, device, key) as encoded:
+                return self._stored(coordinator, cache, key, encoded) or self._in_memory(encoded)
 
     def _key(self, directory: Path) -> CallKey:
         options = self.options
@@ -132,31 +133,33 @@ class Call(Generic[R]):
             extra=extra,
         )
 
-    def _look_up(self, meeting: Meeting, cache: Cache, key: CallKey) -> _Result | None:
+    def _look_up(self, coordinator: Coordinator, cache: Cache, key: CallKey) -> _Result | None:
         entry = cache.load(key.digest, home=self.function)
         if entry is None:
             return None
         if self.options.per_node and (gone := _missing_path(entry.value)):
-            logger.debug("%s: the cached result names %s, which is gone", meeting.title, gone)
+            logger.debug("%s: the cached result names %s, which is gone", coordinator.title, gone)
             return None
-        logger.info("%s: cache hit, saving %.3g s", meeting.title, entry.header.get("seconds", 0))
+        logger.info("%s: cache hit, saving %.3g s", coordinator.title, entry.header.get("seconds", 0))
         return _Result(entry.value, _parcel_of(entry, key.digest), cached=True)
 
     @contextlib.contextmanager
-    def _computed(self, meeting: Meeting, device: str, key: CallKey | None) -> Iterator[codec.Encoded]:
+    def _computed(
+        self, coordinator: Coordinator, device: str, key: CallKey | None
+    ) -> Iterator[codec.Encoded]:
         """Do the work. A result that comes too late is still handed to the block, which may store it."""
         timeout = self.options.timeout and float(self.options.timeout)
-        late = overdue(meeting.title, meeting.rank, timeout or 0)
-        meeting.begin("compute it", timeout)
-        meeting.check()
+        late = overdue(coordinator.title, coordinator.rank, timeout or 0)
+        coordinator.begin("compute it", timeout)
+        coordinator.check()
         if timeout:
-            meeting.alarm.set(timeout, late)
+            coordinator.alarm.set(timeout, late)
         start = time.monotonic()
-        with contextlib.nullcontext() if self.options.isolate else pinned(device, meeting.title):
-            value = self._work(device, meeting.title)
-            meeting.alarm.cancel()
+        with contextlib.nullcontext() if self.options.isolate else pinned(device, coordinator.title):
+            value = self._work(device, coordinator.title)
+            coordinator.alarm.cancel()
             seconds = time.monotonic() - start
-            meeting.begin("store and send the result")
+            coordinator.begin("store and send the result")
             try:
                 encoded = codec.encode(value, key.header(seconds) if key else None, home=self.function)
             finally:
@@ -172,7 +175,9 @@ class Call(Generic[R]):
 
         return run_isolated(self.function, self.args, self.kwargs, device, title)
 
-    def _stored(self, meeting: Meeting, cache: Cache, key: CallKey, encoded: codec.Encoded) -> _Result | None:
+    def _stored(
+        self, coordinator: Coordinator, cache: Cache, key: CallKey, encoded: codec.Encoded
+    ) -> _Result | None:
         """Store the result. A large one is then returned as a mapping of its entry."""
         if self.keep is not None and not self.keep():
             return None
@@ -180,7 +185,7 @@ class Call(Generic[R]):
             logger.warning(
                 "%s: the result is not cached, because %s changed during the work. "
                 "If that is an output, list its argument in key=.",
-                meeting.title,
+                coordinator.title,
                 changed[0],
             )
         elif cache.store(key.digest, encoded) and encoded.nbytes >= MAP_FROM_BYTES:
@@ -190,28 +195,28 @@ class Call(Generic[R]):
         return None
 
     def _in_memory(self, encoded: codec.Encoded) -> _Result:
-        parcel = Parcel.of(encoded)
+        parcel = SharedBuffer.of(encoded)
         return _Result(self._decode(parcel), parcel, cached=False)
 
-    def _fetch(self, digest: str) -> Parcel | None:
+    def _fetch(self, digest: str) -> SharedBuffer | None:
         directory = cache_directory(self.options.cache)
         entry = Cache(directory).load(digest, home=self.function) if directory else None
         return _parcel_of(entry, digest) if entry else None
 
-    def _decode(self, parcel: Parcel) -> Any:
+    def _decode(self, parcel: SharedBuffer) -> Any:
         """The bytes come from a rank of this job, which has just made them or checked them."""
         return codec.decode(parcel.buffer, allow_pickle=True, verify=False, home=self.function).value
 
 
-def _parcel_of(entry: Entry, digest: str) -> Parcel:
+def _parcel_of(entry: Entry, digest: str) -> SharedBuffer:
     """With the entry's file open, unless another job has replaced it since it was checked."""
     if len(entry.buffer) >= MAP_FROM_BYTES:
         with contextlib.suppress(OSError):
             file = open_without_waiting(entry.path)
             if os.path.samestat(os.fstat(file.fileno()), entry.stat):
-                return Parcel(entry.buffer, file, digest)
+                return SharedBuffer(entry.buffer, file, digest)
             file.close()
-    return Parcel(entry.buffer, digest=digest)
+    return SharedBuffer(entry.buffer, digest=digest)
 
 
 def _missing_path(value: object, depth: int = 4) -> Path | None:

@@ -12,16 +12,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rank0util.cache.code import Parts
-from rank0util.cache.files import MISSING, FileSet
-from rank0util.cache.introspection import closure_values
-from rank0util.cache.objects import Unhashable
-from rank0util.cache.origins import module_name
-from rank0util.cache.paths import Named, Prober
-from rank0util.cache.references import assigned_cells
-from rank0util.cache.sketch import sketch
-from rank0util.cache.values import Hasher, combine, digest_of, hex_digest, is_device
 from rank0util.errors import CacheKeyError
+from rank0util.keys.code import Parts
+from rank0util.keys.files import MISSING, FileSet
+from rank0util.keys.introspection import closure_values
+from rank0util.keys.objects import Unhashable
+from rank0util.keys.origins import module_name
+from rank0util.keys.paths import Named, Prober
+from rank0util.keys.references import assigned_cells
+from rank0util.keys.short_repr import short_repr
+from rank0util.keys.values import Hasher, combine, digest_of, hex_digest, is_device
 
 Identities = Mapping[str, Callable[[Any], Any] | None]
 """The decorator's `key` argument."""
@@ -118,7 +118,7 @@ def call_key(
             digests[f"files of {label}"] = _files_digest(named, contents)
     digest = digest_of([name, sorted(digests.items())]) + digest_of(name)[:_NAME_DIGITS]
     absent = {text for named in parts.paths.values() for text in named.absent}
-    shown = {word: sketch(value) for word, value in arguments.items() if f"argument {word}" in digests}
+    shown = {word: short_repr(value) for word, value in arguments.items() if f"argument {word}" in digests}
     return CallKey(name, digest, digests, shown, files, absent)
 
 

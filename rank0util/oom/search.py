@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import islice
 
-from rank0util.batching.rule import OomRule, phrases
+from rank0util.oom.rule import OomRule, phrases
 
 _NEAR = 300
 """Characters on either side of a pattern in which a rule's `near` and `unless` are looked for."""

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.decorator.scene import marks, scene
+from tests.call.scene import marks, scene
 from tests.launch import free_port, launch, run_commands, torchrun
 
 SCRIPT = """

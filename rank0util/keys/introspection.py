@@ -10,8 +10,8 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rank0util.cache.path_uses import EVERYTHING
-from rank0util.cache.references import Reference
+from rank0util.keys.path_uses import EVERYTHING
+from rank0util.keys.references import Reference
 
 UNDEFINED = object()
 _OUR_DECORATORS = ("on_rank0", "adaptive_batch_size")

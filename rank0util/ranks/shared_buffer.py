@@ -31,7 +31,7 @@ class Handle(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SharedBuffer:
     """`digest` is set if the cache holds the same bytes."""
 
     buffer: Buffer
@@ -39,7 +39,7 @@ class Parcel:
     digest: str | None = None
 
     @classmethod
-    def of(cls, encoded: Encoded) -> "Parcel":
+    def of(cls, encoded: Encoded) -> "SharedBuffer":
         if encoded.nbytes >= MAP_FROM_BYTES:
             with contextlib.suppress(OSError), contextlib.ExitStack() as on_error:
                 file = on_error.enter_context(nameless_file())
@@ -50,7 +50,7 @@ class Parcel:
         return cls(bytearray().join(encoded.pieces()))
 
     @classmethod
-    def filled(cls, size: int, fill: Callable[[Buffer], None]) -> "Parcel":
+    def filled(cls, size: int, fill: Callable[[Buffer], None]) -> "SharedBuffer":
         """A parcel of `size` bytes, which `fill` writes."""
         if size >= MAP_FROM_BYTES:
             with contextlib.suppress(OSError), contextlib.ExitStack() as on_error:
@@ -64,11 +64,11 @@ class Parcel:
         return cls(buffer)
 
     @classmethod
-    def mapping(cls, file: IO[bytes]) -> "Parcel":
+    def mapping(cls, file: IO[bytes]) -> "SharedBuffer":
         return cls(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), file)
 
     @classmethod
-    def opened(cls, handle: Handle) -> "Parcel | None":
+    def opened(cls, handle: Handle) -> "SharedBuffer | None":
         """None where the file cannot be reached: without /proc, or from another container."""
         if handle.process_table == process_table():
             with contextlib.suppress(OSError):

@@ -15,8 +15,8 @@ import cloudpickle
 import pytest
 
 from rank0util import ComputeError, on_rank0
-from rank0util.decorator import call_once
-from tests.decorator.scene import entries_in, mark, marks, scene
+from rank0util.call import call_once
+from tests.call.scene import entries_in, mark, marks, scene
 from tests.launch import ROOT
 
 
@@ -242,7 +242,7 @@ def test_type_checkers_see_the_signature(tmp_path):
     (tmp_path / "typed.py").write_text(TYPED)
     # Following only the wrapper keeps mypy from reading all of torch.
     (tmp_path / "mypy.ini").write_text(
-        "[mypy]\nfollow_imports = skip\n[mypy-rank0util,rank0util.decorator,rank0util.decorator.wrapper]\n"
+        "[mypy]\nfollow_imports = skip\n[mypy-rank0util,rank0util.call,rank0util.call.decorators]\n"
         "follow_imports = silent\n"
     )
     command = [sys.executable, "-m", "mypy", "typed.py"]

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import xxhash
 
-from rank0util.cache.memo import Memo, Signature
-from rank0util.cache.names import is_own_name
+from rank0util.cache_dir import is_own_name
+from rank0util.keys.memo import Memo, Signature
 from rank0util.log import logger
 
 MISSING = "missing"

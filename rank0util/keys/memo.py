@@ -11,7 +11,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128_digest
 
-from rank0util.cache.names import MEMO_FOLDER, open_without_waiting, replacing
+from rank0util.cache_dir import MEMO_FOLDER, open_without_waiting, replacing
 
 _ROW = struct.Struct("16s32s")
 

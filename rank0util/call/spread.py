@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from rank0util import codec
-from rank0util.cache import digest_of
-from rank0util.decorator.options import JOIN_TIMEOUT
+from rank0util.call.options import JOIN_TIMEOUT
+from rank0util.keys import digest_of
 from rank0util.log import logger
-from rank0util.ranks import Meeting, Parcel, meet
-from rank0util.ranks.parcel import Buffer
+from rank0util.ranks import Coordinator, SharedBuffer, coordinate
+from rank0util.ranks.shared_buffer import Buffer
 
 Plan = TypeVar("Plan")
 Share = TypeVar("Share")
@@ -31,38 +31,40 @@ def spread(
     raises once another rank has failed. Ranks that cannot reach each other each do everything.
     """
     with (
-        meet(
+        coordinate(
             name,
             lambda: {label: digest_of(value) for label, value in agree.items()},
             join_timeout=join_timeout,
             all_work=True,
-        ) as meeting,
-        meeting.alarm.armed(),
+        ) as coordinator,
+        coordinator.alarm.armed(),
     ):
-        if meeting.stranded:
+        if coordinator.peers_unreachable:
             logger.warning(
                 "%s: the ranks cannot reach each other, so the work is not divided. "
                 "Start them with torchrun, or set MASTER_ADDR and MASTER_PORT.",
                 name,
             )
-        planned = _from_first(meeting, "plan the work", plan)
-        share = work(planned, meeting.index, meeting.size, meeting.check)
-        if meeting.size == 1:
+        planned = _from_first(coordinator, "plan the work", plan)
+        share = work(planned, coordinator.index, coordinator.size, coordinator.check)
+        if coordinator.size == 1:
             return finish(planned, [share])
-        pieces = meeting.gather(bytearray().join(codec.encode(share).pieces()))
-        return _from_first(meeting, "merge the shares", lambda: finish(planned, list(map(_decode, pieces))))
+        pieces = coordinator.gather(bytearray().join(codec.encode(share).pieces()))
+        return _from_first(
+            coordinator, "merge the shares", lambda: finish(planned, list(map(_decode, pieces)))
+        )
 
 
-def _from_first(meeting: Meeting, doing: str, produce: Callable[[], T]) -> T:
+def _from_first(coordinator: Coordinator, doing: str, produce: Callable[[], T]) -> T:
     value: T
-    if meeting.computes:
-        meeting.begin(doing)
+    if coordinator.computes:
+        coordinator.begin(doing)
         value = produce()
-        if meeting.size > 1:
-            with contextlib.closing(Parcel.of(codec.encode(value))) as parcel:
-                meeting.share(parcel, {})
+        if coordinator.size > 1:
+            with contextlib.closing(SharedBuffer.of(codec.encode(value))) as parcel:
+                coordinator.share(parcel, {})
     else:
-        value = _decode(meeting.receive()[0].buffer)
+        value = _decode(coordinator.receive()[0].buffer)
     return value
 
 

@@ -1,4 +1,4 @@
-"""The roll call: every rank hands the first rank a card through the store, and gets one reply in its place.
+"""The rendezvous: every rank hands the first rank a card through the store, and gets one reply in its place.
 
 The first rank opens the roll by posting a random token, under which all else is filed. So nothing that an
 earlier call or a killed attempt left in the store can be mistaken for a message, and ranks need not count
@@ -14,30 +14,30 @@ from typing import Any, TypeVar
 from rank0util.errors import CoordinationError
 from rank0util.ranks import identity
 from rank0util.ranks.failure import Failure, lost, name_ranks
-from rank0util.ranks.seating import Card
-from rank0util.ranks.store import Store, Venue
+from rank0util.ranks.store import Store, StoreAddress
+from rank0util.ranks.topology import RankInfo
 from rank0util.ranks.waiting import Reminder, poll
 
 T = TypeVar("T")
 
-# How long a rank that has answered the roll call may then take over a step that needs no work.
-PATIENCE = 60.0
+# How long a rank that has answered the rendezvous may then take over a step that needs no work.
+STEP_TIMEOUT = 60.0
 
 
-class RollCall:
-    """One rank's side of one roll call. The first rank calls `collect` and `reply`; the others `answer`."""
+class Rendezvous:
+    """One rank's side of one rendezvous. The first rank calls `collect` and `reply`; the others `answer`."""
 
-    def __init__(self, venue: Venue, title: str, join_timeout: float) -> None:
+    def __init__(self, venue: StoreAddress, title: str, join_timeout: float) -> None:
         self.store = Store(venue, title)
         self.token = os.urandom(8).hex() if venue.rank == venue.first else ""
-        self.cards: dict[int, Card] = {}
+        self.cards: dict[int, RankInfo] = {}
         self._venue = venue
         self._title = title
         self._join_timeout = join_timeout
         self._reminder = Reminder(title, venue.rank)
         self._watched: dict[int, int] = {}
 
-    def collect(self, card: Card) -> None:
+    def collect(self, card: RankInfo) -> None:
         """Fill `cards`, in the order of the members. After an error it holds those who came."""
         if not self.poll(self.store.connect, self._join_timeout, lambda: self._reminder.tick("the store")):
             raise CoordinationError(
@@ -78,7 +78,9 @@ class RollCall:
         table = self.cards[rank].process_table
         return [(peer, self.cards[peer].pid) for peer in peers if self.cards[peer].process_table == table]
 
-    def tell_all(self, reply: Mapping[str, Any], payload: bytes = b"", *, patience: float = PATIENCE) -> None:
+    def tell_all(
+        self, reply: Mapping[str, Any], payload: bytes = b"", *, patience: float = STEP_TIMEOUT
+    ) -> None:
         """End the call through the store. This process may host it, so it stays until all have read."""
         others = [rank for rank in self.cards if rank != self._venue.rank]
         self.reply({rank: {**reply, "last": True} for rank in others}, payload)
@@ -99,7 +101,7 @@ class RollCall:
             self.tell_all({"failure": failure}, patience=patience)
             self.store.delete(f"{self.token}/left")
 
-    def answer(self, card: Card) -> tuple[dict[str, Any], bytes]:
+    def answer(self, card: RankInfo) -> tuple[dict[str, Any], bytes]:
         """Hand in `card`, and return the reply with its payload."""
         first, handed_in = self._venue.first, json.dumps(card).encode()
 
@@ -115,12 +117,12 @@ class RollCall:
             join()
             if not replied():
                 self._check_processes()
-            self._reminder.tick(f"rank {first} to finish the roll call")
+            self._reminder.tick(f"rank {first} to finish the rendezvous")
 
         waiting_for = f"rank {first} to make the same call"
         joined = self.poll(join, self._join_timeout, lambda: self._reminder.tick(waiting_for))
         # The first rank's own deadline started no later than now, and only it can name the absent.
-        text = joined and self.poll(replied, self._join_timeout + PATIENCE / 4, look_around)
+        text = joined and self.poll(replied, self._join_timeout + STEP_TIMEOUT / 4, look_around)
         if not text:
             raise self._missed([first])
         head, _, payload = text.partition(b"\n")
@@ -182,7 +184,7 @@ class RollCall:
                 self._file(rank, text)
 
     def _file(self, rank: int, text: bytes) -> None:
-        card = self.cards[rank] = Card(*json.loads(text))
+        card = self.cards[rank] = RankInfo(*json.loads(text))
         if card.process_table == self.cards[self._venue.rank].process_table:
             self._watched[rank] = card.pid
 
@@ -205,10 +207,10 @@ class RollCall:
         ).error()
 
 
-def write_card(call: str, arguments: Mapping[str, str | None], problem: str | None = None) -> Card:
+def rank_info(call: str, arguments: Mapping[str, str | None], problem: str | None = None) -> RankInfo:
     compared = {name: digest for name, digest in arguments.items() if digest is not None}
     where = identity.machine(), identity.node(), identity.process_table()
-    return Card(call, compared, problem, *where, os.getpid())
+    return RankInfo(call, compared, problem, *where, os.getpid())
 
 
 def _exists(pid: int) -> bool:

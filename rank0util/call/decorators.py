@@ -7,8 +7,8 @@ import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
-from rank0util.decorator.call import Call
-from rank0util.decorator.options import JOIN_TIMEOUT, Options, title_of
+from rank0util.call.options import JOIN_TIMEOUT, Options, title_of
+from rank0util.call.pipeline import Call
 
 if TYPE_CHECKING:
     import torch

@@ -1,11 +1,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rank0util.ranks.seating import Card, disagreement, seat_ranks
+from rank0util.ranks.topology import RankInfo, build_tree, disagreement
 
 
 def card(node, **arguments):
-    return Card("f", arguments, None, f"machine {node}", f"node {node}", "", 0)
+    return RankInfo("f", arguments, None, f"machine {node}", f"node {node}", "", 0)
 
 
 def depth(seats, rank):
@@ -15,7 +15,7 @@ def depth(seats, rank):
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=80))
 def test_the_seats_form_one_tree_that_enters_each_node_once(nodes):
-    seats = seat_ranks({rank: card(node) for rank, node in enumerate(nodes)})
+    seats = build_tree({rank: card(node) for rank, node in enumerate(nodes)})
     links = sorted((rank, child) for rank, seat in seats.items() for child in seat.children)
     assert links == sorted((seat.parent, rank) for rank, seat in seats.items() if rank)
     assert all(parent < child for parent, child in links)
@@ -23,7 +23,7 @@ def test_the_seats_form_one_tree_that_enters_each_node_once(nodes):
 
 
 def test_4096_ranks_need_few_links_each_and_few_hops():
-    seats = seat_ranks({rank: card(rank // 8) for rank in range(4096)})
+    seats = build_tree({rank: card(rank // 8) for rank in range(4096)})
     assert max(len(seat.children) for seat in seats.values()) == 7 + 4
     assert max(depth(seats, rank) for rank in seats) == 6
 

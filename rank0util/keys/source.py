@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
 
-from rank0util.cache.path_uses import parts_read
+from rank0util.keys.path_uses import parts_read
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _MEANINGFUL_FLAGS = (

@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
-from rank0util.cache.introspection import (
+from rank0util.keys.introspection import (
     UNDEFINED,
     changed_default_dtype,
     closure_values,
@@ -25,14 +25,14 @@ from rank0util.cache.introspection import (
     reads_globals_by_name,
     run_import,
 )
-from rank0util.cache.objects import COPIED_BY_WRAPS, ObjectHasher, Unhashable
-from rank0util.cache.opaque import stand_in
-from rank0util.cache.origins import Origins, module_name
-from rank0util.cache.path_uses import EVERYTHING
-from rank0util.cache.paths import Named, Prober
-from rank0util.cache.references import Reference, references
-from rank0util.cache.source import source_of
-from rank0util.cache.values import combine, digest_of, hex_digest, text_token
+from rank0util.keys.objects import COPIED_BY_WRAPS, ObjectHasher, Unhashable
+from rank0util.keys.opaque import stand_in
+from rank0util.keys.origins import Origins, module_name
+from rank0util.keys.path_uses import EVERYTHING
+from rank0util.keys.paths import Named, Prober
+from rank0util.keys.references import Reference, references
+from rank0util.keys.source import source_of
+from rank0util.keys.values import combine, digest_of, hex_digest, text_token
 
 # What the interpreter and the standard library note on a class, some of it only once the class is used.
 _CLASS_NOTES = COPIED_BY_WRAPS | {

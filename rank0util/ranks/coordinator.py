@@ -1,6 +1,6 @@
-"""One call, as one rank sees it: roll call, work or wait, delivery, and leaving nothing behind.
+"""One call, as one rank sees it: rendezvous, work or wait, delivery, and leaving nothing behind.
 
-However a rank leaves a meeting, the others hear of it. One process is the trivial case and needs no torch.
+However a rank leaves a call, the others hear of it. One process is the trivial case and needs no torch.
 """
 
 import contextlib
@@ -13,10 +13,10 @@ from rank0util.errors import Rank0Error
 from rank0util.ranks import delivery, identity
 from rank0util.ranks.alarm import Alarm
 from rank0util.ranks.failure import Failure, summarise
-from rank0util.ranks.parcel import Parcel
-from rank0util.ranks.roll_call import PATIENCE, RollCall, write_card
-from rank0util.ranks.seating import Seat, disagreement, seat_ranks
-from rank0util.ranks.store import Venue, find_venue
+from rank0util.ranks.rendezvous import STEP_TIMEOUT, Rendezvous, rank_info
+from rank0util.ranks.shared_buffer import SharedBuffer
+from rank0util.ranks.store import StoreAddress, find_venue
+from rank0util.ranks.topology import TreeNode, build_tree, disagreement
 from rank0util.ranks.tree import Tree
 
 # The store cannot show that a rank has died. So links are made if the first rank has no answer by then.
@@ -28,12 +28,12 @@ _SECONDS_TO_FINISH = 10.0
 _SECONDS_TO_EXPLAIN = 10.0
 
 
-class Meeting:
-    """A meeting of one. `stranded` means that the job has other ranks, which cannot be reached."""
+class Coordinator:
+    """A call of one process. `peers_unreachable` means that the job has other ranks, out of reach."""
 
-    def __init__(self, title: str, *, stranded: bool = False) -> None:
+    def __init__(self, title: str, *, peers_unreachable: bool = False) -> None:
         self.title = title
-        self.stranded = stranded
+        self.peers_unreachable = peers_unreachable
         self.alarm = Alarm()
         self.computes = True
         self.index = 0
@@ -46,10 +46,10 @@ class Meeting:
     def check(self) -> None:
         """Raise if another rank has failed. Cheap."""
 
-    def share(self, parcel: Parcel, facts: Mapping[str, Any]) -> None:
-        """Deliver a result from the rank that `computes`. `facts` is a small JSON object that goes along."""
+    def share(self, parcel: SharedBuffer, metadata: Mapping[str, Any]) -> None:
+        """Deliver a result from the rank that `computes`. `metadata` is a small JSON object."""
 
-    def receive(self, fetch: delivery.Fetch | None = None) -> tuple[Parcel, dict[str, Any]]:
+    def receive(self, fetch: delivery.Fetch | None = None) -> tuple[SharedBuffer, dict[str, Any]]:
         """The other side of `share`."""
         raise AssertionError("a process alone always computes")
 
@@ -59,7 +59,7 @@ class Meeting:
 
 
 @contextlib.contextmanager
-def meet(
+def coordinate(
     title: str,
     arguments: Callable[[], Mapping[str, str | None]],
     *,
@@ -68,34 +68,36 @@ def meet(
     per_node: bool = False,
     all_work: bool = False,
     local: bool = False,
-) -> Iterator[Meeting]:
+) -> Iterator[Coordinator]:
     """Meet the other ranks. `arguments` gives digests to compare, and is not called by a process alone."""
     alone = local or identity.acts_alone()
     venue = None if alone else find_venue(group)
     with identity.inside_call(joint=venue is not None):
         if venue is None:
-            yield Meeting(title, stranded=not alone and group is None and identity.has_company())
+            yield Coordinator(
+                title, peers_unreachable=not alone and group is None and identity.is_multi_rank()
+            )
             return
-        meeting = _JointMeeting(title, venue, join_timeout, per_node=per_node, all_work=all_work)
-        pid, linger = os.getpid(), PATIENCE
+        coordinator = _JointCoordinator(title, venue, join_timeout, per_node=per_node, all_work=all_work)
+        pid, linger = os.getpid(), STEP_TIMEOUT
         try:
-            meeting.open(arguments)
-            yield meeting
+            coordinator.open(arguments)
+            yield coordinator
         except BaseException as error:
             # A rank that is out of time, or holds the GIL, may never confirm that it has heard.
             linger = 1.0 if isinstance(error, KeyboardInterrupt | TimeoutError) else _SECONDS_TO_EXPLAIN
             if os.getpid() == pid:
-                meeting.abandon(error, linger)
+                coordinator.abandon(error, linger)
             raise
         finally:
             # A child that the work forked may come through here on its way out. The links are not its own.
             if os.getpid() == pid:
-                meeting.close(linger)
+                coordinator.close(linger)
 
 
-class _JointMeeting(Meeting):
+class _JointCoordinator(Coordinator):
     def __init__(
-        self, title: str, venue: Venue, join_timeout: float, *, per_node: bool, all_work: bool
+        self, title: str, venue: StoreAddress, join_timeout: float, *, per_node: bool, all_work: bool
     ) -> None:
         super().__init__(title)
         self.rank, self.index, self.size = venue.rank, venue.members.index(venue.rank), len(venue.members)
@@ -103,10 +105,10 @@ class _JointMeeting(Meeting):
         self._venue = venue
         self._per_node = per_node
         self._all_work = all_work
-        self._roll_call = RollCall(venue, title, join_timeout)
-        self._seats: dict[int, Seat] = {}
+        self._rendezvous = Rendezvous(venue, title, join_timeout)
+        self._seats: dict[int, TreeNode] = {}
         self._tree: Tree | None = None
-        self._answer: tuple[Parcel, dict[str, Any]] | None = None
+        self._answer: tuple[SharedBuffer, dict[str, Any]] | None = None
         self._replying = threading.Lock()
         self._replied = False
         self._slow = threading.Timer(_LINK_AFTER_SECONDS, self._link_in_background)
@@ -115,16 +117,16 @@ class _JointMeeting(Meeting):
         call = self.title + (" (per_node)" if self._per_node else " (spread)" if self._all_work else "")
         problem = None
         try:
-            card = write_card(call, arguments())
+            card = rank_info(call, arguments())
         except Exception as error:
-            problem, card = error, write_card(call, {}, summarise(error))
+            problem, card = error, rank_info(call, {}, summarise(error))
 
         if self.index == 0:
-            self._roll_call.collect(card)
-            self._seats = seat_ranks(self._roll_call.cards)
+            self._rendezvous.collect(card)
+            self._seats = build_tree(self._rendezvous.cards)
             if problem:
                 raise problem
-            if failure := disagreement(self.title, self._roll_call.cards, per_node=self._per_node):
+            if failure := disagreement(self.title, self._rendezvous.cards, per_node=self._per_node):
                 raise failure.error()
             if self._per_node or self._venue.temporary:
                 self._link()
@@ -132,13 +134,13 @@ class _JointMeeting(Meeting):
                 self._slow.start()
             return
 
-        reply, payload = self._roll_call.answer(card)
+        reply, payload = self._rendezvous.answer(card)
         if "failure" in reply:
             raise Failure(*reply["failure"]).error()
-        if "facts" in reply:
-            self._answer = Parcel(bytearray(payload)), reply["facts"]
+        if "metadata" in reply:
+            self._answer = SharedBuffer(bytearray(payload)), reply["metadata"]
         else:
-            tree = self._connect(Seat(*reply["seat"]))
+            tree = self._connect(TreeNode(*reply["seat"]))
             self.computes = self._per_node and tree.seat.head
             if self.computes and problem:
                 raise problem
@@ -151,28 +153,28 @@ class _JointMeeting(Meeting):
         if self._tree is not None:
             self._tree.check()
 
-    def share(self, parcel: Parcel, facts: Mapping[str, Any]) -> None:
+    def share(self, parcel: SharedBuffer, metadata: Mapping[str, Any]) -> None:
         small = len(parcel.buffer) <= min(_MOST_BYTES_BY_STORE, _MOST_BYTES_BY_STORE_TO_ALL // self.size)
         if small and self._claim_reply():
-            self._roll_call.tell_all({"facts": facts}, bytes(parcel.buffer))
+            self._rendezvous.tell_all({"metadata": metadata}, bytes(parcel.buffer))
             return
         tree = self._link()
         if self._per_node:
             self._wait_for_every_node(tree)
-        delivery.hand_down(tree, self._audience(tree), parcel, facts)
+        delivery.broadcast(tree, self._audience(tree), parcel, metadata)
 
-    def receive(self, fetch: delivery.Fetch | None = None) -> tuple[Parcel, dict[str, Any]]:
+    def receive(self, fetch: delivery.Fetch | None = None) -> tuple[SharedBuffer, dict[str, Any]]:
         if self._answer is not None:
             return self._answer
         tree = self._link()
         assert tree.seat.parent is not None
-        parcel, facts = delivery.take(tree, tree.seat.parent, fetch)
+        parcel, metadata = delivery.receive(tree, tree.seat.parent, fetch)
         try:
             if tree.seat.children:
-                delivery.hand_down(tree, tree.seat.children, parcel, facts)
+                delivery.broadcast(tree, tree.seat.children, parcel, metadata)
         finally:
             parcel.close()
-        return parcel, facts
+        return parcel, metadata
 
     def gather(self, own: bytearray) -> list[bytearray]:
         pieces = delivery.gather(self._link(), own)
@@ -187,9 +189,9 @@ class _JointMeeting(Meeting):
                 self._link()
         if self.index == 0 and self._claim_reply():
             with contextlib.suppress(Rank0Error):
-                self._roll_call.call_off(failure, seconds)
+                self._rendezvous.call_off(failure, seconds)
             return
-        self._roll_call.leave(failure)
+        self._rendezvous.leave(failure)
         if self._tree is not None:
             self._tree.fail(failure)
 
@@ -200,7 +202,7 @@ class _JointMeeting(Meeting):
             if self._slow.is_alive():
                 self._slow.join()
         finally:
-            self._roll_call.store.close()
+            self._rendezvous.store.close()
             if self._tree is not None:
                 self._tree.close(linger)
 
@@ -225,7 +227,7 @@ class _JointMeeting(Meeting):
             tree.send(child, {})
 
     def _claim_reply(self) -> bool:
-        """True for the one caller that gets to reply to the roll call."""
+        """True for the one caller that gets to reply to the rendezvous."""
         with self._replying:
             first, self._replied = not self._replied, True
             return first and self.index == 0
@@ -248,20 +250,20 @@ class _JointMeeting(Meeting):
 
     def _invitation(self, rank: int) -> dict[str, Any]:
         seat = self._seats[rank]
-        return {"seat": seat, "watch": self._roll_call.pids_seen_by(rank, seat.neighbours)}
+        return {"seat": seat, "watch": self._rendezvous.pids_seen_by(rank, seat.neighbours)}
 
-    def _connect(self, seat: Seat) -> Tree:
+    def _connect(self, seat: TreeNode) -> Tree:
         source = seat.parent if self._per_node and seat.parent is not None else self._venue.first
         tree = self._tree = Tree(
             self.title, self.rank, seat, source, lambda failure: self.alarm.set(_SECONDS_TO_FINISH, failure)
         )
         try:
             if self.index == 0:
-                self._roll_call.reply({rank: self._invitation(rank) for rank in self._venue.members[1:]})
-            tree.connect(self._roll_call)
+                self._rendezvous.reply({rank: self._invitation(rank) for rank in self._venue.members[1:]})
+            tree.connect(self._rendezvous)
         except Rank0Error as error:
             failure = Failure.of(error, self.title, self.rank, working=False)
-            self._roll_call.leave(failure)
+            self._rendezvous.leave(failure)
             tree.fail(failure)
             raise
         return tree

@@ -3,8 +3,8 @@
 docs/oom-rules.md is generated from this table by docs/oom_rules.py.
 """
 
-from rank0util.batching.rule import OomRule, check
-from rank0util.batching.vocabulary import (
+from rank0util.oom.rule import OomRule, check
+from rank0util.oom.vocabulary import (
     ACCELERATORS,
     COLLECTIVE_WORDS,
     DEVICE_WORDS,

@@ -15,8 +15,8 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
-from rank0util.cache.paths import Content, Named, Prober, absolute, could_be_path
-from rank0util.cache.values import Hasher, combine, text_token
+from rank0util.keys.paths import Content, Named, Prober, absolute, could_be_path
+from rank0util.keys.values import Hasher, combine, text_token
 
 COPIED_BY_WRAPS = frozenset(
     {"__module__", "__doc__", "__annotations__", "__annotate__", "__signature__", "__type_params__"}

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from rank0util.batching.quoting import without_echoes, without_handled_errors, without_source
-from rank0util.batching.rule import Memory
-from rank0util.batching.rules import RULES
-from rank0util.batching.search import first_rule, occurrences
-from rank0util.batching.vocabulary import DEVICE_DEAD, PROCESS_ENDED
+from rank0util.oom.quoting import without_echoes, without_handled_errors, without_source
+from rank0util.oom.rule import Memory
+from rank0util.oom.rules import RULES
+from rank0util.oom.search import first_rule, occurrences
+from rank0util.oom.vocabulary import DEVICE_DEAD, PROCESS_ENDED
 
 _COLOURS = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
 _REPORTS_FAILURE = re.compile(r"fail|error|exception|abort|unable|could not", re.IGNORECASE)

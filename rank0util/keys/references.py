@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Literal
 
-from rank0util.cache.source import nested_code
+from rank0util.keys.source import nested_code
 
 _Import = tuple[str, tuple[str, ...]]
 """The module to import, with leading dots if relative, and the chain from there to what is bound."""
