@@ -13,6 +13,7 @@ from rank0util.atoms.readers.stream import (
     read_chunks,
     read_frames,
     read_objects,
+    split_source,
 )
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "read_frames",
     "read_objects",
     "source_name",
+    "split_source",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 
 from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.selection import Selection, within
-from rank0util.atoms.readers.sources import ReadOptions, Source, check_start, library_errors
+from rank0util.atoms.readers.sources import Part, ReadOptions, Source, check_start, even_parts, library_errors
 from rank0util.atoms.readers.structures import StructureReader, from_atoms
 from rank0util.extras import require
 
@@ -16,6 +16,10 @@ MAGIC = (b"- of UlmASE-Trajectory", b"AFFormatASE-Trajectory")
 def count(source: Source) -> int:
     with _open(source) as trajectory:
         return len(trajectory)
+
+
+def split(source: Source, part_bytes: int) -> list[Part]:
+    return even_parts(source, count(source), part_bytes)
 
 
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:

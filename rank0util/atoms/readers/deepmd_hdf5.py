@@ -1,7 +1,9 @@
 """DeePMD systems as groups of an HDF5 file."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from rank0util.atoms.readers.keys import NO_LABELS, KeyChooser
 from rank0util.atoms.readers.names import describe_start
 from rank0util.atoms.readers.npy import Sliceable
 from rank0util.atoms.readers.selection import Selection, is_past
-from rank0util.atoms.readers.sources import ReadOptions, Source, first_bytes, library_errors
+from rank0util.atoms.readers.sources import Part, ReadOptions, Source, even_parts, first_bytes, library_errors
 from rank0util.errors import DatasetError
 from rank0util.extras import require
 
@@ -22,6 +24,7 @@ MAGIC = (b"\x89HDF\r\n\x1a\n",)
 
 @dataclass(frozen=True)
 class _Set:
+    group: str
     system: deepmd.System
     arrays: dict[str, Sliceable]
     roles: deepmd.Roles
@@ -33,8 +36,22 @@ def count(source: Source) -> int:
         return sum(part.frames for part in _sets(source, NO_LABELS))
 
 
+def split(source: Source, part_bytes: int) -> list[Part]:
+    """`seek` is the number of the first group's first frame, and then the groups that hold the part."""
+    frames: dict[str, int] = {}
+    with library_errors(source.name):
+        for part in _sets(source, NO_LABELS):
+            frames[part.group] = frames.get(part.group, 0) + part.frames
+    groups, starts = list(frames), [0, *accumulate(frames.values())]
+    parts = []
+    for first, stop, _ in even_parts(source, starts[-1], part_bytes):
+        low, high = bisect_right(starts, first) - 1, bisect_left(starts, stop or 0)
+        parts.append(Part(first, stop, (starts[low], *groups[low:high])))
+    return parts
+
+
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
-    first = 0
+    first = int(source.part.seek[0]) if source.part else 0
     with library_errors(source.name):
         for part in _sets(source, options):
             yield from part.system.read_set(part.arrays, part.roles, first, part.frames, select)
@@ -52,7 +69,8 @@ def _sets(source: Source, options: ReadOptions) -> Iterator[_Set]:
     # Through a file object HDF5 takes no lock, and does not clash with a trainer that has the file open.
     with open(source.files[0], "rb") as stream, h5py.File(stream, "r") as file:
         tree = _Tree(h5py, source.name.removesuffix(f"#{source.detail}"))
-        for group, members in tree.groups(file, source.detail):
+        listed = source.part and ((file[path], sorted(file[path])) for path in source.part.seek[1:])
+        for group, members in listed or tree.groups(file, source.detail):
             if folders := [name for name in members if name.startswith("set.")]:
                 found = True
                 system = tree.system(group, members, options)
@@ -130,4 +148,10 @@ class _Tree:
         stems = [name.removesuffix(".npy") for name in sorted(group) if name.endswith(".npy")]
         roles = deepmd.choose_roles(stems, periodic, keys, self.where(group))
         arrays = {role: self.array(group, f"{stem}.npy") for role, stem in roles.stems.items()}
-        return _Set(system, arrays, roles, system.count_set(arrays, roles, group.name.rpartition("/")[2]))
+        return _Set(
+            group.parent.name,
+            system,
+            arrays,
+            roles,
+            system.count_set(arrays, roles, group.name.rpartition("/")[2]),
+        )

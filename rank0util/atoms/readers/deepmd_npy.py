@@ -14,7 +14,7 @@ from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.keys import NO_LABELS, KeyChooser
 from rank0util.atoms.readers.npy import open_npy
 from rank0util.atoms.readers.selection import Selection, is_past
-from rank0util.atoms.readers.sources import ReadOptions, Source
+from rank0util.atoms.readers.sources import Part, ReadOptions, Source, even_parts
 from rank0util.errors import DatasetError
 
 _MEMO_BYTES = 4096
@@ -26,6 +26,10 @@ def count(source: Source) -> int:
         system.count_set({"coord": open_npy(source.files[part.files["coord"]])}, part.roles, part.folder)
         for part in plan_sets(source, NO_LABELS)
     )
+
+
+def split(source: Source, part_bytes: int) -> list[Part]:
+    return even_parts(source, count(source), part_bytes)
 
 
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:

@@ -12,7 +12,7 @@ from rank0util.atoms.readers.chunks import Block, frames_per_block
 from rank0util.atoms.readers.deepmd_npy import open_system, plan_sets
 from rank0util.atoms.readers.keys import NO_LABELS
 from rank0util.atoms.readers.selection import Selection, pick
-from rank0util.atoms.readers.sources import ReadOptions, Source
+from rank0util.atoms.readers.sources import Part, ReadOptions, Source
 from rank0util.atoms.readers.text import Lines, decoded, parse_numbers
 
 _MAX_NUMBER_BYTES = 64
@@ -22,6 +22,10 @@ def count(source: Source) -> int:
     width = open_system(source, NO_LABELS).widths()["coord"]
     (plan,) = plan_sets(source, NO_LABELS)
     return sum(1 for _ in iter(_open(source.files[plan.files["coord"]], width).line, None))
+
+
+def split(source: Source, part_bytes: int) -> list[Part]:
+    return []
 
 
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:

@@ -18,7 +18,7 @@ from rank0util.atoms.readers.keys import NO_LABELS
 from rank0util.atoms.readers.lmdb_records import AseRecords, DeepmdRecords
 from rank0util.atoms.readers.names import describe_start
 from rank0util.atoms.readers.selection import Selection, within
-from rank0util.atoms.readers.sources import ReadOptions, Source, first_bytes, library_errors
+from rank0util.atoms.readers.sources import Part, ReadOptions, Source, even_parts, first_bytes, library_errors
 from rank0util.errors import DatasetError
 from rank0util.extras import require
 
@@ -33,6 +33,10 @@ def has_magic(head: bytes) -> bool:
 def count(source: Source) -> int:
     with _open(source) as store:
         return _records(store, NO_LABELS).count
+
+
+def split(source: Source, part_bytes: int) -> list[Part]:
+    return even_parts(source, count(source), part_bytes)
 
 
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:

@@ -17,7 +17,7 @@ from rank0util.atoms.readers.keys import KeyChooser
 from rank0util.atoms.readers.npy import Sliceable
 from rank0util.atoms.readers.npz import Archive, open_npz
 from rank0util.atoms.readers.selection import Indices, Selection, windows
-from rank0util.atoms.readers.sources import ReadOptions, Source, check_start, library_errors
+from rank0util.atoms.readers.sources import Part, ReadOptions, Source, check_start, even_parts, library_errors
 from rank0util.atoms.readers.units import is_length_key, is_unit_key, length_factor
 from rank0util.errors import DatasetError
 
@@ -35,6 +35,12 @@ def count(source: Source) -> int:
         return _frames_and_atoms(archive, source.name)[0]
 
 
+def split(source: Source, part_bytes: int) -> list[Part]:
+    with _open(source) as archive:
+        frames = _frames_and_atoms(archive, source.name)[0]
+        return even_parts(source, frames, part_bytes) if archive.is_uncompressed else []
+
+
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
     with _open(source) as archive:
         data = _Dataset(archive, source.name, options)
@@ -45,7 +51,7 @@ def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Bl
 @contextmanager
 def _open(source: Source) -> Iterator[Archive]:
     check_start(source, MAGIC, "an npz file")
-    with library_errors(source.name), open_npz(source.files[0], source.name) as archive:
+    with library_errors(source.name), open_npz(source) as archive:
         yield archive
 
 

@@ -44,11 +44,11 @@ def open_npy(path: str) -> Sliceable:
         header.check_size(os.fstat(descriptor).st_size, path)
     finally:
         os.close(descriptor)
-    return _LargeFile(path, header)
+    return LargeFile(path, header)
 
 
 @dataclass(frozen=True)
-class _LargeFile:
+class LargeFile:
     path: str
     header: Header
 

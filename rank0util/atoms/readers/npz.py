@@ -1,29 +1,36 @@
 """The members of an npz archive, decompressed only as far as they are read."""
 
+import struct
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import IO, Any
 
 from numpy.typing import NDArray
 
 from rank0util.arrays.npy_header import HEAD_BYTES, Header
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, check_expansion
-from rank0util.atoms.readers.npy import Sliceable, read_header
+from rank0util.atoms.readers.npy import LargeFile, Sliceable, read_header
+from rank0util.atoms.readers.sources import Source
 from rank0util.errors import DatasetError
 
 
 class Archive:
-    def __init__(self, file: zipfile.ZipFile, name: str, streams: ExitStack) -> None:
+    def __init__(self, file: zipfile.ZipFile, source: Source, streams: ExitStack) -> None:
         self._file = file
-        self._name = name
+        self._source = source
         self._streams = streams
         self.keys = [member[:-4] for member in file.namelist() if member.endswith(".npy")]
         if len(set(self.keys)) < len(self.keys):
-            raise DatasetError(f"{name} has two arrays of one name")
+            raise DatasetError(f"{source.name} has two arrays of one name")
+
+    @property
+    def is_uncompressed(self) -> bool:
+        return all(member.compress_type == zipfile.ZIP_STORED for member in self._file.infolist())
 
     def array(self, key: str, kinds: str = "fiu") -> Sliceable:
-        where = f"{self._name}: {key}"
+        where = f"{self._source.name}: {key}"
         member = self._file.getinfo(f"{key}.npy")
         check_expansion(member.file_size, member.compress_size, where)
         stream = self._streams.enter_context(self._file.open(member))
@@ -32,6 +39,9 @@ class Archive:
         header.check_size(member.file_size, where)
         if len(head) == header.end:
             return header.whole(head)
+        if self._source.part is not None:  # zipfile seeks by reading all that it passes.
+            path, start = self._source.files[0], _data_offset(self._source.files[0], member)
+            return LargeFile(path, replace(header, start=start + header.start))
         if not header.fortran:
             return _Member(stream, header, where)
         if header.end > MAX_RECORD_BYTES:
@@ -43,9 +53,16 @@ class Archive:
 
 
 @contextmanager
-def open_npz(path: str, name: str) -> Iterator[Archive]:
-    with zipfile.ZipFile(path) as file, ExitStack() as streams:
-        yield Archive(file, name, streams)
+def open_npz(source: Source) -> Iterator[Archive]:
+    with zipfile.ZipFile(source.files[0]) as file, ExitStack() as streams:
+        yield Archive(file, source, streams)
+
+
+def _data_offset(path: str, member: zipfile.ZipInfo) -> int:
+    """A member's data follows a 30-byte header, which ends with the lengths of two more fields."""
+    with open(path, "rb") as file:
+        file.seek(member.header_offset)
+        return member.header_offset + 30 + int(sum(struct.unpack("<26xHH", file.read(30))))
 
 
 class _Member:

@@ -11,7 +11,7 @@ from typing import Any
 from rank0util.atoms.readers import ase_db, ase_traj, deepmd_hdf5, lmdb_files, md17, names, text, xyz
 from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.selection import Selection, pick
-from rank0util.atoms.readers.sources import Reader, ReadOptions, Source, first_bytes, library_errors
+from rank0util.atoms.readers.sources import Part, Reader, ReadOptions, Source, first_bytes, library_errors
 from rank0util.atoms.readers.structures import StructureReader, from_atoms
 from rank0util.errors import DatasetError
 from rank0util.extras import require
@@ -35,6 +35,10 @@ _NEVER = ("bundletrajectory", "db", "mysql", "postgresql", "traj")
 def count(source: Source) -> int:
     with _identified(source) as (reader, plain):
         return reader.count(plain)
+
+
+def split(source: Source, part_bytes: int) -> list[Part]:
+    return []
 
 
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
@@ -93,6 +97,9 @@ class _AseReader:
 
     def count(self, source: Source) -> int:
         return sum(1 for _ in self._atoms(source))
+
+    def split(self, source: Source, part_bytes: int) -> list[Part]:
+        return []
 
     def read(self, source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
         reader = StructureReader(source.name, options)

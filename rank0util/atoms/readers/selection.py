@@ -34,10 +34,10 @@ def windows(select: Selection, start: int, stop: int, span: int) -> Iterator[Ind
         rest = rest[end:]
 
 
-def pick(items: Iterable[_Item], select: Selection) -> Iterator[tuple[int, _Item]]:
+def pick(items: Iterable[_Item], select: Selection, first: int = 0) -> Iterator[tuple[int, _Item]]:
     """The selected items with their numbers, from a source that can only be read in turn."""
-    numbered = enumerate(items)
-    for wanted in itertools.count() if select is None else select:
+    numbered = enumerate(items, first)
+    for wanted in itertools.count(first) if select is None else select:
         found = next((pair for pair in numbered if pair[0] == wanted), None)
         if found is None:
             return

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.names import describe_start
@@ -12,11 +12,20 @@ from rank0util.atoms.readers.selection import Selection
 from rank0util.errors import DatasetError, Rank0Error
 
 
+class Part(NamedTuple):
+    """The frames of a source from `first` up to `stop`, or to the end if that is None."""
+
+    first: int
+    stop: int | None
+    seek: tuple[int | str, ...] = ()
+    """Where the format's reader finds them without reading what precedes, such as a byte offset."""
+
+
 @dataclass(frozen=True)
 class Source:
     """One unit that can be read alone: a file, a DeePMD system, an HDF5 group or an LMDB.
 
-    The contents of `files`, with `layout` and the `ReadOptions`, decide everything that is read.
+    The contents of `files`, with `layout`, `part` and the `ReadOptions`, decide everything that is read.
     """
 
     argument: int
@@ -30,6 +39,8 @@ class Source:
     """`format:detail`, free of location. The detail is the roles of the files, an HDF5 group or a suffix."""
     needs_type_names: bool = False
     """True where `ReadOptions.type_map` can change what is read."""
+    part: Part | None = None
+    """Set by `split_source`. None stands for the whole."""
 
     @property
     def format(self) -> str:
@@ -59,7 +70,18 @@ class Reader(Protocol):
     """What each format's module defines."""
 
     def count(self, source: Source) -> int: ...
+    def split(self, source: Source, part_bytes: int) -> list[Part]: ...
     def read(self, source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]: ...
+
+
+def stored_size(source: Source) -> int:
+    return sum(map(os.path.getsize, source.files))
+
+
+def even_parts(source: Source, frames: int, part_bytes: int) -> list[Part]:
+    """Parts with equal numbers of frames, for a format in which any frame can be looked up."""
+    parts = max(1, min(frames, round(stored_size(source) / part_bytes)))
+    return [Part(frames * number // parts, frames * (number + 1) // parts) for number in range(parts)]
 
 
 def source_name(path: str, relative: str) -> str:

@@ -2,7 +2,9 @@
 
 import importlib
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import chain, islice
 from typing import Any, cast
@@ -11,8 +13,8 @@ from rank0util.atoms.frames import Frames
 from rank0util.atoms.readers.chunks import Block, Chunk, join_blocks
 from rank0util.atoms.readers.discovery import find_sources
 from rank0util.atoms.readers.objects import is_atoms, object_blocks
-from rank0util.atoms.readers.selection import Selection
-from rank0util.atoms.readers.sources import Reader, ReadOptions, Source
+from rank0util.atoms.readers.selection import Selection, within
+from rank0util.atoms.readers.sources import Reader, ReadOptions, Source, stored_size
 from rank0util.errors import DatasetError
 from rank0util.log import logger
 
@@ -35,7 +37,24 @@ def _reader(form: str) -> Reader:
     return cast(Reader, importlib.import_module(f"rank0util.atoms.readers.{_MODULES[form]}"))
 
 
+def split_source(source: Source, part_bytes: int) -> list[Source]:
+    """Consecutive parts of about `part_bytes` stored bytes, which separate processes can read.
+
+    A part's frames and lines keep the numbers that they have in the whole. A source that is small, or that
+    can only be read from its start, is returned as it is.
+    """
+    try:
+        if source.part is not None or stored_size(source) < 1.5 * part_bytes:
+            return [source]
+        parts = _reader(source.format).split(source, part_bytes)
+    except OSError as error:
+        raise _unreadable(source, error) from None
+    return [replace(source, part=part) for part in parts] if len(parts) > 1 else [source]
+
+
 def count_frames(source: Source) -> int:
+    if source.part is not None and source.part.stop is not None:
+        return source.part.stop - source.part.first
     try:
         return _reader(source.format).count(source)
     except OSError as error:
@@ -47,7 +66,7 @@ def read_chunks(
 ) -> Iterator[Chunk]:
     """The frames of `sources` in order; or, with one selection for each source, those that it names.
 
-    Selected indices past a source's last frame are ignored.
+    Selected indices past a source's last frame, or outside its `part`, are ignored.
     """
     return join_blocks(_blocks(sources, options, [None] * len(sources) if select is None else select))
 
@@ -56,6 +75,8 @@ def _blocks(
     sources: Sequence[Source], options: ReadOptions, select: Sequence[Selection]
 ) -> Iterator[tuple[int, Block]]:
     for number, (source, selection) in enumerate(zip(sources, select, strict=True)):
+        if source.part is not None:
+            selection = within(selection, source.part.first, source.part.stop or sys.maxsize)
         if selection is not None and len(selection) == 0:
             continue
         block = None

@@ -66,12 +66,16 @@ def excerpt(text: str | bytes) -> str:
     return repr(start if len(start) <= 60 else start[:57] + "...")
 
 
-def stored_bytes(path: str) -> Iterator[bytes]:
-    """A file's bytes, decompressed if its first bytes (not its name) say so."""
+def stored_bytes(path: str, offset: int = 0) -> Iterator[bytes]:
+    """A file's bytes, decompressed if its first bytes (not its name) say so.
+
+    `offset` is for files that are not compressed.
+    """
     with open(path, "rb") as file:
         head, size = file.peek(8), os.fstat(file.fileno()).st_size
         opener = next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
         if opener is None:
+            file.seek(offset)
             yield from iter(lambda: file.read(PIECE_BYTES), b"")
             return
         expanded = 0
@@ -87,9 +91,15 @@ def stored_bytes(path: str) -> Iterator[bytes]:
             ) from None
 
 
-def _utf8(path: str) -> Iterator[bytes]:
+def is_plain_text(path: str) -> bool:
+    """Whether the file can be read from any line's byte offset: it is neither compressed nor UTF-16."""
+    with open(path, "rb") as file:
+        return not file.read(8).startswith((*_DECOMPRESSORS, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+
+
+def _utf8(path: str, offset: int) -> Iterator[bytes]:
     decoder = None
-    for number, data in enumerate(stored_bytes(path)):
+    for number, data in enumerate(stored_bytes(path, offset)):
         if number == 0:
             if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
@@ -104,10 +114,13 @@ class Lines:
     Line ends are found a megabyte at a time, so that taking or skipping many lines costs no more than one.
     """
 
-    def __init__(self, path: str, max_line_bytes: int = MAX_LINE_BYTES) -> None:
+    def __init__(
+        self, path: str, max_line_bytes: int = MAX_LINE_BYTES, offset: int = 0, before: int = 0
+    ) -> None:
+        """Start at the byte `offset`, which `before` lines precede."""
         self.path = path
         self._max_line_bytes = max_line_bytes
-        self._pieces = _utf8(path)
+        self._pieces = _utf8(path, offset)
         self._rest = b""
         self._text = b""
         self._starts = np.zeros(1, np.int64).data
@@ -116,7 +129,7 @@ class Lines:
         """For each line, the first blank or comment line from there on; else the number of lines."""
         self._count = 0
         self._next = 0
-        self._before = 0
+        self._before = before
 
     @property
     def number(self) -> int:

@@ -14,12 +14,13 @@ from rank0util.atoms.readers.sources import ReadOptions, Source
 from rank0util.atoms.readers.text import Lines
 from rank0util.atoms.readers.xyz.batch import Batch
 from rank0util.atoms.readers.xyz.comments import CommentReader
+from rank0util.atoms.readers.xyz.cuts import split as split
 from rank0util.atoms.readers.xyz.framing import Scanner
 from rank0util.errors import DatasetError
 
 
 def count(source: Source) -> int:
-    scanner = Scanner(Lines(source.files[0]))
+    scanner = _scanner(source)
     frames = 0
     while scanner.next_frame():
         scanner.pass_atoms(None)
@@ -28,11 +29,16 @@ def count(source: Source) -> int:
 
 
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
-    scanner = Scanner(Lines(source.files[0]))
+    scanner = _scanner(source)
     comments = CommentReader(source.name, options)
     batch = Batch(source.name)
+    first = source.part.first if source.part else 0
+    if select is not None and select[0]:  # So that all who read parts of a file agree on its label keys.
+        head = Scanner(Lines(source.files[0]))
+        if head.next_frame():
+            comments.read(head.comment, head.comment_line)
     try:
-        for frame in _selected(scanner, comments, select):
+        for frame in _selected(scanner, first, select):
             comment = comments.read(scanner.comment, scanner.comment_line)
             vectors = scanner.pass_atoms(batch.atom_lines(comment.columns))
             batch.add(frame, scanner.atoms, comment.with_vectors(vectors) if vectors else comment)
@@ -46,13 +52,15 @@ def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Bl
         yield batch.block(scanner.notes)
 
 
-def _selected(scanner: Scanner, comments: CommentReader, select: Selection) -> Iterator[int]:
-    """Stop the scanner at the atoms of each selected frame."""
-    frame = 0
+def _scanner(source: Source) -> Scanner:
+    offset, before = map(int, source.part.seek) if source.part else (0, 0)
+    return Scanner(Lines(source.files[0], offset=offset, before=before))
+
+
+def _selected(scanner: Scanner, frame: int, select: Selection) -> Iterator[int]:
+    """Stop the scanner at the atoms of each selected frame. It starts before `frame`."""
     for wanted in itertools.count() if select is None else select:
         while frame < wanted and scanner.next_frame():
-            if frame == 0:  # So that those who read different parts of a file agree on its label keys.
-                comments.read(scanner.comment, scanner.comment_line)
             scanner.pass_atoms(None)
             frame += 1
         if not scanner.next_frame():
