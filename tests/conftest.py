@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.project import Project
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -16,6 +18,11 @@ def cache_dir(tmp_path_factory, monkeypatch):
     directory = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("RANK0UTIL_CACHE_DIR", str(directory))
     return directory
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 
 from rank0util.cache import Cache
 from rank0util.keys import digest_of
-from tests.cache.project import finish
+from tests.project import finish
 from tests.launch import wait_for
 
 JOB = """

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from rank0util import codec, on_rank0
 from rank0util.cache import Cache, cache_directory
 from rank0util.keys import digest_of
-from tests.cache.project import Project
+from tests.project import Project
 
 DIGEST = digest_of("an entry")
 DATA = {"counts": np.arange(5), "name": "water"}

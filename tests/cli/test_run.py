@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cache.project import Project
+from tests.project import Project
 
 JOB = """
     import dataclasses
