@@ -55,6 +55,12 @@ class Frames:
     """[N], true for atoms that a constraint holds in place."""
     isolated: NDArray[np.bool_] | None
     """[F], true for one-atom frames marked `config_type=IsolatedAtom`."""
+    stress: NDArray[np.float64] | None
+    """[F, 3, 3], with the source's own unit and sign."""
+    virial: NDArray[np.float64] | None
+    """[F, 3, 3], likewise."""
+    has_stress: NDArray[np.bool_]
+    has_virial: NDArray[np.bool_]
 
     def __init__(
         self,
@@ -71,6 +77,10 @@ class Frames:
         has_forces: ArrayLike | None = None,
         fixed: ArrayLike | None = None,
         isolated: ArrayLike | None = None,
+        stress: ArrayLike | None = None,
+        virial: ArrayLike | None = None,
+        has_stress: ArrayLike | None = None,
+        has_virial: ArrayLike | None = None,
     ) -> None:
         names = _checked_names(type_names)
         bounds = _checked_offsets(offsets)
@@ -94,6 +104,10 @@ class Frames:
             "has_forces": _presence("has_forces", has_forces, forces is not None, frames),
             "fixed": None if fixed is None else _array("fixed", fixed, np.bool_, atoms),
             "isolated": None if isolated is None else _array("isolated", isolated, np.bool_, frames),
+            "stress": None if stress is None else _array("stress", stress, np.float64, frames, 3, 3),
+            "virial": None if virial is None else _array("virial", virial, np.float64, frames, 3, 3),
+            "has_stress": _presence("has_stress", has_stress, stress is not None, frames),
+            "has_virial": _presence("has_virial", has_virial, virial is not None, frames),
         }
         self.__dict__.update(fields)
 
@@ -126,6 +140,10 @@ def take_frames(frames: Frames, chosen: NDArray[np.int64]) -> Frames:
         has_forces=frames.has_forces[chosen],
         fixed=None if frames.fixed is None else frames.fixed[atoms],
         isolated=None if frames.isolated is None else frames.isolated[chosen],
+        stress=None if frames.stress is None else frames.stress[chosen],
+        virial=None if frames.virial is None else frames.virial[chosen],
+        has_stress=frames.has_stress[chosen],
+        has_virial=frames.has_virial[chosen],
     )
 
 

@@ -1,6 +1,7 @@
 """Neighbor statistics: engines that count, and a tally of their counts that merges."""
 
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rank0util.atoms.frames import Frames
@@ -31,16 +32,22 @@ class Engine:
         return cls(parse_device(device), int(threads or usable_cpus()))
 
     def count(self, frames: Frames, cutoff: float) -> Counts:
+        return self.count_each(frames, [cutoff])[0]
+
+    def count_each(self, frames: Frames, cutoffs: Sequence[float]) -> list[Counts]:
+        """The counts for each cutoff. The frames are checked, and their cells prepared, once."""
         if len(frames.type_names) > MAX_TYPES:
             raise DatasetError(f"{len(frames.type_names):,} type names are past the limit of {MAX_TYPES:,}")
         # Each engine is imported when it is first used: numba takes a moment to load, and torch seconds.
+        lattices = prepare(frames, max(cutoffs))
         if self.device == "cpu":
             from rank0util.atoms.neighbors import cpu_engine
 
-            return cpu_engine.count(frames, cutoff, self.threads)
+            return [cpu_engine.count(frames, lattices, cutoff, self.threads) for cutoff in cutoffs]
         from rank0util.atoms.neighbors import torch_engine
 
-        return torch_engine.count(frames, prepare(frames, cutoff), cutoff, require_device(self.device))
+        device = require_device(self.device)
+        return [torch_engine.count(frames, lattices, cutoff, device) for cutoff in cutoffs]
 
 
 def neighbor_stats(

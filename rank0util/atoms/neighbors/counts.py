@@ -41,6 +41,10 @@ class Counts:
     """[M, 2] each centre with a neighbor at d2 < OVERLAP ** 2, and its nearest one (the lowest in a tie)."""
     overlap_d2: NDArray[np.float64]
     """[M] their squared distances."""
+    frame_edges: NDArray[np.int64]
+    """[F] neighbors, summed over the centres of each frame."""
+    frame_d2: NDArray[np.float64]
+    """[F] the smallest d2 between neighbors in each frame, or infinity."""
 
 
 def earlier(one: Sequence[NDArray[Any]], other: Sequence[NDArray[Any]]) -> NDArray[np.bool_]:

@@ -13,7 +13,7 @@ from rank0util.atoms.frames import Frames
 from rank0util.atoms.neighbors import records
 from rank0util.atoms.neighbors.compiled import kernel_function
 from rank0util.atoms.neighbors.counts import Counts, earlier
-from rank0util.atoms.neighbors.lattice import images_per_atom, prepare
+from rank0util.atoms.neighbors.lattice import images_per_atom
 
 _SMALLEST_TASK = 2_000
 """Atoms. Less work than this is not worth a thread."""
@@ -30,27 +30,26 @@ class _Task(NamedTuple):
     slabs: int = 1
 
 
-def count(frames: Frames, cutoff: float, threads: int) -> Counts:
-    lattices = prepare(frames, cutoff)
+def count(frames: Frames, lattices: NDArray[np.void], cutoff: float, threads: int) -> Counts:
     kernel_function()
     overlaps = np.zeros(len(frames.types), records.OVERLAP_RECORD)
     run = functools.partial(_run, frames, lattices, cutoff, overlaps)
     tasks = _tasks(frames.offsets, threads)
-    return _joined(_on_threads(run, tasks, min(threads, len(tasks))))
+    return _joined(_on_threads(run, tasks, min(threads, len(tasks))), len(frames))
 
 
 def _on_threads(
     run: Callable[[_Task], records.Output], tasks: list[_Task], threads: int
-) -> list[records.Output]:
-    """The results in any order. This thread works too, or a new one would often start on its CPU."""
+) -> dict[_Task, records.Output]:
+    """This thread works too, or a new one would often start on its CPU."""
     if threads == 1:
-        return [run(task) for task in tasks]
+        return {task: run(task) for task in tasks}
     # A pool for each call, because one that is kept would not survive a fork.
     pool = ThreadPoolExecutor(threads - 1, thread_name_prefix="rank0util")
     try:
         futures = {task: pool.submit(run, task) for task in tasks[1:]}
-        own = [run(tasks[0]), *(run(task) for task, future in futures.items() if future.cancel())]
-        return own + [future.result() for future in futures.values() if not future.cancelled()]
+        own = {task: run(task) for task in tasks if task not in futures or futures[task].cancel()}
+        return {task: own[task] if task in own else futures[task].result() for task in tasks}
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -74,10 +73,10 @@ def _run(
     frames: Frames, lattices: NDArray[np.void], cutoff: float, overlaps: NDArray[np.void], task: _Task
 ) -> records.Output:
     offsets, lattices = frames.offsets[task.first : task.last + 1], lattices[task.first : task.last]
-    expected = (np.diff(offsets) * images_per_atom(lattices)).max(initial=0) / task.slabs
+    expected = (np.diff(offsets) * images_per_atom(lattices, cutoff)).max(initial=0) / task.slabs
     capacity, rows, kinds = int(1.5 * expected) + 4096, 512, len(frames.type_names)
     while True:
-        out = _output(kinds, rows, overlaps, int(offsets[-1] - offsets[0]))
+        out = _output(kinds, rows, overlaps, offsets)
         images_wanted, rows_wanted = kernel_function()(
             _frozen(frames.positions),
             _frozen(frames.types),
@@ -127,18 +126,25 @@ def _on_cache_line(length: int, dtype: np.dtype[np.void]) -> NDArray[np.void]:
     return np.frombuffer(raw, dtype, length, -raw.ctypes.data % 64)
 
 
-def _output(kinds: int, rows: int, overlaps: NDArray[np.void], atoms: int) -> records.Output:
+def _output(kinds: int, rows: int, overlaps: NDArray[np.void], offsets: NDArray[np.int64]) -> records.Output:
     per_type = np.zeros(kinds, records.TYPE_TOTALS)
     per_type["last_frame"] = -1
     closest = np.empty((kinds, kinds), records.PAIR)
     closest[...] = (np.inf, -1, -1, 1.0)
-    overlapping = np.empty(1 + atoms, np.int64)
+    overlapping = np.empty(1 + offsets[-1] - offsets[0], np.int64)
     overlapping[0] = 0
     histograms = np.zeros(rows, np.int64), np.zeros((rows, kinds), np.int64)
-    return records.Output(per_type, *histograms, closest, overlaps, overlapping)
+    per_frame = np.zeros(len(offsets) - 1, records.FRAME_TOTALS)
+    per_frame["d2"] = np.inf
+    return records.Output(per_type, per_frame, *histograms, closest, overlaps, overlapping)
 
 
-def _joined(outputs: list[records.Output]) -> Counts:
+def _joined(results: dict[_Task, records.Output], frames: int) -> Counts:
+    outputs = list(results.values())
+    frame_edges, frame_d2 = np.zeros(frames, np.int64), np.full(frames, np.inf)
+    for (first, last, _, _), out in results.items():
+        frame_edges[first:last] += out.per_frame["edges"]
+        frame_d2[first:last] = np.minimum(frame_d2[first:last], out.per_frame["d2"])
     tallest = max(outputs, key=lambda out: len(out.totals))
     closest = tallest.closest
     for out in outputs:
@@ -160,4 +166,6 @@ def _joined(outputs: list[records.Output]) -> Counts:
         closest_atoms=np.stack([closest["centre"], closest["neighbor"]], axis=2),
         overlaps=np.stack([overlapping, overlaps["partner"] - 1], axis=1),
         overlap_d2=overlaps["d2"],
+        frame_edges=frame_edges,
+        frame_d2=frame_d2,
     )

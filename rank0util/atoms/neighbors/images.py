@@ -60,7 +60,7 @@ def find_window(
     window.axis, window.own_low = longest, low[longest]
     window.own_high = high[longest] if part[0] + 1 < part[1] else math.inf
     for axis in range(3):
-        reach = lattice.reach[axis] * (1 + window.margin)
+        reach = cutoff * lattice.reach[axis] * (1 + window.margin)
         low[axis] -= reach
         high[axis] += reach
 

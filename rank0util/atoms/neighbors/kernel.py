@@ -68,6 +68,7 @@ def count_frames(
         divide(grid, volume, count, _POINTS_PER_CUBE)
         sort(images, count, types, grid, np.bool_(False), grid.low, scratch.starts, scratch.points)
 
+        window.edges, window.d2, window.watch = 0, math.inf, 1.0
         for start in range(0, centres, LANES):
             size = min(LANES, centres - start)
             box = _load_block(start, size, kinds, scratch, out.closest)
@@ -84,6 +85,7 @@ def count_frames(
             rows = _tally_block(start, size, kinds, scratch, out)
             if rows:
                 return 0, rows
+        out.per_frame[frame].edges, out.per_frame[frame].d2 = window.edges, window.d2
     return 0, 0
 
 
@@ -114,7 +116,9 @@ def _load_block(start: int, size: int, kinds: int, scratch: Scratch, closest: An
         x0, y0, z0, x1, y1, z1 = min(x0, x), min(y0, y), min(z0, z), max(x1, x), max(y1, y), max(z1, z)
         for index in range(kinds):
             kind = scratch.present[index]
-            scratch.lanes[kind].watch[lane] = _excess_at(closest[centre.type, kind].watch, margin)
+            scratch.lanes[kind].watch[lane] = _excess_at(
+                max(closest[centre.type, kind].watch, scratch.window[0].watch), margin
+            )
             scratch.lanes[kind].count[lane] = 0
     return x0, y0, z0, x1, y1, z1
 
@@ -205,7 +209,10 @@ def _settle(
     ):
         pair.d2, pair.centre, pair.neighbor = d2, atom, image.atom
         pair.watch = min(max(math.sqrt(d2), OVERLAP) / cutoff, 1.0)
-    scratch.lanes[point.type].watch[lane] = _excess_at(pair.watch, scratch.window[0].margin)
+    window = scratch.window[0]
+    if d2 < window.d2:
+        window.d2, window.watch = d2, math.sqrt(d2) / cutoff
+    scratch.lanes[point.type].watch[lane] = _excess_at(max(pair.watch, window.watch), window.margin)
     if d2 < OVERLAP * OVERLAP:
         overlap = out.overlaps[atom]
         if overlap.partner == 0:
@@ -232,4 +239,5 @@ def _tally_block(start: int, size: int, kinds: int, scratch: Scratch, out: Outpu
         sums = out.per_type[scratch.centres[start + lane].type]
         sums.atoms += 1
         sums.pairs += total
+        scratch.window[0].edges += total
     return 0

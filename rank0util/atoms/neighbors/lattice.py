@@ -24,7 +24,7 @@ LATTICE = np.dtype(
         ("transform", *_MATRIX),  # whole numbers: transform @ cell is a reduced, nearly orthogonal cell
         ("inverse", *_MATRIX),  # position @ inverse is fractional in the reduced cell
         ("upright", *_MATRIX),  # the reduced cell, turned to be lower triangular
-        ("reach", np.float64, (3,)),  # the cutoff as a fraction of the reduced cell's heights
+        ("reach", np.float64, (3,)),  # a unit of length as a fraction of the reduced cell's heights
         ("periodic", np.float64, (3,)),  # 1 or 0
         ("rounding", np.float64),  # bounds the float64 error of a distance, relative to the coordinates
     ]
@@ -47,7 +47,7 @@ def checked_cutoff(cutoff: object) -> float:
 
 
 def prepare(frames: Frames, cutoff: float) -> NDArray[np.void]:
-    """One `LATTICE` record a frame. Raises `FrameError` for a frame whose neighbors cannot be counted."""
+    """One `LATTICE` record a frame, for any cutoff up to `cutoff`. Raises `FrameError` for a faulty frame."""
     _check_positions(frames)
     # The frames of a trajectory mostly share a cell, which is then described once.
     changed = np.ones(len(frames), np.bool_)
@@ -56,19 +56,19 @@ def prepare(frames: Frames, cutoff: float) -> NDArray[np.void]:
     firsts = np.flatnonzero(changed)
     distinct = np.zeros(len(firsts), LATTICE)
     distinct["inverse"] = distinct["upright"] = np.eye(3)
-    distinct["reach"], distinct["rounding"] = cutoff, _ROUNDING
+    distinct["reach"], distinct["rounding"] = 1.0, _ROUNDING
     periodic = np.flatnonzero(frames.pbc[firsts].any(axis=1))
     if len(periodic):
-        for name, values in _described(frames, firsts[periodic], cutoff).items():
+        for name, values in _described(frames, firsts[periodic]).items():
             distinct[name][periodic] = values
     lattices = distinct.take(np.cumsum(changed) - 1)
     _check_images(frames, lattices, cutoff)
     return lattices
 
 
-def images_per_atom(lattices: NDArray[np.void]) -> NDArray[np.float64]:
+def images_per_atom(lattices: NDArray[np.void], cutoff: float) -> NDArray[np.float64]:
     """How many copies of an atom lie, on average, within the cutoff of its frame's cell."""
-    copies = 1 + 2 * lattices["reach"] * lattices["periodic"]
+    copies = 1 + 2 * cutoff * lattices["reach"] * lattices["periodic"]
     product: NDArray[np.float64] = copies[:, 0] * copies[:, 1] * copies[:, 2]
     return product
 
@@ -87,7 +87,7 @@ def _check_positions(frames: Frames) -> None:
         raise FrameError(frame, f"atom {wrong[0] - frames.offsets[frame]} has {fault}: {position.tolist()}")
 
 
-def _described(frames: Frames, which: NDArray[np.int64], cutoff: float) -> dict[str, NDArray[Any]]:
+def _described(frames: Frames, which: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
     """The fields of `LATTICE` for these periodic frames."""
     periodic = frames.pbc[which]
     cells = np.where(periodic[:, :, None], frames.cells[which], 0.0)
@@ -118,7 +118,7 @@ def _described(frames: Frames, which: NDArray[np.int64], cutoff: float) -> dict[
         "transform": transform,
         "inverse": inverse,
         "upright": np.tril(basis @ np.stack([x, _cross(z, x), z], axis=2)),
-        "reach": cutoff * _norm(dual),
+        "reach": _norm(dual),
         "periodic": periodic,
         "rounding": _ROUNDING * (1 + growth.sum(axis=(1, 2))),
     }
@@ -171,7 +171,7 @@ def _reduction(cells: _Matrices, transform: _Matrices) -> _Matrices:
 
 def _check_images(frames: Frames, lattices: NDArray[np.void], cutoff: float) -> None:
     with np.errstate(over="ignore", invalid="ignore"):
-        each = images_per_atom(lattices)
+        each = images_per_atom(lattices, cutoff)
         images = each * np.diff(frames.offsets)
     refused = np.flatnonzero(~(each <= MAX_IMAGES_PER_ATOM) & ~(images <= MAX_IMAGES))
     if len(refused):

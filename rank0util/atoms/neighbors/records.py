@@ -18,6 +18,9 @@ WINDOW = np.dtype(
         ("axis", np.int64),  # the centres are the atoms from `own_low` up to `own_high` along this axis
         ("own_low", np.float64),
         ("own_high", np.float64),
+        ("edges", np.int64),
+        ("d2", np.float64),
+        ("watch", np.float64),
         ("margin", np.float64),  # bounds the error of an approximate distance, in cutoffs
     ]
 )
@@ -43,6 +46,7 @@ TYPE_LANES = np.dtype(
 )
 TYPE_TOTALS = np.dtype([("atoms", np.int64), ("pairs", np.int64), ("last_frame", np.int64)])
 PAIR = np.dtype([("d2", np.float64), ("centre", np.int64), ("neighbor", np.int64), ("watch", np.float64)])
+FRAME_TOTALS = np.dtype([("edges", np.int64), ("d2", np.float64)])
 OVERLAP_RECORD = np.dtype([("d2", np.float64), ("partner", np.int64)])  # partner is an index plus one
 
 
@@ -66,6 +70,7 @@ class Output(NamedTuple):
     """What the kernel adds its frames to."""
 
     per_type: NDArray[np.void]  # [T]
+    per_frame: NDArray[np.void]  # [F]
     totals: NDArray[np.int64]  # [K]
     by_type: NDArray[np.int64]  # [K, T]
     closest: NDArray[np.void]  # [T, T]

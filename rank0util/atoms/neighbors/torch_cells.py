@@ -114,7 +114,7 @@ def _grids(
     largest = _by_frame(position.abs().sum(dim=1, keepdim=True), frame, len(periodic), "amax")[:, 0]
     size = lattice["upright"].abs().sum(dim=(1, 2))
     slack = 1 + 2 * lattice["rounding"] * (1 + (largest + size) / cutoff)
-    reach = lattice["reach"] * slack[:, None]
+    reach = cutoff * lattice["reach"] * slack[:, None]
     bins = torch.where(periodic, (2 / reach).floor().clamp(min=1), 2 / reach)
     own_bin = (fraction * bins[frame]).floor()
     # Wrapping a tiny negative coordinate gives exactly 1.

@@ -7,6 +7,7 @@ at once. The centres' pairs take far more memory than the list, so this splits a
 import functools
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -33,23 +34,27 @@ def count(frames: Frames, lattices: NDArray[np.void], cutoff: float, device: str
         raise DeviceError(f"neighbors are counted in float64, which {device} lacks. Use the CPU.")
     over_frames, over_centres = _executors(device, cutoff)
     kinds, sizes = len(frames.type_names), np.diff(frames.offsets)
-    finished = 0
+    edges, d2, finished = np.zeros(len(frames), np.int64), np.full(len(frames), np.inf), 0
 
     def count_frames(batch: NDArray[np.int64]) -> Counts:
         nonlocal finished
         cells = cell_list(frames, lattices, cutoff, range(batch[0], batch[-1] + 1), device)
-        count_centres = functools.partial(_count_centres, cells, cutoff, kinds, len(frames.types))
-        counts = _joined(over_centres.map(count_centres, torch.arange(len(cells.atom), device=device)), kinds)
+        count_centres = functools.partial(_count_centres, cells, cutoff, kinds, len(frames.types), len(batch))
+        counts = _joined(
+            over_centres.map(count_centres, torch.arange(len(cells.atom), device=device)), kinds, len(batch)
+        )
+        edges[batch], d2[batch] = counts.frame_edges, counts.frame_d2
         finished += len(batch)
-        return counts
+        return replace(counts, frame_edges=edges[:0], frame_d2=d2[:0])
 
     try:
-        return _joined(over_frames.map(count_frames, np.arange(len(frames)), cost=sizes.item), kinds)
+        counts = _joined(over_frames.map(count_frames, np.arange(len(frames)), cost=sizes.item), kinds, 0)
     except BatchTooLargeError as error:
         raise BatchTooLargeError(
             f"a frame of {sizes[finished]:,} atoms does not fit in the free memory of {device}, even one "
             "atom's neighbors at a time. Free some memory, or count on the CPU"
         ) from error
+    return replace(counts, frame_edges=edges, frame_d2=d2)
 
 
 @functools.lru_cache(maxsize=16)
@@ -61,9 +66,12 @@ def _executors(device: str, cutoff: float) -> tuple[BatchExecutor, BatchExecutor
     )
 
 
-def _count_centres(cells: CellList, cutoff: float, kinds: int, atoms: int, centres: Tensor) -> Counts:
+def _count_centres(
+    cells: CellList, cutoff: float, kinds: int, atoms: int, frames: int, centres: Tensor
+) -> Counts:
     place, other, d2 = neighbors(cells, centres, cutoff)
     own_kind, other_kind = cells.kind[centres], cells.kind[other]
+    frame = cells.frame[centres]
     centre_atom, other_atom = cells.atom[centres], cells.atom[other]
 
     per_type = torch.bincount(place * kinds + other_kind, minlength=len(centres) * kinds).view(-1, kinds)
@@ -89,6 +97,8 @@ def _count_centres(cells: CellList, cutoff: float, kinds: int, atoms: int, centr
         "closest_atoms": closest_atoms.view(kinds, kinds, 2),
         "overlaps": torch.stack([centre_atom[overlapping], partner[overlapping]], dim=1),
         "overlap_d2": overlap_d2[overlapping],
+        "frame_edges": in_all.new_zeros(frames).index_add_(0, frame, in_all),
+        "frame_d2": d2.new_full((frames,), math.inf).scatter_reduce_(0, frame[place], d2, "amin"),
     }
     return Counts(**{name: tensor.cpu().numpy() for name, tensor in fields.items()})
 
@@ -100,13 +110,15 @@ def _nearest(group: Tensor, groups: int, d2: Tensor, label: Tensor) -> tuple[Ten
     return smallest, label.new_full((groups,), _NOBODY).scatter_reduce_(0, group[tied], label[tied], "amin")
 
 
-def _joined(parts: Iterable[Counts], kinds: int) -> Counts:
+def _joined(parts: Iterable[Counts], kinds: int, frames: int) -> Counts:
     """The counts of all the parts, which have no centre in common."""
     atoms, pairs = np.zeros((2, kinds), np.int64)
     totals, by_type = np.zeros(1, np.int64), np.zeros((1, kinds), np.int64)
     closest, closest_atoms = np.full((kinds, kinds), np.inf), np.full((kinds, kinds, 2), -1, np.int64)
     overlaps, overlap_d2 = [np.zeros((0, 2), np.int64)], [np.zeros(0)]
+    edges, d2 = np.zeros(frames, np.int64), np.full(frames, np.inf)
     for part in parts:
+        edges, d2 = edges + part.frame_edges, np.minimum(d2, part.frame_d2)
         atoms, pairs = atoms + part.atoms, pairs + part.pairs
         totals, by_type = _added(totals, part.totals), _added(by_type, part.by_type)
         better = earlier(
@@ -118,7 +130,9 @@ def _joined(parts: Iterable[Counts], kinds: int) -> Counts:
         overlap_d2.append(part.overlap_d2)
     found, found_d2 = np.concatenate(overlaps), np.concatenate(overlap_d2)
     order = np.argsort(found[:, 0])
-    return Counts(atoms, pairs, totals, by_type, closest, closest_atoms, found[order], found_d2[order])
+    return Counts(
+        atoms, pairs, totals, by_type, closest, closest_atoms, found[order], found_d2[order], edges, d2
+    )
 
 
 def _added(one: NDArray[np.int64], other: NDArray[np.int64]) -> NDArray[np.int64]:

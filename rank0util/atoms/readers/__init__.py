@@ -6,7 +6,8 @@ into blocks, and `read_chunks` joins the blocks into chunks of a steady size. On
 
 from rank0util.atoms.readers.chunks import Chunk
 from rank0util.atoms.readers.discovery import find_sources
-from rank0util.atoms.readers.sources import ReadOptions, Source, source_name
+from rank0util.atoms.readers.options import ReadOptions
+from rank0util.atoms.readers.sources import Source, source_name
 from rank0util.atoms.readers.stream import (
     count_frames,
     paths_or_objects,

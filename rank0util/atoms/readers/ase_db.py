@@ -8,14 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from rank0util.atoms.readers import ase_json
 from rank0util.atoms.readers.chunks import Block
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, pick
-from rank0util.atoms.readers.sources import Part, ReadOptions, Source, check_start, even_parts, library_errors
-from rank0util.atoms.readers.structures import StructureReader, from_row
+from rank0util.atoms.readers.sources import Part, Source, check_start, even_parts, library_errors, unreadable
+from rank0util.atoms.readers.structures import Structure, StructureReader
 from rank0util.errors import DatasetError
 from rank0util.extras import require
 
 MAGIC = (b"SQLite format 3\0",)
+_COLUMNS = (
+    "numbers, pbc, energy, free_energy, key_value_pairs, constraints, data, positions, cell, forces, stress"
+)
 
 
 def count(source: Source) -> int:
@@ -32,21 +37,42 @@ def split(source: Source, part_bytes: int) -> list[Part]:
 
 
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
-    module = require("ase.db.sqlite", extra="formats", purpose=f"Reading {source.name}")
-    reader = StructureReader(source.name, options)
+    return StructureReader(source.name, options).blocks(_structures(source, select))
+
+
+def _structures(source: Source, select: Selection) -> Iterator[tuple[int, Structure]]:
+    """Straight from the table: ASE's own rows take longer to build than their neighbors take to count."""
+    core = require("ase.db.core", extra="formats", purpose=f"Reading {source.name}")
+    first, _, seek = source.part or Part(0, None, (-(2**63),))
     with _connect(source) as connection:
-        # Unless it is serial, ASE broadcasts every row over MPI.
-        database = module.SQLite3Database(":memory:", use_lock_file=False, serial=True)
-        database.connection, database.change_count = connection, 0
-        # Row by row, since ASE fetches the whole of a selection at once.
-        first, _, seek = source.part or Part(0, None, (-(2**63),))
-        ids = connection.execute("SELECT id FROM systems WHERE id >= ? ORDER BY id", seek)
-        for frame, (number,) in pick(ids, select, first):
-            row = database.get(id=number)
-            fields = {key: row.get(key) for key in ("numbers", "positions", "cell", "pbc", "key_value_pairs")}
-            fields |= {key: row.get(key) for key in ("energy", "free_energy", "forces")}
-            fields["constraints"] = [constraint.todict() for constraint in row.constraints]
-            yield reader.block(frame, from_row(fields, row.data))
+        rows = connection.execute(f"SELECT {_COLUMNS} FROM systems WHERE id >= ? ORDER BY id", seek)
+        for frame, (numbers, pbc, energy, free_energy, pairs, constraints, data, *blobs) in pick(
+            rows, select, first
+        ):
+            try:
+                positions, cell, forces, stress = (
+                    blob if blob is None else np.frombuffer(blob, "<f8") for blob in blobs
+                )
+                structure = Structure(
+                    np.frombuffer(numbers, "<i4"),
+                    positions,
+                    cell,
+                    (pbc & 1, pbc & 2, pbc & 4),
+                    [
+                        {"energy": energy, "free_energy": free_energy, "forces": forces, "stress": stress},
+                        ase_json.loads(pairs),
+                        (
+                            core.bytes_to_object(data)
+                            if isinstance(data, bytes)
+                            else ase_json.loads(data or "{}")
+                        )
+                        or {},
+                    ],
+                    ase_json.loads(constraints) if constraints else (),
+                )
+            except Exception as error:
+                raise unreadable(f"{source.name}, frame {frame}", error) from error
+            yield frame, structure
 
 
 @contextmanager

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from rank0util.atoms.readers.chunks import Block
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, within
-from rank0util.atoms.readers.sources import Part, ReadOptions, Source, check_start, even_parts, library_errors
-from rank0util.atoms.readers.structures import StructureReader, from_atoms
+from rank0util.atoms.readers.sources import Part, Source, check_start, even_parts, library_errors
+from rank0util.atoms.readers.structures import Structure, StructureReader, from_atoms
 from rank0util.extras import require
 
 MAGIC = (b"- of UlmASE-Trajectory", b"AFFormatASE-Trajectory")
@@ -23,12 +24,15 @@ def split(source: Source, part_bytes: int) -> list[Part]:
 
 
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
-    reader = StructureReader(source.name, options)
+    return StructureReader(source.name, options).blocks(_structures(source, select))
+
+
+def _structures(source: Source, select: Selection) -> Iterator[tuple[int, Structure]]:
     with _open(source) as trajectory:
         for frame in map(int, within(select, 0, len(trajectory))):
             with library_errors(f"{source.name}, frame {frame}"):
                 structure = from_atoms(trajectory[frame])
-            yield reader.block(frame, structure)
+            yield frame, structure
 
 
 @contextmanager

@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.frames import PADDING, Frames
+from rank0util.atoms.readers.keys import LabelKeys
 from rank0util.atoms.readers.selection import Indices
 
 CHUNK_ATOMS = 100_000
+BLOCK_ATOMS = CHUNK_ATOMS // 4 - 1000
+"""Where a reader that collects frames one by one ends a block. Four such blocks make a chunk."""
 _BLOCK_WEIGHT = 20
 """A block's own objects take about the memory of this many atoms."""
 
@@ -38,10 +41,14 @@ class Block:
     has_forces: NDArray[np.bool_] | None = None
     fixed: NDArray[np.bool_] | None = None
     isolated: NDArray[np.bool_] | None = None
+    stress: NDArray[Any] | None = None
+    virial: NDArray[Any] | None = None
+    has_stress: NDArray[np.bool_] | None = None
+    has_virial: NDArray[np.bool_] | None = None
     declares_types: bool = False
     """Whether `type_names` is the source's own type map, whose order and unused names mean something."""
     notes: Sequence[str] = ()
-    label_keys: Sequence[tuple[str, str]] = ()
+    keys: Sequence[LabelKeys] = ()
 
 
 @dataclass(frozen=True)
@@ -59,6 +66,10 @@ class Chunk:
     """(source, "energy" or "forces", key): keys that look like that label, in frames that lack it."""
     type_maps: tuple[tuple[int, tuple[str, ...]], ...] = ()
     """(source, names) for sources that list their types: in their own order, unused names included."""
+    used_keys: tuple[tuple[int, str, str], ...] = ()
+    """(source, "energy" or "forces", key): where that label was read from."""
+    rival_keys: tuple[tuple[int, str, str], ...] = ()
+    """(source, "energy" or "forces", key): other keys that look like that label, in frames that have it."""
 
 
 def frames_per_block(atoms: int) -> int:
@@ -85,12 +96,21 @@ def join_blocks(blocks: Iterable[tuple[int, Block]]) -> Iterator[Chunk]:
 def _chunk(sources: list[int], blocks: list[Block]) -> Chunk:
     counts = [len(block.sizes) for block in blocks]
     pairs = list(zip(sources, blocks, strict=True))
+    chosen = dict.fromkeys((source, keys) for source, block in pairs for keys in block.keys)
+    used: list[tuple[int, str, str]] = []
+    rivals, unread = used.copy(), used.copy()
+    for source, keys in chosen:
+        used += [(source, label, key) for label in ("energy", "forces") if (key := getattr(keys, label))]
+        for label, key in keys.others:
+            (rivals if getattr(keys, label) else unread).append((source, label, key))
     return Chunk(
         _frames(blocks, counts),
         np.repeat(np.array(sources, dtype=np.int64), counts),
         np.fromiter(chain.from_iterable(block.index for block in blocks), np.int64, sum(counts)),
         notes=tuple(dict.fromkeys((source, note) for source, b in pairs for note in b.notes)),
-        label_keys=tuple(dict.fromkeys((source, *key) for source, b in pairs for key in b.label_keys)),
+        label_keys=tuple(dict.fromkeys(unread)),
+        used_keys=tuple(dict.fromkeys(used)),
+        rival_keys=tuple(dict.fromkeys(rivals)),
         type_maps=tuple(dict.fromkeys((source, b.type_names) for source, b in pairs if b.declares_types)),
     )
 
@@ -102,7 +122,8 @@ def _frames(blocks: list[Block], counts: list[int]) -> Frames:
     cells = [block.cells for block in blocks]
     energies = [block.energies for block in blocks]
     forces = [block.forces for block in blocks]
-    joined_cells = _joined(cells, counts, np.float64, 3, 3)
+    stress, virial = [block.stress for block in blocks], [block.virial for block in blocks]
+    joined_cells = joined(cells, counts, np.float64, 3, 3)
     return Frames(
         np.concatenate([block.positions for block in blocks], axis=None, dtype=np.float64).reshape(-1, 3),
         types,
@@ -110,12 +131,16 @@ def _frames(blocks: list[Block], counts: list[int]) -> Frames:
         np.zeros((sum(counts), 3, 3)) if joined_cells is None else joined_cells,
         _flags([block.pbc for block in blocks], cells, [3 * count for count in counts]).reshape(-1, 3),
         names,
-        energies=_joined(energies, counts, np.float64),
-        forces=_joined(forces, atoms, np.float64, 3),
+        energies=joined(energies, counts, np.float64),
+        forces=joined(forces, atoms, np.float64, 3),
         has_energy=_flags([block.has_energy for block in blocks], energies, counts),
         has_forces=_flags([block.has_forces for block in blocks], forces, counts),
-        fixed=_joined([block.fixed for block in blocks], atoms, np.bool_),
-        isolated=_joined([block.isolated for block in blocks], counts, np.bool_),
+        fixed=joined([block.fixed for block in blocks], atoms, np.bool_),
+        isolated=joined([block.isolated for block in blocks], counts, np.bool_),
+        stress=joined(stress, counts, np.float64, 3, 3),
+        virial=joined(virial, counts, np.float64, 3, 3),
+        has_stress=_flags([block.has_stress for block in blocks], stress, counts),
+        has_virial=_flags([block.has_virial for block in blocks], virial, counts),
     )
 
 
@@ -134,15 +159,15 @@ def _matched_types(blocks: list[Block], atoms: list[int]) -> tuple[NDArray[np.in
     return np.array(table, dtype=np.int32)[places], tuple(names)
 
 
-def _joined(
+def joined(
     parts: Sequence[NDArray[Any] | None], rows: list[int], dtype: type, *shape: int
 ) -> NDArray[Any] | None:
     """The parts end to end, with zeros for those that are missing; None if all are."""
     if all(part is None for part in parts):
         return None
     filled = [np.zeros((n, *shape), dtype) if p is None else p for p, n in zip(parts, rows, strict=True)]
-    joined: NDArray[Any] = np.concatenate(filled, axis=None, dtype=dtype)
-    return joined.reshape(-1, *shape)
+    whole: NDArray[Any] = np.concatenate(filled, axis=None, dtype=dtype)
+    return whole.reshape(-1, *shape)
 
 
 def _flags(

@@ -1,6 +1,5 @@
 """What a DeePMD system means, whether it is stored as npy files, as raw text or in HDF5."""
 
-import codecs
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,17 +12,17 @@ from numpy.typing import NDArray
 from rank0util.atoms.frames import PADDING
 from rank0util.atoms.readers.bounds import MAX_TYPES, check_atom_count
 from rank0util.atoms.readers.chunks import Block, frames_per_block
-from rank0util.atoms.readers.keys import KeyChooser, looks_like
+from rank0util.atoms.readers.keys import KeyChooser, LabelKeys, looks_like
 from rank0util.atoms.readers.npy import Sliceable
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Indices, Selection, as_array, windows
-from rank0util.atoms.readers.sources import ReadOptions
 from rank0util.errors import DatasetError
 
 
 @lru_cache(maxsize=256)
 def may_be_read(stem: str) -> bool:
-    """Whether the array called `stem` is structure, or may be a label under some option."""
-    structure = stem in ("coord", "box", "real_atom_types")
+    """Whether the array called `stem` is always read, or may be a label under some option."""
+    structure = stem in ("coord", "box", "real_atom_types", "virial")
     return structure or looks_like("energy", stem) or looks_like("forces", stem)
 
 
@@ -32,8 +31,8 @@ class Roles:
     """The arrays to read from one set."""
 
     stems: Mapping[str, str]
-    """From coord, box, types, energy and forces, as far as they are there, to the array's name."""
-    label_keys: tuple[tuple[str, str], ...]
+    """From coord, box, types, energy, forces and virial, as far as they are there, to the array's name."""
+    keys: LabelKeys
 
 
 def choose_roles(stems: Sequence[str], periodic: bool, keys: KeyChooser, where: str) -> Roles:
@@ -50,8 +49,9 @@ def choose_roles(stems: Sequence[str], periodic: bool, keys: KeyChooser, where: 
         "types": "real_atom_types" if "real_atom_types" in stems else None,
         "energy": choice.energy,
         "forces": choice.forces,
+        "virial": "virial" if "virial" in stems else None,
     }
-    return Roles({role: stem for role, stem in roles.items() if stem}, choice.lookalikes)
+    return Roles({role: stem for role, stem in roles.items() if stem}, choice)
 
 
 @dataclass(frozen=True)
@@ -84,16 +84,6 @@ def name_types(count: int, own: tuple[str, ...] | None, options: ReadOptions, wh
     return tuple(names)
 
 
-def decode_text(data: bytes, where: str) -> str:
-    """A small text file's contents, without comments."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeError:
-        raise DatasetError(f"{where} is not UTF-8 text") from None
-    return "\n".join(line.partition("#")[0] for line in text.splitlines())
-
-
 @dataclass(slots=True)
 class System:
     name: str
@@ -105,7 +95,7 @@ class System:
     def widths(self) -> dict[str, int]:
         """The numbers that a frame has in each role."""
         atoms = len(self.types.numbers)
-        return {"coord": 3 * atoms, "box": 9, "types": atoms, "energy": 1, "forces": 3 * atoms}
+        return {"coord": 3 * atoms, "box": 9, "types": atoms, "energy": 1, "forces": 3 * atoms, "virial": 9}
 
     def block(self, index: Indices, rows: Mapping[str, NDArray[Any]], roles: Roles) -> Block:
         """The frames `index`, whose numbers are `rows`."""
@@ -124,8 +114,9 @@ class System:
             cells=rows.get("box"),
             energies=rows.get("energy"),
             forces=rows.get("forces"),
+            virial=rows.get("virial"),
             declares_types=True,
-            label_keys=roles.label_keys,
+            keys=[roles.keys],
         )
 
     def count_set(self, arrays: Mapping[str, Sliceable], roles: Roles, folder: str) -> int:

@@ -14,8 +14,9 @@ from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.keys import NO_LABELS, KeyChooser
 from rank0util.atoms.readers.names import describe_start
 from rank0util.atoms.readers.npy import Sliceable
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, is_past
-from rank0util.atoms.readers.sources import Part, ReadOptions, Source, even_parts, first_bytes, library_errors
+from rank0util.atoms.readers.sources import Part, Source, even_parts, first_bytes, library_errors
 from rank0util.errors import DatasetError
 from rank0util.extras import require
 

@@ -12,10 +12,13 @@ from rank0util.atoms.readers import deepmd
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, MAX_TYPES
 from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.keys import NO_LABELS, KeyChooser
+from rank0util.atoms.readers.names import describe_start
 from rank0util.atoms.readers.npy import open_npy
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, is_past
-from rank0util.atoms.readers.sources import Part, ReadOptions, Source, even_parts
+from rank0util.atoms.readers.sources import Part, Source, even_parts
 from rank0util.errors import DatasetError
+from rank0util.text import decode_text
 
 _MEMO_BYTES = 4096
 
@@ -105,6 +108,10 @@ def _contents(path: str) -> bytes:
         os.close(descriptor)
 
 
+def _lines(data: bytes) -> list[str]:
+    return [line.partition("#")[0] for line in decode_text(data).splitlines()]
+
+
 @lru_cache(maxsize=4096)
 def _parse_types(data: bytes) -> deepmd.TypeList:
     """Messages start where the file's name would end."""
@@ -112,7 +119,7 @@ def _parse_types(data: bytes) -> deepmd.TypeList:
         numbers = np.fromstring(data, dtype=np.float64, sep=" ")
         return deepmd.check_system_types(numbers, "")
     values = []
-    for number, line in enumerate(deepmd.decode_text(data, "").split("\n"), 1):
+    for number, line in enumerate(_lines(data), 1):
         try:
             values += [float(word.replace("_", "?")) for word in line.split()]
         except ValueError:
@@ -122,9 +129,11 @@ def _parse_types(data: bytes) -> deepmd.TypeList:
 
 @lru_cache(maxsize=256)
 def _parse_names(data: bytes) -> tuple[str, ...]:
-    names = tuple(deepmd.decode_text(data, "").split())
+    names = tuple(" ".join(_lines(data)).split())
     if not 0 < len(names) <= MAX_TYPES:
         raise DatasetError(f" has {len(names):,} names; it should have from 1 to {MAX_TYPES:,}")
+    if not "".join(names).isprintable():
+        raise DatasetError(f" is not text{describe_start(data)}")
     if len(names) > 1 and all(name.endswith((",", ";")) for name in names[:-1]):
         raise DatasetError(f" has the name {names[0][:40]!r}; separate the names by white space alone")
     return names

@@ -11,9 +11,10 @@ from rank0util.atoms.readers.bounds import MAX_LINE_BYTES
 from rank0util.atoms.readers.chunks import Block, frames_per_block
 from rank0util.atoms.readers.deepmd_npy import open_system, plan_sets
 from rank0util.atoms.readers.keys import NO_LABELS
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, pick
-from rank0util.atoms.readers.sources import Part, ReadOptions, Source
-from rank0util.atoms.readers.text import Lines, decoded, parse_numbers
+from rank0util.atoms.readers.sources import Part, Source
+from rank0util.atoms.readers.text import Lines, parse_numbers
 
 _MAX_NUMBER_BYTES = 64
 
@@ -61,7 +62,7 @@ def _lines_in_step(files: dict[str, Lines]) -> Iterator[dict[str, bytes]]:
 
 def _numbers(file: Lines, line: bytes, width: int) -> NDArray[Any]:
     try:
-        numbers = parse_numbers(decoded(line).partition("#")[0])
+        numbers = parse_numbers(line.decode().partition("#")[0])
     except ValueError as error:
         raise file.error(str(error)) from None
     if len(numbers) != width:

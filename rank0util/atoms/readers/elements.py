@@ -18,8 +18,14 @@ ATOMIC_NUMBERS = {symbol: number for number, symbol in enumerate(SYMBOLS)}
 
 def types_of(numbers: NDArray[Any]) -> tuple[NDArray[np.int64], tuple[str, ...]]:
     """Types and their names for atomic numbers. Raises ValueError for one that no element has."""
-    present, types = np.unique(numbers.ravel(), return_inverse=True)
-    for number in present.tolist():
-        if number not in range(len(SYMBOLS)):
-            raise ValueError(f"{number} is not an atomic number")
-    return types, tuple(SYMBOLS[int(number)] for number in present)
+    numbers = numbers.ravel()
+    if numbers.dtype.kind not in "fiu":
+        raise ValueError(f"atomic numbers should be numbers, not {numbers.dtype}")
+    known = (numbers >= 0) & (numbers < len(SYMBOLS))
+    if numbers.dtype.kind == "f":
+        known &= numbers == np.floor(numbers)
+    if not known.all():
+        raise ValueError(f"{numbers[~known][0]} is not an atomic number")
+    numbers = numbers.astype(np.int64, copy=False)
+    present = np.bincount(numbers) > 0
+    return (np.cumsum(present) - 1)[numbers], tuple(SYMBOLS[number] for number in np.flatnonzero(present))

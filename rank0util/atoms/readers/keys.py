@@ -1,10 +1,10 @@
-"""Which key of a frame holds its energy, and which its forces."""
+"""Which keys of a frame hold its labels."""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from rank0util.atoms.readers.sources import ReadOptions
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.errors import DatasetError
 
 NO_LABELS = ReadOptions(energy_key="", forces_key="")
@@ -12,6 +12,11 @@ NO_LABELS = ReadOptions(energy_key="", forces_key="")
 
 _ENERGY_KEYS = ("energy", "ref_energy")
 _FORCES_KEYS = ("forces", "force", "ref_forces")
+_TENSOR_KEYS = {
+    "stress": ("ref_stress", "stress", "virial_stress", "cauchy_stress", "stress_tensor"),
+    "virial": ("ref_virials", "ref_virial", "virial", "virials"),
+}
+"""Best first. No option chooses among these, so two of them are no error."""
 
 _LOOKS_LIKE = {
     "energy": re.compile(r"ener|^e$|^e_|_e$|^e(tot|pot|dft|ref)|^u0?$|^u_?298|toten", re.IGNORECASE),
@@ -24,14 +29,19 @@ def looks_like(label: str, key: str) -> bool:
     return bool(_LOOKS_LIKE[label].search(key)) and not _ABOUT_A_LABEL.search(key)
 
 
-@dataclass(frozen=True)
-class Choice:
+def is_tensor_key(key: str) -> bool:
+    return any(key.lower() in names for names in _TENSOR_KEYS.values())
+
+
+class LabelKeys(NamedTuple):
     """The keys to read from a frame."""
 
     energy: str | None
     forces: str | None
-    lookalikes: tuple[tuple[str, str], ...]
-    """(label, key) for the labels that were not found."""
+    stress: str | None
+    virial: str | None
+    others: tuple[tuple[str, str], ...]
+    """(label, key) for the other keys that look like an energy or like forces."""
 
 
 class KeyChooser:
@@ -45,18 +55,20 @@ class KeyChooser:
         self._given = {"energy": options.energy_key, "forces": options.forces_key}
         self._used: dict[str, str] = {}
 
-    def choose(self, per_frame: Iterable[str], per_atom: Iterable[str], where: str) -> Choice:
+    def choose(self, per_frame: Iterable[str], per_atom: Iterable[str], where: str) -> LabelKeys:
         """Choose among the keys of a frame's own values, and of its atoms' values."""
         offered = {"energy": list(per_frame), "forces": list(per_atom)}
         found = {label: self._find(label, keys, where) for label, keys in offered.items()}
-        lookalikes = tuple(
+        others = tuple(
             (label, key)
             for label, keys in offered.items()
-            if found[label] is None
             for key in keys
-            if looks_like(label, key)
+            if key != found[label] and looks_like(label, key)
         )
-        return Choice(found["energy"], found["forces"], lookalikes)
+        lower = {key.lower(): key for key in offered["energy"]}
+        for label, names in _TENSOR_KEYS.items():
+            found[label] = next((lower[name] for name in names if name in lower), None)
+        return LabelKeys(**found, others=others)
 
     def _find(self, label: str, keys: list[str], where: str) -> str | None:
         given = self._given[label]

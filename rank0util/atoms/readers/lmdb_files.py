@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from rank0util.atoms.readers import lmdb_child
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES
@@ -17,8 +17,9 @@ from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.keys import NO_LABELS
 from rank0util.atoms.readers.lmdb_records import AseRecords, DeepmdRecords
 from rank0util.atoms.readers.names import describe_start
-from rank0util.atoms.readers.selection import Selection, within
-from rank0util.atoms.readers.sources import Part, ReadOptions, Source, even_parts, first_bytes, library_errors
+from rank0util.atoms.readers.options import ReadOptions
+from rank0util.atoms.readers.selection import Indices, Selection, within
+from rank0util.atoms.readers.sources import Part, Source, even_parts, first_bytes, library_errors
 from rank0util.errors import DatasetError
 from rank0util.extras import require
 
@@ -42,15 +43,20 @@ def split(source: Source, part_bytes: int) -> list[Part]:
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
     with _open(source) as store:
         records = _records(store, options)
-        wanted = within(select, 0, records.count)
-        for start in range(0, len(wanted), _KEYS_AT_ONCE):
-            frames = [int(frame) for frame in wanted[start : start + _KEYS_AT_ONCE]]
-            for frame, data in zip(frames, store.get_many(list(map(records.key, frames))), strict=True):
-                with library_errors(f"{source.name}, frame {frame}"):
-                    if data is None:
-                        raise ValueError(f"its record {records.key(frame).decode()!r} is missing")
-                    block = records.block(frame, data)
-                yield block
+        yield from records.blocks(_decoded(store, records, within(select, 0, records.count)))
+
+
+def _decoded(
+    store: "_Store", records: AseRecords | DeepmdRecords, wanted: Indices
+) -> Iterator[tuple[int, Any]]:
+    for start in range(0, len(wanted), _KEYS_AT_ONCE):
+        frames = [int(frame) for frame in wanted[start : start + _KEYS_AT_ONCE]]
+        for frame, data in zip(frames, store.get_many(list(map(records.key, frames))), strict=True):
+            with library_errors(f"{store.name}, frame {frame}"):
+                if data is None:
+                    raise ValueError(f"its record {records.key(frame).decode()!r} is missing")
+                record = records.decode(frame, data)
+            yield frame, record
 
 
 class _Store:

@@ -7,18 +7,19 @@ Faults in a record are raised as whatever Python raises, for the caller to locat
 import re
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.atoms.readers import deepmd
+from rank0util.atoms.readers import ase_json, deepmd
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, MAX_TYPES
 from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.keys import KeyChooser
-from rank0util.atoms.readers.sources import ReadOptions
-from rank0util.atoms.readers.structures import StructureReader, from_row, real_numbers
+from rank0util.atoms.readers.labels import real_numbers, tensor
+from rank0util.atoms.readers.options import ReadOptions
+from rank0util.atoms.readers.structures import Structure, StructureReader, from_row
 from rank0util.extras import require
 
 _Get = Callable[[bytes], Any]
@@ -58,7 +59,10 @@ class DeepmdRecords:
     def key(self, frame: int) -> bytes:
         return format(frame, self._format).encode()
 
-    def block(self, frame: int, data: bytes) -> Block:
+    def blocks(self, decoded: Iterable[tuple[int, Block]]) -> Iterator[Block]:
+        return (block for _, block in decoded)
+
+    def decode(self, frame: int, data: bytes) -> Block:
         where = f"{self._name}, frame {frame}"
         record = {
             _text(key): value for key, value in self._msgpack.unpackb(data).items() if value is not None
@@ -85,7 +89,8 @@ class DeepmdRecords:
             energies=found.get(choice.energy or ""),
             forces=found.get(choice.forces or ""),
             declares_types=True,
-            label_keys=choice.lookalikes,
+            virial=tensor(_array(record, choice.virial)) if choice.virial else None,
+            keys=[choice],
         )
 
 
@@ -121,8 +126,7 @@ class AseRecords:
     MARK = b"nextid"
 
     def __init__(self, name: str, options: ReadOptions, get: _Get) -> None:
-        self._reader = StructureReader(name, options)
-        self._jsonio = require("ase.io.jsonio", extra="formats", purpose=f"Reading {name}")
+        self.blocks = StructureReader(name, options).blocks
         next_id = int(self._decode(get(self.MARK)))
         listed = get(b"deleted_ids")
         deleted = sorted({int(i) for i in self._decode(listed) if 0 < i < next_id}) if listed else []
@@ -136,11 +140,10 @@ class AseRecords:
         text = decompressor.decompress(data, limit)
         if not decompressor.eof:
             raise ValueError(f"the record is truncated, or expands past the limit of {limit:,} bytes")
-        return self._jsonio.decode(text.decode(), always_array=False)
+        return ase_json.loads(text)
 
     def key(self, frame: int) -> bytes:
         return b"%d" % (frame + 1 + bisect_right(self._frames_before, frame))
 
-    def block(self, frame: int, data: bytes) -> Block:
-        row = self._decode(data)
-        return self._reader.block(frame, from_row(row, row.get("data") or {}))
+    def decode(self, frame: int, data: bytes) -> Structure:
+        return from_row(self._decode(data))

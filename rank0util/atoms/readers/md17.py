@@ -16,8 +16,9 @@ from rank0util.atoms.readers.elements import types_of
 from rank0util.atoms.readers.keys import KeyChooser
 from rank0util.atoms.readers.npy import Sliceable
 from rank0util.atoms.readers.npz import Archive, open_npz
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Indices, Selection, windows
-from rank0util.atoms.readers.sources import Part, ReadOptions, Source, check_start, even_parts, library_errors
+from rank0util.atoms.readers.sources import Part, Source, check_start, even_parts, library_errors
 from rank0util.atoms.readers.units import is_length_key, is_unit_key, length_factor
 from rank0util.errors import DatasetError
 
@@ -152,5 +153,5 @@ class _Dataset:
             energies=rows.get("energy"),
             forces=rows.get("forces"),
             notes=notes,
-            label_keys=self._choice.lookalikes,
+            keys=[self._choice],
         )

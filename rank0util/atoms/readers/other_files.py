@@ -10,8 +10,9 @@ from typing import Any
 
 from rank0util.atoms.readers import ase_db, ase_traj, deepmd_hdf5, lmdb_files, md17, names, text, xyz
 from rank0util.atoms.readers.chunks import Block
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, pick
-from rank0util.atoms.readers.sources import Part, Reader, ReadOptions, Source, first_bytes, library_errors
+from rank0util.atoms.readers.sources import Part, Reader, Source, first_bytes, library_errors
 from rank0util.atoms.readers.structures import StructureReader, from_atoms
 from rank0util.errors import DatasetError
 from rank0util.extras import require
@@ -102,21 +103,19 @@ class _AseReader:
         return []
 
     def read(self, source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
-        reader = StructureReader(source.name, options)
-        for frame, atoms in pick(self._atoms(source), select):
-            if len(atoms) == 0:  # What several of ASE's readers make of a file in another format.
-                raise DatasetError(
-                    f"{source.name} has no atoms when it is read as ASE's format {self._format}"
-                )
-            block = reader.block(frame, from_atoms(atoms))
-            if self._format.startswith("lammps"):
-                block.notes = [*block.notes, _LAMMPS_NOTE]
-            yield block
+        notes = [_LAMMPS_NOTE] if self._format.startswith("lammps") else []
+        structures = ((frame, from_atoms(atoms)) for frame, atoms in pick(self._atoms(source), select))
+        return StructureReader(source.name, options, notes=notes).blocks(structures)
 
     def _atoms(self, source: Source) -> Iterator[Any]:
         ase_io = require("ase.io", extra="formats", purpose=f"Reading {source.name}")
         with library_errors(f"{source.name} (as ASE's format {self._format})"):
             # Unless it is told not to, ASE broadcasts what it reads over MPI.
-            yield from ase_io.iread(
+            for atoms in ase_io.iread(
                 source.files[0], ":", self._format, parallel=False, do_not_split_by_at_sign=True
-            )
+            ):
+                if len(atoms) == 0:  # What several of ASE's readers make of a file in another format.
+                    raise DatasetError(
+                        f"{source.name} has no atoms when it is read as ASE's format {self._format}"
+                    )
+                yield atoms

@@ -1,13 +1,14 @@
 """What is to be read, and how."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.names import describe_start
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection
 from rank0util.errors import DatasetError, Rank0Error
 
@@ -49,21 +50,6 @@ class Source:
     @property
     def detail(self) -> str:
         return self.layout.partition(":")[2]
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    type_map: Sequence[str] | None = None
-    """Names for the types of sources that only number them. It never reorders or filters."""
-    energy_key: str | None = None
-    forces_key: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.type_map is not None:
-            names = tuple(self.type_map)
-            if isinstance(self.type_map, str) or not all(isinstance(name, str) for name in names):
-                raise DatasetError(f"type_map must be a list of names like ['O', 'H'], not {self.type_map!r}")
-            object.__setattr__(self, "type_map", tuple(map(str, names)))
 
 
 class Reader(Protocol):
@@ -108,7 +94,11 @@ def library_errors(where: str) -> Iterator[None]:
     except Rank0Error:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        if type(error) is not ValueError:
-            cause = f"{type(error).__name__}: {cause}" if cause else type(error).__name__
-        raise DatasetError(f"{where} cannot be read: {cause}") from error
+        raise unreadable(where, error) from error
+
+
+def unreadable(where: str, error: Exception) -> DatasetError:
+    cause = " ".join(str(error).split())[:300]
+    if type(error) is not ValueError:
+        cause = f"{type(error).__name__}: {cause}" if cause else type(error).__name__
+    return DatasetError(f"{where} cannot be read: {cause}")

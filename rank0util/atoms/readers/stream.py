@@ -13,8 +13,9 @@ from rank0util.atoms.frames import Frames
 from rank0util.atoms.readers.chunks import Block, Chunk, join_blocks
 from rank0util.atoms.readers.discovery import find_sources
 from rank0util.atoms.readers.objects import is_atoms, object_blocks
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, within
-from rank0util.atoms.readers.sources import Reader, ReadOptions, Source, stored_size
+from rank0util.atoms.readers.sources import Reader, Source, stored_size
 from rank0util.errors import DatasetError
 from rank0util.log import logger
 

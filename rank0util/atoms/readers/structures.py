@@ -1,24 +1,26 @@
-"""One structure with its named values, as ASE and the databases hold them, turned into a block."""
+"""Single structures with their named values, as ASE and the databases hold them, gathered into blocks."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.atoms.readers.chunks import Block
+from rank0util.atoms.readers.chunks import BLOCK_ATOMS, Block, joined
 from rank0util.atoms.readers.elements import types_of
-from rank0util.atoms.readers.keys import KeyChooser
-from rank0util.atoms.readers.sources import ReadOptions
+from rank0util.atoms.readers.keys import KeyChooser, LabelKeys, is_tensor_key
+from rank0util.atoms.readers.labels import gathered, real_numbers, tensor
+from rank0util.atoms.readers.options import ReadOptions
+from rank0util.atoms.readers.sources import library_errors
 from rank0util.atoms.readers.units import declared_units, is_unit_key
 from rank0util.errors import DatasetError
 
 _FIXING = ("FixAtoms", "FixCartesian", "FixScaled")
+_FRAME_WEIGHT = 4
+"""Added to a frame's atoms, so that a block of tiny frames does not hold too many objects."""
 
 
-@dataclass(frozen=True)
-class Structure:
+class Structure(NamedTuple):
     numbers: Any
     positions: Any
     cell: Any
@@ -52,79 +54,148 @@ def _results(atoms: Any) -> Mapping[str, Any]:
     return getattr(calculator, "results", None) or {}
 
 
-def from_row(row: Mapping[str, Any], data: Mapping[str, Any]) -> Structure:
+def from_row(row: Mapping[str, Any]) -> Structure:
     """A row of an ASE database."""
-    results = {key: row.get(key) for key in ("energy", "free_energy", "forces")}
-    values = [results, row.get("key_value_pairs") or {}, data]
+    results = {key: row.get(key) for key in ("energy", "free_energy", "forces", "stress")}
+    values = [results, row.get("key_value_pairs") or {}, row.get("data") or {}]
     return Structure(
         row["numbers"], row["positions"], row["cell"], row["pbc"], values, row.get("constraints") or ()
     )
 
 
+class _Frame(NamedTuple):
+    """A structure's checked numbers, in Å and eV. They are copies: an iterator may reuse its objects."""
+
+    number: int
+    numbers: NDArray[Any]
+    positions: NDArray[np.float64]
+    cell: NDArray[np.float64]
+    pbc: NDArray[np.bool_]
+    energy: float | None
+    forces: NDArray[np.float64] | None
+    stress: NDArray[np.float64] | None
+    virial: NDArray[np.float64] | None
+    fixed: NDArray[np.bool_] | None
+    isolated: bool
+
+
 class StructureReader:
-    """Makes the blocks of one source. It copies every array, since an iterator may reuse its objects."""
+    """Makes the blocks of one source."""
 
-    def __init__(self, name: str, options: ReadOptions) -> None:
+    def __init__(
+        self, name: str, options: ReadOptions, energy: tuple[str, ...] = (), notes: Iterable[str] = ()
+    ) -> None:
+        """`energy` holds the format's own names for that label, and `notes` apply to all its frames."""
         self._name = name
-        self._chooser = KeyChooser(options)
+        self._chooser = KeyChooser(options, energy)
+        self._notes = dict.fromkeys(notes)
+        self._plans: dict[tuple[Any, ...], tuple[LabelKeys, list[str]]] = {}
+        """For the keys of a frame and the types of their values: its label keys and its unit keys."""
 
-    def block(self, frame: int, structure: Structure) -> Block:
-        where = f"{self._name}, frame {frame}"
+    def blocks(self, structures: Iterable[tuple[int, Structure]]) -> Iterator[Block]:
+        """From (frame number, structure) pairs."""
+        frames, weight = [], 0
+        for number, structure in structures:
+            try:
+                frames.append(self._frame(number, structure))
+            except (ValueError, TypeError, LookupError) as error:
+                raise DatasetError(f"{self._name}, frame {number}: {error}") from None
+            weight += len(frames[-1].numbers) + _FRAME_WEIGHT
+            if weight >= BLOCK_ATOMS:
+                yield self._block(frames)
+                frames, weight = [], 0
+        if frames:
+            yield self._block(frames)
+
+    def _plan(self, number: int, values: dict[Any, Any]) -> tuple[LabelKeys, list[str]]:
+        signature = (*values, *map(type, values.values()))
+        if (plan := self._plans.get(signature)) is None:
+            # ASE reads the word `Energy` in a title as `Energy=True`.
+            keys = [k for k, v in values.items() if isinstance(k, str) and not isinstance(v, bool | np.bool_)]
+            per_frame = [key for key in keys if not _is_per_atom(key, values[key])]
+            chosen = self._chooser.choose(per_frame, keys, f"{self._name}, frame {number}")
+            plan = self._plans[signature] = chosen, list(filter(is_unit_key, keys))
+        return plan
+
+    def _frame(self, number: int, structure: Structure) -> _Frame:
+        mappings = structure.values
+        values = {k: v for mapping in reversed(mappings) for k, v in mapping.items() if v is not None}
+        keys, unit_keys = self._plan(number, values)
+        numbers = np.array(structure.numbers).ravel()
+        atoms = len(numbers)
+        positions = real_numbers("positions", structure.positions, (atoms, 3))
+        cell = real_numbers("cell", structure.cell, (3, 3))
+        energy = forces = None
+        if keys.energy is not None:
+            energy = values[keys.energy]
+            energy = energy if type(energy) is float else float(real_numbers(keys.energy, energy, ()))
+        if keys.forces is not None:
+            forces = real_numbers(keys.forces, values[keys.forces], (atoms, 3))
+        if unit_keys:
+            units = declared_units(tuple((key, str(values[key])) for key in unit_keys))
+            self._notes |= dict.fromkeys(units.notes)
+            positions, cell = positions * units.length, cell * units.length
+            energy = None if energy is None else energy * units.energy
+            forces = None if forces is None else forces * units.force
+        for key in filter(None, keys[:2]):
+            for mapping in mappings:
+                other = mapping.get(key)
+                if other is not None and other is not values[key] and not np.array_equal(other, values[key]):
+                    self._notes[
+                        f"{key} is stored twice with different values; the calculator's is preferred"
+                    ] = None
+        pbc = np.empty(3, np.bool_)
+        pbc[:] = structure.pbc
+        return _Frame(
+            number,
+            numbers,
+            positions,
+            cell,
+            pbc,
+            energy,
+            forces,
+            tensor(values[keys.stress]) if keys.stress else None,
+            tensor(values[keys.virial]) if keys.virial else None,
+            _fixed(structure.constraints, atoms),
+            atoms == 1 and str(values.get("config_type")) == "IsolatedAtom",
+        )
+
+    def _block(self, frames: list[_Frame]) -> Block:
+        index, numbers, positions, cells, pbc, energy, forces, stress, virial, fixed, isolated = zip(
+            *frames, strict=True
+        )
+        sizes = list(map(len, numbers))
         try:
-            return self._block(frame, structure, where)
-        except (ValueError, TypeError, LookupError) as error:
-            raise DatasetError(f"{where}: {error}") from None
-
-    def _block(self, frame: int, structure: Structure, where: str) -> Block:
-        values: dict[str, Any] = {}
-        for mapping in reversed(structure.values):
-            values |= {
-                key: value for key, value in mapping.items() if isinstance(key, str) and value is not None
-            }
-        per_frame = [key for key, value in values.items() if getattr(value, "ndim", 0) < 2 or value.size == 1]
-        choice = self._chooser.choose(per_frame, values, where)
-        units = declared_units(tuple((key, str(values[key])) for key in values if is_unit_key(key)))
-        types, names = types_of(np.asarray(structure.numbers))
-        atoms = len(types)
-        notes = [*units.notes]
-        energies = forces = None
-        if choice.energy is not None:
-            energies = real_numbers(choice.energy, values[choice.energy], ()) * units.energy
-        if choice.forces is not None:
-            forces = real_numbers(choice.forces, values[choice.forces], (atoms, 3)) * units.force
-        for key in filter(None, (choice.energy, choice.forces)):
-            stored = [mapping[key] for mapping in structure.values if mapping.get(key) is not None]
-            if not all(np.array_equal(stored[0], other) for other in stored[1:]):
-                notes.append(f"{key} is stored twice with different values; the calculator's is preferred")
-        isolated = atoms == 1 and str(values.get("config_type")) == "IsolatedAtom"
-        return Block(
-            range(frame, frame + 1),
-            [atoms],
-            real_numbers("positions", structure.positions, (atoms, 3)) * units.length,
+            types, names = types_of(np.concatenate(numbers))
+        except (ValueError, TypeError):
+            for frame in frames:
+                with library_errors(f"{self._name}, frame {frame.number}"):
+                    types_of(frame.numbers)
+            raise
+        block = Block(
+            np.array(index),
+            sizes,
+            np.concatenate(positions),
             types,
             names,
-            cells=real_numbers("cell", structure.cell, (3, 3)) * units.length,
-            pbc=np.full(3, structure.pbc, np.bool_),
-            energies=energies,
-            forces=forces,
-            fixed=_fixed(structure.constraints, atoms),
-            isolated=np.ones(1, np.bool_) if isolated else None,
-            notes=notes,
-            label_keys=choice.lookalikes,
+            np.array(cells),
+            np.array(pbc),
+            forces=joined(forces, sizes, np.float64, 3),
+            has_forces=np.array([each is not None for each in forces]),
+            fixed=joined(fixed, sizes, np.bool_),
+            isolated=np.array(isolated) if any(isolated) else None,
+            notes=list(self._notes),
+            keys=[keys for keys, _ in self._plans.values()],
         )
+        block.energies, block.has_energy = gathered(energy, 0.0)
+        block.stress, block.has_stress = gathered(stress, np.zeros(9))
+        block.virial, block.has_virial = gathered(virial, np.zeros(9))
+        self._plans.clear()
+        return block
 
 
-def real_numbers(key: str, value: Any, shape: tuple[int, ...]) -> NDArray[np.float64]:
-    """`value` as a float64 array: of that shape, or the same numbers in a row. Raises ValueError."""
-    array = np.asarray(value)
-    if array.dtype.kind not in "fiu":
-        raise ValueError(f"{key} should be numbers, not {str(value)[:40]!r}")
-    found, wanted = ([length for length in lengths if length != 1] for lengths in (array.shape, shape))
-    if found != wanted and (len(found) > 1 or array.size != np.prod(shape)):
-        raise ValueError(
-            f"{key} has shape {array.shape}, but should {f'have {shape}' if shape else 'be one number'}"
-        )
-    return array.astype(np.float64, copy=False).reshape(shape or 1)
+def _is_per_atom(key: str, value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 1 and np.size(value) > 1 and not is_tensor_key(key)
 
 
 def _fixed(constraints: Iterable[Mapping[str, Any]], atoms: int) -> NDArray[np.bool_] | None:

@@ -1,13 +1,13 @@
 """Text files as people save them: compressed or not, with any byte-order mark and any line ending."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
 import os
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from rank0util.atoms.readers.bounds import MAX_GAP_LINES, MAX_LINE_BYTES, check_expansion
 from rank0util.atoms.readers.names import KNOWN_STARTS, describe_start
 from rank0util.errors import DatasetError
+from rank0util.text import decode_stream
 
 PIECE_BYTES = 2**20
 
@@ -53,15 +54,8 @@ def parse_numbers(text: str) -> list[float]:
     return numbers
 
 
-def decoded(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeError:
-        return line.decode("latin-1")
-
-
 def excerpt(text: str | bytes) -> str:
-    start = decoded(text[:200]) if isinstance(text, bytes) else text[:200]
+    start = text[:200].decode(errors="ignore") if isinstance(text, bytes) else text[:200]
     start = " ".join(start.split())
     return repr(start if len(start) <= 60 else start[:57] + "...")
 
@@ -91,21 +85,20 @@ def stored_bytes(path: str, offset: int = 0) -> Iterator[bytes]:
             ) from None
 
 
-def is_plain_text(path: str) -> bool:
-    """Whether the file can be read from any line's byte offset: it is neither compressed nor UTF-16."""
+def is_compressed(path: str) -> bool:
     with open(path, "rb") as file:
-        return not file.read(8).startswith((*_DECOMPRESSORS, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return file.read(8).startswith(tuple(_DECOMPRESSORS))
 
 
-def _utf8(path: str, offset: int) -> Iterator[bytes]:
-    decoder = None
-    for number, data in enumerate(stored_bytes(path, offset)):
-        if number == 0:
-            if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
-            elif data.startswith(tuple(KNOWN_STARTS)) or b"\0" in data[:16]:
-                raise DatasetError(f"{path} is not a text file{describe_start(data)}")
-        yield decoder.decode(data).encode() if decoder else data
+def utf8_pieces(path: str, offset: int = 0) -> Iterator[bytes]:
+    """A text file as UTF-8 with plain newlines."""
+    pieces = stored_bytes(path, offset)
+    head = next(pieces, b"")
+    if head.startswith(tuple(KNOWN_STARTS)) or b"\0\0" in head[:16]:
+        raise DatasetError(f"{path} is not a text file{describe_start(head)}")
+    for text in decode_stream(chain([head], pieces)):
+        # Files that were joined have a byte-order mark in the middle.
+        yield (text if text.isascii() else text.replace("\ufeff", "").replace("\xa0", " ")).encode()
 
 
 class Lines:
@@ -120,7 +113,7 @@ class Lines:
         """Start at the byte `offset`, which `before` lines precede."""
         self.path = path
         self._max_line_bytes = max_line_bytes
-        self._pieces = _utf8(path, offset)
+        self._pieces = utf8_pieces(path, offset)
         self._rest = b""
         self._text = b""
         self._starts = np.zeros(1, np.int64).data
@@ -193,12 +186,11 @@ class Lines:
         return True
 
     def _whole_lines(self) -> bytes:
-        """More text, in which every line ends with a plain newline."""
+        """More text, which ends with a newline."""
         parts, size = [self._rest], len(self._rest)
         self._rest = b""
         for data in self._pieces:
-            # A carriage return at the very end may be half of a line ending.
-            cut = (data.rfind(b"\n") + 1) or (data.rstrip(b"\r").rfind(b"\r") + 1)
+            cut = data.rfind(b"\n") + 1
             size += max(data.find(b"\n"), 0) if cut else len(data)
             if size > self._max_line_bytes:
                 message = f"the line is longer than the limit of {self._max_line_bytes:,} bytes"
@@ -208,19 +200,9 @@ class Lines:
                 self._rest = data[cut:]
                 break
             parts.append(data)
-        text = _plain(b"".join(parts))
+        text = b"".join(parts)
         return text if not text or text.endswith(b"\n") else text + b"\n"
 
 
 def _line_starts(text: bytes) -> NDArray[np.int64]:
     return np.append(0, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1)
-
-
-def _plain(text: bytes) -> bytes:
-    if b"\r" in text:
-        text = text.replace(b"\r\n", b"\n")
-    if b"\r" in text:  # CRLF converted twice, or the lone CR of old Macs
-        text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if not text.isascii():  # Files that were joined have a byte-order mark in the middle.
-        text = text.replace(codecs.BOM_UTF8, b"").replace("\N{NO-BREAK SPACE}".encode(), b" ")
-    return text

@@ -16,7 +16,7 @@ def plain(counts):
 
 
 def by_kernel(frames, cutoff):
-    return plain(cpu_engine.count(frames, cutoff, 1))
+    return plain(cpu_engine.count(frames, prepare(frames, cutoff), cutoff, 1))
 
 
 def by_torch(frames, cutoff, device):

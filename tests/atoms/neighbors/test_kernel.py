@@ -8,8 +8,8 @@ from hypothesis import given, settings
 
 from rank0util import DatasetError, Rank0Error
 from rank0util.atoms import Frames, neighbor_stats
-from rank0util.atoms.neighbors import cpu_engine
-from tests.atoms.brute_force import CUTOFFS, expected_stats, hard_frames, one_frame
+from rank0util.atoms.neighbors import Engine
+from tests.atoms.brute_force import CUTOFFS, expected_stats, hard_frames, neighbor_pairs, one_frame
 
 CUBE = np.eye(3) * 10
 
@@ -19,6 +19,17 @@ CUBE = np.eye(3) * 10
 def test_equals_a_brute_force_count_to_the_bit(frames, cutoff):
     expected, found = expected_stats(frames, cutoff), neighbor_stats(frames, cutoff).to_dict()
     assert {key: found[key] for key in expected} == expected
+
+
+@given(hard_frames())
+def test_each_frame_has_its_edges_and_smallest_distance_at_each_cutoff(frames):
+    pairs = list(neighbor_pairs(frames, 3.0))
+    for cutoff, counts in zip((2.0, 3.0), Engine("cpu", 1).count_each(frames, (2.0, 3.0)), strict=True):
+        each = [
+            [d2 for f, _, _, d2 in pairs if f == frame and d2 < cutoff**2] for frame in range(len(frames))
+        ]
+        assert counts.frame_edges.tolist() == list(map(len, each))
+        assert counts.frame_d2.tolist() == [min(found, default=np.inf) for found in each]
 
 
 def vesin_histogram(frames, cutoff):
@@ -114,7 +125,7 @@ def test_scratch_and_histograms_grow_when_a_frame_needs_more():
     assert neighbor_stats(one_frame(corner, np.eye(3) * 100), 6.0).histogram == [0] * 1499 + [1500]
     pair_then_crowd = np.concatenate([[[0, 0, 0], [0.1, 0, 0]], corner / 100])
     frames = Frames(pair_then_crowd, np.zeros(1502, int), [0, 2, 1502], None, None, ["A"])
-    assert cpu_engine.count(frames, 6.0, 1).overlaps[:, 0].tolist() == list(range(1502))
+    assert Engine("cpu", 1).count(frames, 6.0).overlaps[:, 0].tolist() == list(range(1502))
 
 
 def test_any_unit_of_length_works():

@@ -38,7 +38,7 @@ def test_folders_are_listed_by_name_and_paths_as_given(tmp_path, caplog):
 
 def test_a_system_lists_the_files_that_are_read_and_nopbc_changes_its_layout(tmp_path):
     system = write(tmp_path, "npy", IMAGES[:1])
-    touch(system, "set.000/virial.npy")
+    touch(system, "set.000/dipole.npy")
     (periodic,) = find_sources([system])
     names = " ".join(map(os.path.basename, periodic.files))
     assert names == "type.raw type_map.raw box.npy coord.npy energy.npy force.npy"

@@ -15,7 +15,17 @@ from hypothesis import strategies as st
 from rank0util.atoms.readers import count_frames, find_sources, read_frames, source_name
 from rank0util.atoms.readers.chunks import CHUNK_ATOMS
 from rank0util.errors import DatasetError
-from tests.atoms.readers.samples import WRITERS, chunks, expected, listed, one_chunk, read, structures, write
+from tests.atoms.readers.samples import (
+    WRITERS,
+    chunks,
+    expected,
+    labelled_system,
+    listed,
+    one_chunk,
+    read,
+    structures,
+    write,
+)
 
 IMAGES = structures(7)
 every_format = pytest.mark.parametrize("name", WRITERS)
@@ -197,3 +207,27 @@ for path in sys.argv[1:]:
     assert large[0] == 2_400_000
     assert CHUNK_ATOMS // 2 < large[1] <= CHUNK_ATOMS
     assert large[2] - small[2] < 16_000  # kB; the further coordinates alone take 48,000
+
+
+@pytest.mark.parametrize("name", ["data.xyz", "data.traj", "data.db", "data.aselmdb"])
+def test_a_stress_is_read_from_the_frames_that_have_one(tmp_path, name):
+    images = structures(3)
+    images[1].calc.results["stress"] = np.arange(6.0)
+    frames = one_chunk(write(tmp_path, name, images)).frames
+    assert frames.has_stress.tolist() == [False, True, False] and not frames.has_virial.any()
+    assert frames.stress[1].tolist() == [[0, 5, 4], [5, 1, 3], [4, 3, 2]]
+
+
+@pytest.mark.parametrize("form", ["npy", "raw", "hdf5", "lmdb"])
+def test_deepmd_virials_are_read(tmp_path, form):
+    system = labelled_system(IMAGES)
+    system.data["virials"] = np.arange(63.0).reshape(7, 3, 3)
+    system.to(f"deepmd/{form}", str(tmp_path / f"a.{form}"))
+    assert one_chunk(tmp_path / f"a.{form}").frames.virial.tolist() == system.data["virials"].tolist()
+
+
+def test_a_chunk_names_the_label_keys_and_their_rivals(tmp_path):
+    (tmp_path / "a.xyz").write_text("1\nenergy=1 dft_energy=2 stress=high\nH 0 0 0\n")
+    chunk = one_chunk(tmp_path / "a.xyz")
+    assert (chunk.used_keys, chunk.rival_keys) == (((0, "energy", "energy"),), ((0, "energy", "dft_energy"),))
+    assert chunk.label_keys == () and chunk.frames.stress is None

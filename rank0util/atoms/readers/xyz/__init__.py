@@ -9,8 +9,9 @@ import itertools
 from collections.abc import Iterator
 
 from rank0util.atoms.readers.chunks import Block
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection
-from rank0util.atoms.readers.sources import ReadOptions, Source
+from rank0util.atoms.readers.sources import Source
 from rank0util.atoms.readers.text import Lines
 from rank0util.atoms.readers.xyz.batch import Batch
 from rank0util.atoms.readers.xyz.comments import CommentReader

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from rank0util.atoms.readers.bounds import MAX_COLUMNS, MAX_TYPES
 from rank0util.atoms.readers.elements import ATOMIC_NUMBERS, SYMBOLS, types_of
-from rank0util.atoms.readers.text import PIECE_BYTES, decoded, excerpt, parse_numbers
+from rank0util.atoms.readers.text import PIECE_BYTES, excerpt, parse_numbers
 from rank0util.atoms.readers.xyz.columns import TRUTH, Columns, Property
 from rank0util.errors import DatasetError
 
@@ -105,7 +105,7 @@ class AtomLines:
         return {column: np.array(values).reshape(-1, column.width) for column, values in rows.items()}
 
     def _words(self, line: bytes) -> list[str]:
-        text = decoded(line)
+        text = line.decode()
         width = self._columns.width
         words = text.split(None, width)
         if len(words) != width and ('"' in text or "'" in text):

@@ -8,13 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.readers.bounds import MAX_TYPES
-from rank0util.atoms.readers.chunks import CHUNK_ATOMS, Block
+from rank0util.atoms.readers.chunks import BLOCK_ATOMS, Block
+from rank0util.atoms.readers.labels import gathered
 from rank0util.atoms.readers.xyz.atom_lines import AtomLines
 from rank0util.atoms.readers.xyz.columns import Columns
 from rank0util.atoms.readers.xyz.comments import Comment
 from rank0util.errors import DatasetError
-
-_BLOCK_ATOMS = CHUNK_ATOMS // 4 - 1000
 
 
 class Batch:
@@ -28,7 +27,7 @@ class Batch:
 
     @property
     def is_full(self) -> bool:
-        return self._weight >= _BLOCK_ATOMS
+        return self._weight >= BLOCK_ATOMS
 
     def atom_lines(self, columns: Columns) -> AtomLines:
         """Where a frame with these columns puts its lines."""
@@ -57,8 +56,9 @@ class Batch:
             if forces is not None:
                 forces *= np.repeat([comment.units.force for comment in comments], sizes)[:, None]
         remarks = dict.fromkeys(comment.remarks for comment in comments)
-        has_energy = np.array([comment.energy is not None for comment in comments])
-        energies = np.array([0.0 if comment.energy is None else comment.energy for comment in comments])
+        energies, has_energy = gathered([comment.energy for comment in comments], 0.0)
+        stress, has_stress = gathered([comment.stress for comment in comments], [0.0] * 9)
+        virial, has_virial = gathered([comment.virial for comment in comments], [0.0] * 9)
         isolated = np.array([comment.isolated for comment in comments]) & (np.array(sizes) == 1)
         notes = chain(
             file_notes,
@@ -74,14 +74,18 @@ class Batch:
             names,
             cells=np.fromiter(chain.from_iterable(comment.cell for comment in comments), np.float64),
             pbc=np.fromiter(chain.from_iterable(comment.pbc for comment in comments), np.bool_),
-            energies=energies if has_energy.any() else None,
+            energies=energies,
             forces=forces,
             has_energy=has_energy,
             has_forces=np.array([comment.columns.forces is not None for comment in comments]),
             fixed=atoms.get("fixed"),
             isolated=isolated if isolated.any() else None,
+            stress=stress,
+            virial=virial,
+            has_stress=has_stress,
+            has_virial=has_virial,
             notes=tuple(dict.fromkeys(notes)),
-            label_keys=[key for remark in remarks for key in remark.label_keys],
+            keys=[remark.keys for remark in remarks],
         )
 
     def _atoms(self) -> tuple[dict[str, NDArray[Any]], tuple[str, ...]]:

@@ -10,9 +10,10 @@ from functools import lru_cache
 from itertools import islice
 
 from rank0util.atoms.readers.bounds import MAX_COLUMNS
-from rank0util.atoms.readers.keys import KeyChooser
-from rank0util.atoms.readers.sources import ReadOptions
-from rank0util.atoms.readers.text import decoded, excerpt, parse_numbers
+from rank0util.atoms.readers.keys import KeyChooser, LabelKeys
+from rank0util.atoms.readers.labels import VOIGT
+from rank0util.atoms.readers.options import ReadOptions
+from rank0util.atoms.readers.text import excerpt, parse_numbers
 from rank0util.atoms.readers.units import Units, declared_units, is_unit_key
 from rank0util.atoms.readers.xyz import ipi
 from rank0util.atoms.readers.xyz.columns import TRUTH, Columns, choose_columns, parse_properties
@@ -45,8 +46,8 @@ _MAX_MEANINGS = 1000
 class Remarks:
     """What the report should say about frames with one set of keys."""
 
+    keys: LabelKeys
     notes: tuple[str, ...] = ()
-    label_keys: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(slots=True)
@@ -56,6 +57,8 @@ class Comment:
     """In Å, like `energy` in eV: `units` is left to be applied to the atom lines."""
     pbc: tuple[bool, ...]
     energy: float | None
+    stress: list[float] | None
+    virial: list[float] | None
     isolated: bool
     units: Units
     remarks: Remarks
@@ -64,7 +67,7 @@ class Comment:
         """The frame with the one to three cell vectors that follow its atoms."""
         cell = [number * self.units.length for number in numbers] + [0.0] * (9 - len(numbers))
         pbc = tuple(3 * axis < len(numbers) for axis in range(3))
-        return replace(self, cell=cell, pbc=pbc, remarks=Remarks(label_keys=self.remarks.label_keys))
+        return replace(self, cell=cell, pbc=pbc, remarks=Remarks(self.remarks.keys))
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,8 @@ class _Places:
 class _Meaning:
     columns: Columns
     energy: tuple[int, ...]
+    stress: int | None
+    virial: int | None
     remarks: Remarks
     remarks_without_cell: Remarks
 
@@ -102,7 +107,7 @@ class CommentReader:
 
     def read(self, line: bytes, number: int) -> Comment:
         try:
-            return self._read(decoded(line), number)
+            return self._read(line.decode(), number)
         except ValueError as error:
             raise DatasetError(f"{self._name}, line {number}: {error}") from None
 
@@ -145,7 +150,9 @@ class CommentReader:
                 _check_agree(places.keys[place], values[place], values[twin])
             energy = _energy(places.keys[place], values[place]) * units.energy
         isolated = places.config_type is not None and _unquoted(values[places.config_type]) == "IsolatedAtom"
-        return Comment(meaning.columns, cell, pbc, energy, isolated, units, remarks)
+        stress = None if meaning.stress is None else _tensor(values[meaning.stress])
+        virial = None if meaning.virial is None else _tensor(values[meaning.virial])
+        return Comment(meaning.columns, cell, pbc, energy, stress, virial, isolated, units, remarks)
 
     def _meaning(self, places: _Places, properties: str | None, text: str, number: int) -> _Meaning:
         for word in _STRAY.findall(text):
@@ -172,8 +179,10 @@ class CommentReader:
         return _Meaning(
             columns,
             energy,
-            Remarks(notes, choice.lookalikes),
-            Remarks(without_cell, choice.lookalikes),
+            places.keys.index(choice.stress) if choice.stress else None,
+            places.keys.index(choice.virial) if choice.virial else None,
+            Remarks(choice, notes),
+            Remarks(choice, without_cell),
         )
 
 
@@ -222,6 +231,17 @@ def _energy(key: str, value: str) -> float:
     if len(numbers) != 1:
         raise ValueError(f"{key} should be one number, not {excerpt(value)}")
     return numbers[0]
+
+
+def _tensor(value: str) -> list[float] | None:
+    """The nine components of a stress or virial; None for a value that is something else."""
+    try:
+        numbers = _numbers("", value)
+    except ValueError:
+        return None
+    return (
+        [numbers[place] for place in VOIGT] if len(numbers) == 6 else numbers if len(numbers) == 9 else None
+    )
 
 
 def _lattice(value: str, factor: float) -> list[float]:

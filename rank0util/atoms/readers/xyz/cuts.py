@@ -11,7 +11,7 @@ import numpy as np
 
 from rank0util.atoms.readers.bounds import MAX_LINE_BYTES
 from rank0util.atoms.readers.sources import Part, Source, stored_size
-from rank0util.atoms.readers.text import Lines, is_plain_text
+from rank0util.atoms.readers.text import Lines, is_compressed
 from rank0util.atoms.readers.xyz.framing import Scanner
 
 _PIECE_BYTES = 2**18
@@ -29,7 +29,7 @@ def split(source: Source, part_bytes: int) -> list[Part]:
 
 def _cuts(path: str, step: int, limit: int) -> Iterator[tuple[int, int, int]]:
     """(frame, offset, lines before it) for the first frame past every `step` bytes, up to `limit`."""
-    if not is_plain_text(path):
+    if is_compressed(path):
         return
     lines = Lines(path)
     Scanner(lines)  # passes over a title
@@ -47,7 +47,9 @@ def _cuts(path: str, step: int, limit: int) -> Iterator[tuple[int, int, int]]:
                 return
             while line < count:
                 start = ends[line - 1] + 1 if line else 0
-                word = text[start : ends[line]].strip().removeprefix(codecs.BOM_UTF8)
+                word = (
+                    text[start : ends[line]].removesuffix(b"\r").strip(b" \t").removeprefix(codecs.BOM_UTF8)
+                )
                 if word.isdigit() and len(word) < 10:
                     if due <= offset + start < limit and frame:
                         yield frame, offset + start, before + line

@@ -1,0 +1,32 @@
+"""JSON, and the arrays that ASE writes into it."""
+
+import json
+from typing import Any
+
+import numpy as np
+import orjson
+
+
+def parse(text: bytes | str) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:  # Python writes NaN and Infinity, which orjson refuses.
+        return json.loads(text)
+
+
+def loads(text: bytes | str) -> Any:
+    """As `ase.io.jsonio.decode`, for arrays and cells."""
+    return _restored(parse(text))
+
+
+def _restored(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_restored, value)) if value and type(value[0]) is dict else value
+    if type(value) is not dict:
+        return value
+    if "__ndarray__" in value:
+        shape, dtype, numbers = value["__ndarray__"]
+        return numbers if "complex" in dtype else np.array(numbers, dtype).reshape(shape)
+    if value.get("__ase_objtype__") == "cell":
+        return _restored(value["array"])
+    return {key: _restored(item) if type(item) in (dict, list) else item for key, item in value.items()}
