@@ -5,7 +5,7 @@ module is internal.
 """
 
 from rank0util.batching import BatchExecutor, adaptive_batch_size
-from rank0util.call import on_rank0
+from rank0util.call import on_rank0, on_shards
 from rank0util.devices import pinned_device
 from rank0util.errors import (
     BatchTooLargeError,
@@ -19,7 +19,7 @@ from rank0util.keys import by_content
 from rank0util.oom import OomMatch, OomRule, classify_oom, is_oom, register_oom_rule
 from rank0util.ranks import world
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchExecutor",
@@ -36,6 +36,7 @@ __all__ = [
     "classify_oom",
     "is_oom",
     "on_rank0",
+    "on_shards",
     "pinned_device",
     "register_oom_rule",
     "world",

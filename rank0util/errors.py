@@ -23,3 +23,20 @@ class BatchTooLargeError(Rank0Error):
 
 class DatasetError(Rank0Error):
     """A dataset is missing, malformed, ambiguous or past a stated limit."""
+
+
+def also_a(kind: type[Rank0Error], error: Exception, message: str) -> Exception:
+    """An error with `message`, caused by `error`, that both `except kind` and `except type(error)` catch."""
+    original = type(error)
+    # The original class may build its text, and rebuild itself, from arguments that we do not know.
+    members = {"__str__": lambda _: message, "__reduce__": lambda _: (kind, (message,))}
+    try:
+        bases = (original,) if issubclass(original, kind) else (kind, original)
+        both: Exception = original.__new__(
+            type(original.__name__, bases, {**members, "__module__": original.__module__})
+        )
+        both.args = (message,)
+    except TypeError:
+        both = kind(message)
+    both.__cause__ = error
+    return both

@@ -10,6 +10,7 @@ import rank0util
 LAYERS = [
     "errors",
     "log",
+    "progress",
     "extras",
     "limits",
     "codec",

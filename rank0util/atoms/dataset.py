@@ -1,36 +1,26 @@
 """`dataset_stats`: the scan of a dataset as a call that runs once, is cached, and reaches every rank."""
 
-import functools
 import os
-import time
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
-import numpy as np
-
-from rank0util import codec
-from rank0util.atoms.conclusions import conclude
+from rank0util.atoms.finalize import finalize
 from rank0util.atoms.frames import Frames
 from rank0util.atoms.neighbors import Engine
 from rank0util.atoms.neighbors.lattice import checked_cutoff
-from rank0util.atoms.readers import ReadOptions, source_name
-from rank0util.atoms.readers.stream import paths_or_objects
+from rank0util.atoms.readers import ReadOptions, paths_or_objects, read_objects, source_name
 from rank0util.atoms.report import DatasetStats
-from rank0util.atoms.scan.alone import scan_files, scan_objects
-from rank0util.atoms.scan.choice import FrameChoice
+from rank0util.atoms.scan.call import Scan
+from rank0util.atoms.scan.choice import FrameChoice, chosen_chunks, parse_choice
 from rank0util.atoms.scan.files import Dataset
-from rank0util.atoms.scan.job import VERSION, Job
-from rank0util.atoms.scan.parts import Parts
-from rank0util.atoms.scan.together import scan_together
-from rank0util.cache import Cache, cache_directory
-from rank0util.call import call_once
+from rank0util.atoms.scan.job import Job
+from rank0util.cache import cache_directory
+from rank0util.call import Call, Options
 from rank0util.errors import DatasetError
-from rank0util.keys import call_key
-from rank0util.log import logger
 
 
 def dataset_stats(
-    paths: str | os.PathLike[str] | Frames | Iterable[Any],
+    paths: str | os.PathLike[str] | Frames | Iterable[Any] | None,
     cutoff: float | Iterable[float],
     *,
     type_map: Sequence[str] | None = None,
@@ -49,101 +39,69 @@ def dataset_stats(
 
     Args:
         paths: A file or folder, or several. Or any iterable of `ase.Atoms` or `Frames`, which is not cached.
+            Ranks other than the first may pass None.
         cutoff: One neighbor cutoff, or several.
         type_map: The types of the report, in order. It also names the types of files that only number them.
         energy_key: The name of the energy label, matched exactly. By default the usual names are tried.
         forces_key: Likewise for the forces.
         frames: The frames to use, numbered from 0 through all files: a slice, indices, or a file of indices.
-        device: "cpu", or an indexed device such as "cuda:0" for the torch engine.
-        threads: For the CPU kernel. The default is the CPUs that the process may use.
+        device: "cpu"; or, for the torch engine, an indexed device such as "cuda:0" or with `distributed`
+            "local", each rank's own.
+        threads: The CPUs of this rank's scan, reading included. The default is those that it may use.
         cache: True, False or a directory, as for `on_rank0`.
         distributed: Share the scan between all ranks, which must all see the files.
     """
-    job = Job(_cutoffs(cutoff), ReadOptions(type_map, energy_key, forces_key), Engine.chosen(device, threads))
+    job = Job(_cutoffs(cutoff), ReadOptions(type_map, energy_key, forces_key))
+    cpus = Engine.chosen("cpu", threads).threads
     names = job.options.type_map
     if names is not None and len(set(names)) < len(names):
         raise DatasetError(f"the type map {list(names)} holds a name twice")
-    files, objects = paths_or_objects(paths)
-    agree = {"paths": files, "cutoff": job.cutoffs, **vars(job.options), "frames": _comparable(frames)}
-
-    if files is None:
-        if distributed:
-            raise DatasetError("distributed=True shares out files; frames in memory are scanned by rank 0")
-        key = dict.fromkeys(["objects", "frames", "job"])
-        outcome = call_once(
-            scan_objects, (objects, frames, job), {}, cache=False, key=key, device=device, agree=agree
-        )
-        return DatasetStats._restore(outcome.value, lambda source: None, names, cached=False)
-
-    dataset = Dataset(files, frames, job, cache_directory(cache))
-    stored = _spread_over_ranks(dataset, agree) if distributed else _on_rank0(dataset, agree)
-    relatives = stored["relatives"].split("\0")
-
-    def file_of(source: int) -> str:
-        return source_name(files[stored["arguments"][source]], relatives[source])
-
-    return DatasetStats._restore(stored["report"], file_of, names, cached=stored["cached"])
-
-
-def _entry(dataset: Dataset, cutoff: tuple[float, ...]) -> dict[str, Any]:
-    """What is cached. This function's name and parameters are part of the key of entries that users keep."""
-    parts = Parts(dataset)
-    scan_files(parts)
-    return _concluded(parts)
-
-
-_entry.__qualname__ = scan_objects.__qualname__ = "dataset_stats"  # as logs and `cache list` call them
-_KEY: dict[str, Any] = {"key": {"dataset": Dataset.identity}, "version": VERSION}
-
-
-def _concluded(parts: Parts) -> dict[str, Any]:
-    dataset = parts.dataset
-    report = conclude(parts.merged(), dataset.job.cutoffs, dataset.job.options)
-    parts.save()
-    return {
-        "report": report,
-        "arguments": np.array([source.argument for source in dataset.sources], np.int64),
-        "relatives": "\0".join(source.relative for source in dataset.sources),
-        "cached": parts.all_cached,
+    files, objects = ([], ()) if paths is None else paths_or_objects(paths)
+    agree = {
+        "paths": files or None,
+        "cutoff": job.cutoffs,
+        **vars(job.options),
+        "frames": _comparable(frames),
     }
 
+    call: Call
+    if files is not None:
+        dataset = Dataset(files, frames, job.options, cache_directory(cache))
+        call = Scan(dataset, job, device=device, threads=cpus, distributed=distributed, agree=agree)
+    elif distributed:
+        raise DatasetError("distributed=True shares out files; frames in memory are scanned by rank 0")
+    else:
+        options = Options(device, cache=False, key=dict.fromkeys(["objects", "frames", "job", "engine"]))
+        call = Call(_scan_objects, (objects, frames, job, Engine.chosen(device, cpus)), {}, options, agree)
+        call.metadata = {"paths": None, "type_map": names}
+    stored, cached, first_ranks = call.run()
+    relatives = stored["relatives"].split("\0")
 
-def _on_rank0(dataset: Dataset, agree: Mapping[str, Any]) -> dict[str, Any]:
-    outcome = call_once(
-        _entry,
-        (dataset, dataset.job.cutoffs),
-        {},
-        cache=dataset.cache or False,
-        device=dataset.job.engine.device,
-        agree=agree,
-        keep=lambda: _unchanged(dataset),
-        **_KEY,
-    )
-    return {**outcome.value, "cached": outcome.cached or outcome.value["cached"]}
+    def file_of(source: int) -> str | None:
+        given = first_ranks["paths"]
+        return None if given is None else source_name(given[stored["arguments"][source]], relatives[source])
 
-
-def _spread_over_ranks(dataset: Dataset, agree: Mapping[str, Any]) -> dict[str, Any]:
-    """Reads and writes the very entry that `_on_rank0` does."""
-    cache, started = dataset.cache and Cache(dataset.cache), time.monotonic()
-    key = functools.cache(lambda: call_key(_entry, (dataset, dataset.job.cutoffs), {}, **_KEY))
-
-    def begin() -> Parts | dict[str, Any]:
-        entry = cache and cache.load(key().digest)
-        return {**entry.value, "cached": True} if entry else Parts(dataset)
-
-    def end(parts: Parts) -> dict[str, Any]:
-        value = _concluded(parts)
-        if cache and _unchanged(dataset):
-            cache.store(key().digest, codec.encode(value, key().header(time.monotonic() - started)))
-        return value
-
-    return scan_together(dataset.job, begin, end, agree)
+    return DatasetStats._restore(stored["report"], file_of, first_ranks["type_map"], cached=cached)
 
 
-def _unchanged(dataset: Dataset) -> bool:
-    if changed := dataset.changed():
-        logger.warning("dataset_stats: the result is not cached, because %s changed meanwhile", changed[0])
-    return not changed
+def is_cached(paths: Sequence[str], cutoff: float, type_map: Sequence[str]) -> bool:
+    """Whether the default cache has every shard of this scan. It involves no other rank."""
+    job = Job(_cutoffs(cutoff), ReadOptions(type_map))
+    dataset = Dataset(paths, None, job.options, cache_directory(True))
+    return Scan(dataset, job, device="cpu", threads=1, distributed=False, agree={}).is_cached()
+
+
+def _scan_objects(
+    objects: Iterable[Any], frames: FrameChoice | None, job: Job, engine: Engine
+) -> dict[str, Any]:
+    chunks = read_objects(objects, job.options)
+    if frames is not None:
+        chunks = chosen_chunks(chunks, parse_choice(frames))
+    summary = job.summarize(chunks, None, engine, progress=True)
+    return {"report": finalize(summary, job.cutoffs, job.options), "relatives": ""}
+
+
+_scan_objects.__qualname__ = "dataset_stats"  # as logs call it, and as the ranks that pass None do
 
 
 def _cutoffs(cutoff: object) -> tuple[float, ...]:

@@ -57,8 +57,11 @@ class Cache:
         self._warn_once(f"ignoring the cache entry {shared}: {problem}")
         return None
 
-    def store(self, digest: str, encoded: codec.Encoded) -> Path | None:
-        """Write an entry and return its path, or warn and return None."""
+    def store(self, digest: str, encoded: codec.Encoded, *, sync: bool = True) -> Path | None:
+        """Write an entry and return its path, or warn and return None.
+
+        Without `sync`, a power cut may damage the entry, which its checksum then shows.
+        """
         shared, private = self._paths(digest)
         path = private if _is_taken(shared, digest) else shared
         try:
@@ -66,7 +69,8 @@ class Cache:
             with replacing(path, 0o644 if encoded.pickled else 0o666) as file:
                 encoded.write_to(file)
                 file.flush()
-                os.fsync(file.fileno())
+                if sync:
+                    os.fsync(file.fileno())
         except OSError as error:
             self._warn_once(
                 f"cannot write to the cache in {self.directory} ({error.strerror or error}), so the result "
@@ -108,10 +112,6 @@ class Cache:
         if not earlier:
             return "no earlier result"
         return describe_difference(min(earlier, key=key.distance), key.parts)
-
-    def digests(self) -> set[str]:
-        """The digests that have a file, which `load` may still refuse."""
-        return {entry["digest"] for entry in self._entries()}
 
     def _entries(self) -> list[re.Match[str]]:
         try:

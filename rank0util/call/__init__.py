@@ -1,7 +1,17 @@
-"""`on_rank0`, and the two internal ways in which the rest of the package uses its machinery."""
+"""`on_rank0` and `on_shards`, and the one pipeline that runs their calls and the package's own."""
 
-from rank0util.call.decorators import on_rank0
-from rank0util.call.pipeline import Outcome, call_once
-from rank0util.call.spread import spread
+from rank0util.call.decorators import Definition, definition_of, on_rank0, on_shards
+from rank0util.call.options import Options
+from rank0util.call.pipeline import Call, Outcome
+from rank0util.call.shards import ShardedCall
 
-__all__ = ["Outcome", "call_once", "on_rank0", "spread"]
+__all__ = [
+    "Call",
+    "Definition",
+    "Options",
+    "Outcome",
+    "ShardedCall",
+    "definition_of",
+    "on_rank0",
+    "on_shards",
+]

@@ -1,14 +1,16 @@
-"""`on_rank0`, and what it turns a function or a method into."""
+"""`on_rank0` and `on_shards`, and what they turn a function or a method into."""
 
+import dataclasses
 import functools
 import inspect
 import os
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
 from rank0util.call.options import JOIN_TIMEOUT, Options, title_of
 from rank0util.call.pipeline import Call
+from rank0util.call.shards import ShardedCall
 
 if TYPE_CHECKING:
     import torch
@@ -94,26 +96,110 @@ def on_rank0(
     return functools.partial(_decorate, options) if function is None else _decorate(options, function)
 
 
+def on_shards(
+    merge: Callable[[Any, Any], Any] | None = None,
+    *,
+    workers: int = 1,
+    device: "str | torch.device" = "cpu",
+    cache: bool | str | os.PathLike[str] = True,
+    key: Mapping[str, Callable[[Any], Any] | None] | None = None,
+    version: object = None,
+    join_timeout: float = JOIN_TIMEOUT,
+    group: "ProcessGroup | None" = None,
+) -> Callable[[Callable[Concatenate[Any, P], Any]], Decorated[Concatenate[Iterable[Any] | None, P], Any]]:
+    """Divide work among all ranks. The function is written for one shard, and called with a sequence of them.
+
+    Each shard's result is cached. Every rank gets the results merged in the shards' order, or without
+    `merge` their list.
+
+    Args:
+        merge: Combines the result so far with the next shard's, as in `functools.reduce`.
+        workers: The processes of each rank. With 1, the rank itself does the work.
+        device: "cpu", "local" for each rank's own accelerator, or an indexed device such as "cuda:0".
+        key: As for `on_rank0`. A function for the first parameter is given one shard at a time.
+
+    `cache`, `version`, `join_timeout` and `group` are as for `on_rank0`.
+    """
+    options = Options(
+        device,
+        False,
+        cache,
+        key,
+        version,
+        None,
+        join_timeout,
+        group,
+        sharded=True,
+        merge=merge,
+        workers=workers,
+    )
+
+    def decorate(function: Any, *others: Any, **keywords: Any) -> Any:
+        if merge is not None and (
+            others or keywords or not (callable(function) or isinstance(function, classmethod))
+        ):
+            raise TypeError(f"write @on_shards() above {title_of(merge)}, with the parentheses")
+        return _decorate(options, function)
+
+    return decorate
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """A decorated function's original and options. Its wrapper has this as `__rank0__`."""
+
+    function: Callable[..., Any]
+    options: Options
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        if not self.options.sharded:
+            return Call(self.function, args, kwargs, self.options)
+        if len(args) <= self.options.position:  # The shards are passed by name, or are the default.
+            bound = inspect.signature(self.function).bind(*args, **kwargs)
+            bound.apply_defaults()
+            args, kwargs = bound.args, bound.kwargs
+        return ShardedCall(self.function, args, kwargs, self.options)
+
+    def identity(self) -> dict[str, Any]:
+        """The options that can change the result, for the key of a function that calls this one."""
+        return {"version": self.options.version} | (
+            {"merge": self.options.merge} if self.options.sharded else {}
+        )
+
+
+def definition_of(decorated: object) -> Definition | None:
+    """None unless one of our decorators is the outermost. `functools.wraps` copies the attribute outwards."""
+    definition = getattr(decorated, "__dict__", {}).get("__rank0__")
+    ours = isinstance(definition, Definition) and definition.function is getattr(
+        decorated, "__wrapped__", None
+    )
+    return definition if ours else None
+
+
 def _decorate(options: Options, function: Any) -> Any:
     if isinstance(function, staticmethod):
         return staticmethod(_wrap(function.__func__, options))
     if isinstance(function, classmethod):
-        return _Method(_wrap(function.__func__, options), of_class=True)
-    wrapper = _wrap(function, options)
+        return _Method(_wrap(function.__func__, dataclasses.replace(options, position=1)), of_class=True)
     scope = title_of(function).rpartition(".")[0]
-    in_class = inspect.isfunction(function) and scope and not scope.endswith("<locals>")
-    return _Method(wrapper) if in_class else wrapper
+    if not (inspect.isfunction(function) and scope and not scope.endswith("<locals>")):
+        return _wrap(function, options)
+    # Under @staticmethod it cannot be told from a method, but for the name of its first parameter.
+    takes_self = next(iter(inspect.signature(function).parameters), None) in ("self", "cls")
+    return _Method(_wrap(function, dataclasses.replace(options, position=int(takes_self))))
 
 
 def _wrap(function: Callable[..., Any], options: Options) -> Any:
     """A real function, which pickle, cloudpickle and inspect all know how to treat."""
     options.check_fit(function)
+    definition = Definition(function, options)
 
     def variant(**how: bool) -> Any:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return Call(function, args, kwargs, options).run(**how).value
+            return definition.call(args, kwargs).run(**how).value
 
+        vars(call)["__rank0__"] = definition
         return call
 
     wrapper = variant()

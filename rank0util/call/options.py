@@ -1,4 +1,4 @@
-"""The arguments of `on_rank0`, checked where they are written and not hours into a job."""
+"""The decorators' arguments, checked where they are written and not hours into a job."""
 
 import contextlib
 import inspect
@@ -6,10 +6,10 @@ import os
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
-from rank0util.devices import parse_device
+from rank0util.devices import LOCAL, parse_device
 
 JOIN_TIMEOUT = 1800.0
 
@@ -28,10 +28,22 @@ class Options:
     group: object = None
     """Held weakly: a group that stayed alive would break the user's destroy and re-init."""
     per_node: bool = False
+    sharded: bool = False
+    merge: Callable[[Any, Any], Any] | None = None
+    workers: int = 1
+    position: int = 0
+    """Of the parameter that takes a shard: 1 in a method."""
 
     def __post_init__(self) -> None:
-        parse_device(self.device)
-        with contextlib.suppress(TypeError):  # None, or the number that new_group gives a non-member.
+        if not (self.sharded and self.device == LOCAL):
+            parse_device(self.device)
+        if self.merge is not None and not callable(self.merge):
+            raise TypeError(f"merge must be a function of two results, not {self.merge!r}")
+        if isinstance(self.workers, bool) or not isinstance(self.workers, Integral) or int(self.workers) < 1:
+            raise ValueError(f"workers must be a whole number of at least 1, not {self.workers!r}")
+        with contextlib.suppress(
+            TypeError
+        ):  # None, a weak reference, or new_group's number for a non-member.
             object.__setattr__(self, "group", weakref.ref(self.group))
         if not isinstance(self.cache, bool | str | os.PathLike) or self.cache == "":
             raise TypeError(f"cache must be True, False or a directory, not {self.cache!r}")
@@ -48,16 +60,21 @@ class Options:
             )
 
     def check_fit(self, function: object) -> None:
+        decorator = "on_shards" if self.sharded else "on_rank0"
         if not callable(function):
             raise TypeError(
-                f"on_rank0 decorates a function, not {function!r}. "
-                'Its options are keywords, as in @on_rank0(device="cuda:0").'
+                f"{decorator} decorates a function, not {function!r}. "
+                f'Its options are keywords, as in @{decorator}(device="cuda:0").'
             )
         if any(test(function) for test in _NOT_ONE_VALUE):
             raise TypeError(
                 f"{title_of(function)} is a generator or is async, so it has no value to store and share. "
                 "Decorate a plain function that returns the result."
             )
+        if self.sharded:
+            kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+            if len(kinds) <= self.position or kinds[self.position] > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+                raise TypeError(f"{title_of(function)} needs a first parameter that takes one shard")
         if not self.key:
             return
         parameters = inspect.signature(function).parameters

@@ -16,12 +16,10 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from rank0util.call.options import Options
-from rank0util.call.pipeline import Call
+from rank0util.call import Definition, definition_of
 from rank0util.cli.conversion import annotation_of, convert
 from rank0util.errors import Rank0Error
-from rank0util.keys.introspection import closure_values
-from rank0util.keys.short_repr import short_repr
+from rank0util.keys import short_repr
 from rank0util.log import logger
 
 
@@ -57,10 +55,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _call(args: argparse.Namespace) -> Any:
-    decorated, owner = _unbound(_find(args.target))
-    options = _options_of(decorated)
-    if options is None:
-        raise Rank0Error(f"{args.target} must be a function with @on_rank0 as its outermost decorator")
+    found = _find(args.target)
+    definition = definition_of(getattr(found, "__func__", found))
+    if definition is None:
+        raise Rank0Error(
+            f"{args.target} must be a function with @on_rank0 or @on_shards as its outermost decorator"
+        )
+    function, options = definition.function, definition.options
+    owner = (found.__self__,) if hasattr(found, "__self__") else ()
     overrides = {"device": args.device, "cache": args.cache_dir}
     try:
         options = dataclasses.replace(options, **{name: text for name, text in overrides.items() if text})
@@ -69,24 +71,15 @@ def _call(args: argparse.Namespace) -> Any:
     if options.cache is False:
         logger.warning("%s has cache=False, so no job will find this result", args.target)
 
-    function = decorated.__wrapped__
-    bound = _bind(types.MethodType(function, *owner) if owner else function, args.values)
+    bound = _bind(types.MethodType(function, *owner) if owner else function, args.values, options.sharded)
     shown = ", ".join(f"{name}={short_repr(value)}" for name, value in bound.arguments.items())
     logger.info("calling %s(%s)", args.target.rpartition(":")[2], shown)
-    return Call(function, (*owner, *bound.args), bound.kwargs, options).run(refresh=args.refresh).value
-
-
-def _unbound(found: Any) -> tuple[Any, tuple[Any, ...]]:
-    """The function behind a decorated method, and the class or instance that it is bound to, if any."""
-    owner = (found.__self__,) if hasattr(found, "__self__") else ()
-    found = getattr(found, "__func__", found)
-    is_ours = type(found).__module__.startswith("rank0util.")
-    return getattr(found, "local", found) if is_ours else found, owner
-
-
-def _options_of(function: Any) -> Options | None:
-    held = closure_values(function).values() if inspect.isfunction(function) else ()
-    return next((value for value in held if isinstance(value, Options)), None)
+    return (
+        Definition(function, options)
+        .call((*owner, *bound.args), bound.kwargs)
+        .run(refresh=args.refresh)
+        .value
+    )
 
 
 def _find(target: str) -> Any:
@@ -102,7 +95,7 @@ def _find(target: str) -> Any:
         ) from None
     for attribute in name.split("."):
         if not hasattr(found, attribute):
-            others = [word for word, value in getattr(found, "__dict__", {}).items() if _options_of(value)]
+            others = [word for word, value in getattr(found, "__dict__", {}).items() if definition_of(value)]
             raise Rank0Error(
                 f"{place} has no {name}; its decorated functions are: {', '.join(others) or 'none'}"
             )
@@ -143,7 +136,7 @@ def _load_script(script: str) -> types.ModuleType:
     return module
 
 
-def _bind(function: Callable[..., Any], words: Sequence[str]) -> inspect.BoundArguments:
+def _bind(function: Callable[..., Any], words: Sequence[str], sharded: bool) -> inspect.BoundArguments:
     signature = inspect.signature(function)
     parameters = {p.name: p for p in signature.parameters.values() if p.kind is not p.VAR_POSITIONAL}
     rest = next((p for p in parameters.values() if p.kind is p.VAR_KEYWORD), None)
@@ -160,7 +153,10 @@ def _bind(function: Callable[..., Any], words: Sequence[str]) -> inspect.BoundAr
                 f"there is no parameter {name!r}; choose from: {', '.join(parameters) or 'none'}"
             )
         try:
-            values[name] = convert(text, annotation_of(parameter, namespace))
+            annotation = annotation_of(parameter, namespace)
+            if sharded and name == next(iter(parameters)):
+                annotation = list if annotation is parameter.empty else types.GenericAlias(list, annotation)
+            values[name] = convert(text, annotation)
         except (ValueError, TypeError, RuntimeError, NameError) as error:
             raise Rank0Error(f"cannot use {word}: {error}") from None
 

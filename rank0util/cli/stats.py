@@ -51,8 +51,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     work = parser.add_argument_group("computing")
-    work.add_argument("--device", default="cpu", help="cpu (the default), or an indexed device like cuda:0")
-    work.add_argument("--threads", type=int, metavar="N", help="default: the CPUs that this process may use")
+    work.add_argument(
+        "--device",
+        default="cpu",
+        help="cpu (the default), an indexed device like cuda:0, or local: each rank's own",
+    )
+    work.add_argument(
+        "--threads",
+        type=int,
+        metavar="N",
+        help="CPUs for reading and counting (default: all that it may use)",
+    )
     work.add_argument("--distributed", action="store_true", help="under torchrun, share the scan among ranks")
     add_cache_arguments(work)
 

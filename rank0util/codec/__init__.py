@@ -4,6 +4,7 @@ from rank0util.codec.classes import DecodeError
 from rank0util.codec.layout import (
     FORMAT,
     PYTHON,
+    Buffer,
     Decoded,
     Encoded,
     NewerFormatError,
@@ -18,6 +19,7 @@ from rank0util.codec.layout import (
 __all__ = [
     "FORMAT",
     "PYTHON",
+    "Buffer",
     "DecodeError",
     "Decoded",
     "Encoded",

@@ -42,6 +42,20 @@ class Encoded:
         self.pickled = pickled
         self.nbytes = sum(piece.nbytes for piece in pieces) + _CHECKSUM_BYTES
 
+    @classmethod
+    def of(cls, buffer: Buffer) -> "Encoded":
+        """The bytes that another process encoded. Raises `DecodeError` unless they are whole."""
+        view = memoryview(buffer).cast("B")
+        check(view)
+        head_bytes, _ = _section_sizes(view, view.nbytes)
+        pickled_by = _parse_header(view[_PREFIX.size : _PREFIX.size + head_bytes]).pickled_by
+        encoded = cls([view[:-_CHECKSUM_BYTES]], pickled=pickled_by is not None)
+        encoded.checksum = checksum_of(view)
+        return encoded
+
+    def joined(self) -> bytearray:
+        return bytearray().join(self.pieces())
+
     @cached_property
     def checksum(self) -> str:
         state = xxhash.xxh3_128()

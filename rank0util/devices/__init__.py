@@ -1,6 +1,21 @@
 """Keeping work on the one device that it was given: by pinning in this process, or in a process apart."""
 
+from rank0util.devices.isolation import run_isolated
+from rank0util.devices.local import LOCAL, accelerator_identity, local_device
 from rank0util.devices.names import DeviceError, parse_device, require_device
 from rank0util.devices.pinning import current_device, pinned, pinned_device
+from rank0util.devices.worker import Worker
 
-__all__ = ["DeviceError", "current_device", "parse_device", "pinned", "pinned_device", "require_device"]
+__all__ = [
+    "LOCAL",
+    "DeviceError",
+    "Worker",
+    "accelerator_identity",
+    "current_device",
+    "local_device",
+    "parse_device",
+    "pinned",
+    "pinned_device",
+    "require_device",
+    "run_isolated",
+]

@@ -8,12 +8,13 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import cloudpickle
 from cloudpickle.cloudpickle import list_registry_pickle_by_value
 
 from rank0util import codec, limits
+from rank0util.devices.child import RemoteError
 from rank0util.devices.names import split_device
 from rank0util.errors import ComputeError
 from rank0util.ranks.identity import RANK_VARIABLES
@@ -52,24 +53,30 @@ _MASKS = {
 
 
 def run_isolated(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], device: str, title: str
-) -> Any:
-    """The value of the call, or the exception that it raised. The child does not outlive this call."""
+    work: Callable[[str], codec.Encoded], home: object, device: str, title: str
+) -> codec.Encoded:
+    """What `work(device)` returns in a child, or the exception that it raised. The child ends with this call.
+
+    `work` calls the user's function `home`, and is given the device's name in the child.
+    """
     environment, device_there = child_environment(device, os.environ)
     with nameless_file() as job, nameless_file() as answer:
-        setting = os.getpid(), answer.fileno(), device_there, _default_dtype(), title
-        _write_job(job, setting, (function, args, kwargs), title)
+        with open(job.fileno(), "wb", closefd=False) as buffered:
+            pickle.dump((sys.path, sys.argv), buffered)
+            pickle.dump((os.getpid(), answer.fileno(), device_there), buffered)
+            dump_work(work, home, buffered, f"{title}: isolate=True")
+        job.seek(0)
         kills_before = limits.oom_kill_count()
         code = _run(environment, job, answer)
         try:
-            decoded = codec.decode(SharedBuffer.mapping(answer).buffer, allow_pickle=True, home=function)
-        except (ValueError, codec.DecodeError) as error:
-            if code == 0 and isinstance(error, codec.DecodeError):
-                raise
-            raise ComputeError(f"{title}: the isolated process {_fate(code, kills_before)}") from None
-    if "traceback" in decoded.header:
-        raise _rebuild_error(decoded.value, decoded.header["traceback"], title)
-    return decoded.value
+            encoded = codec.Encoded.of(buffer := SharedBuffer.mapping(answer).buffer)
+        except (ValueError, codec.DecodeError):
+            raise ComputeError(f"{title}: the isolated process {describe_exit(code, kills_before)}") from None
+        answer.seek(0)
+        if "traceback" in codec.read_summary(answer, encoded.nbytes).header:
+            error = RemoteError(*codec.decode(buffer, allow_pickle=False).value)
+            raise error.rebuilt(f"{title} failed in its isolated process")
+    return encoded
 
 
 def child_environment(device: str, parent: Mapping[str, str]) -> tuple[dict[str, str], str]:
@@ -95,21 +102,18 @@ def _default_dtype() -> object:
     return torch.get_default_dtype() if torch and torch.get_default_dtype() is not torch.float32 else None
 
 
-def _write_job(job: IO[bytes], setting: object, call: tuple[Any, ...], title: str) -> None:
+def dump_work(work: object, home: object, file: IO[bytes], sender: str) -> None:
+    """The other side of `child.load_work`."""
     # Under multiprocessing's spawn the script is __mp_main__, which cloudpickle takes for a library.
-    homes = "__mp_main__", getattr(call[0], "__module__", None) or "__main__"
-    with open(job.fileno(), "wb", closefd=False) as buffered, _sent_by_value(homes):
-        pickle.dump((sys.path, sys.argv), buffered)
-        pickle.dump(setting, buffered)
+    with _sent_by_value(["__mp_main__", getattr(home, "__module__", None) or "__main__"]):
         try:
-            cloudpickle.dump(call, buffered, protocol=5)
+            cloudpickle.dump((_default_dtype(), home, work), file, protocol=5)
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
             raise ComputeError(
-                f"{title}: isolate=True sends the function, its arguments and the globals that it uses to "
+                f"{sender} sends the function, its arguments and the globals that it uses to "
                 f"a new process, and one of them cannot be pickled ({error}). "
                 "Create that object inside the function."
             ) from error
-    job.seek(0)
 
 
 @contextlib.contextmanager
@@ -161,7 +165,7 @@ def _kill_with_descendants(pid: int) -> None:
             descendant.kill()
 
 
-def _fate(code: int, kills_before: int | None) -> str:
+def describe_exit(code: int, kills_before: int | None) -> str:
     if code >= 0:
         return f"exited with code {code} and no result. Its own output may say why."
     names = {member.value: member.name for member in signal.Signals}
@@ -180,13 +184,3 @@ def _fate(code: int, kills_before: int | None) -> str:
         f"{killed}. Memory is an unlikely cause: the kernel counted no OOM kill. "
         "Look for a person, a scheduler or a memory watchdog that sent the signal."
     )
-
-
-def _rebuild_error(pickled: bytes, traceback: str, title: str) -> BaseException:
-    remote = ComputeError(f"{title} failed in its isolated process: {traceback}")
-    try:
-        error: BaseException = pickle.loads(pickled)
-    except Exception:
-        return remote
-    error.__cause__ = remote
-    return error

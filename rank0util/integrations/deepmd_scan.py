@@ -15,14 +15,10 @@ from typing import Any
 import numpy as np
 
 from rank0util.atoms import DatasetStats, Frames, NeighborStats, dataset_stats
-from rank0util.atoms.neighbors import Engine
-from rank0util.atoms.readers import ReadOptions, Source, find_sources
+from rank0util.atoms.dataset import is_cached
+from rank0util.atoms.readers import Source, find_sources
 from rank0util.atoms.readers.chunks import frames_per_block
-from rank0util.atoms.scan.files import Dataset
-from rank0util.atoms.scan.job import Job
-from rank0util.atoms.scan.parts import Parts
-from rank0util.cache import cache_directory
-from rank0util.call import call_once
+from rank0util.call import Call, Options
 from rank0util.errors import DatasetError
 from rank0util.log import logger
 
@@ -53,7 +49,10 @@ def shared_extremes(data: Any, request: Request) -> Extremes:
     """Every rank calls this. Rank 0 does the work."""
     agree = {"systems": sorted(map(str, data.system_dirs)), **vars(request)}
     key = dict.fromkeys(["data", "request"])
-    return call_once(deepmd_neighbor_stat, (data, request), {}, cache=False, key=key, agree=agree).value
+    extremes: Extremes = (
+        Call(deepmd_neighbor_stat, (data, request), {}, Options(cache=False, key=key), agree).run().value
+    )
+    return extremes
 
 
 def deepmd_neighbor_stat(data: Any, request: Request) -> Extremes:
@@ -124,8 +123,7 @@ def _type_map(paths: list[str], sources: list[Source], names: list[str], cutoff:
         return None
     if any(map(str.isdigit, names)):  # an unnamed type's number could be taken for one of them
         return names
-    job = Job((cutoff,), ReadOptions(names), Engine.chosen("cpu", None))
-    return names if Parts(Dataset(paths, None, job, cache_directory(True))).all_cached else None
+    return names if is_cached(paths, cutoff, names) else None
 
 
 def _loaded_frames(data: Any, types: int) -> Iterator[Frames]:

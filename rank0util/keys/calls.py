@@ -4,6 +4,7 @@ A miss costs time, and a stale hit costs a wrong model. When in doubt, miss.
 """
 
 import inspect
+import os
 import pathlib
 import platform
 import sys
@@ -18,7 +19,7 @@ from rank0util.keys.files import MISSING, FileSet
 from rank0util.keys.introspection import closure_values
 from rank0util.keys.objects import Unhashable
 from rank0util.keys.origins import module_name
-from rank0util.keys.paths import Named, Prober
+from rank0util.keys.paths import Named, absolute
 from rank0util.keys.references import assigned_cells
 from rank0util.keys.short_repr import short_repr
 from rank0util.keys.values import Hasher, combine, digest_of, hex_digest, is_device
@@ -40,6 +41,8 @@ class CallKey:
     arguments: dict[str, str]
     """Short descriptions, for people."""
     _files: FileSet = field(repr=False, compare=False)
+    _indices: Sequence[int] = field(repr=False, compare=False)
+    """Which of `_files` are this key's."""
     _absent: set[str] = field(repr=False, compare=False)
 
     def header(self, seconds: float) -> dict[str, Any]:
@@ -52,7 +55,9 @@ class CallKey:
 
     def changed_inputs(self) -> list[str]:
         """The paths that have changed or appeared since the key was made. If any has, store nothing."""
-        return self._files.changed() + sorted(filter(Prober().exists, self._absent))
+        return self._files.changed(self._indices) + [
+            text for text in sorted(self._absent) if os.path.exists(absolute(text))
+        ]
 
     def is_relative(self, digest: str) -> bool:
         """Whether `digest` is the key of a function with the same name."""
@@ -101,7 +106,7 @@ def call_key(
         else:
             _add_version(parts, function, name, version)
         for parameter, value in arguments.items():
-            _add_argument(parts, name, parameter, value, key)
+            add_argument(parts, name, parameter, value, key)
         parts.finish()
     except RecursionError:
         raise CacheKeyError(
@@ -109,17 +114,36 @@ def call_key(
             "__rank0_key__ method, or list the argument in key=."
         ) from None
 
-    paths = sorted({path for named in parts.paths.values() for path in (*named.located, *named.contents)})
-    files = FileSet(paths, directory)
-    contents = dict(zip(paths, files.digests, strict=True))
-    digests = parts.digests | {label: digest_of(text) for label, text in (extra or {}).items()}
-    for label, named in parts.paths.items():
-        if named.located or named.contents:
-            digests[f"files of {label}"] = _files_digest(named, contents)
-    digest = digest_of([name, sorted(digests.items())]) + digest_of(name)[:_NAME_DIGITS]
-    absent = {text for named in parts.paths.values() for text in named.absent}
-    shown = {word: short_repr(value) for word, value in arguments.items() if f"argument {word}" in digests}
-    return CallKey(name, digest, digests, shown, files, absent)
+    parts.digests |= {label: digest_of(text) for label, text in (extra or {}).items()}
+    return keys_of(name, [(parts, arguments)], directory)[0]
+
+
+def keys_of(
+    name: str, calls: Sequence[tuple[Parts, Mapping[str, Any]]], directory: pathlib.Path | None
+) -> list[CallKey]:
+    """A key for each (parts, arguments). Their files are digested together."""
+    own = [
+        {path for named in parts.paths.values() for path in (*named.located, *named.contents)}
+        for parts, _ in calls
+    ]
+    indices = {path: index for index, path in enumerate(sorted(set().union(*own)))}
+    files = FileSet(list(indices), directory)
+    contents = dict(zip(indices, files.digests, strict=True))
+    keys, suffix = [], digest_of(name)[:_NAME_DIGITS]
+    for (parts, arguments), paths in zip(calls, own, strict=True):
+        digests = dict(parts.digests)
+        for label, named in parts.paths.items():
+            if named.located or named.contents:
+                digests[f"files of {label}"] = _files_digest(named, contents)
+        digest = digest_of([name, sorted(digests.items())]) + suffix
+        absent = {text for named in parts.paths.values() for text in named.absent}
+        shown = {
+            word: short_repr(value) for word, value in arguments.items() if f"argument {word}" in digests
+        }
+        keys.append(
+            CallKey(name, digest, digests, shown, files, sorted(indices[path] for path in paths), absent)
+        )
+    return keys
 
 
 def argument_digests(
@@ -199,7 +223,7 @@ def _arguments(
     return arguments
 
 
-def _add_argument(parts: Parts, function: str, name: str, value: Any, key: Identities) -> None:
+def add_argument(parts: Parts, function: str, name: str, value: Any, key: Identities) -> None:
     if name in key:
         identity = key[name]
         if identity is None:

@@ -5,6 +5,7 @@ holds only that label, so recursion needs no care, and a miss can name the helpe
 """
 
 import collections
+import copy
 import enum
 import functools
 import os
@@ -75,6 +76,13 @@ class Parts:
         self._labels: dict[object, tuple[str, Any]] = {}
         self._uses: collections.Counter[str] = collections.Counter()
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
+
+    def blank(self) -> "Parts":
+        """No parts, but the same knowledge of folders and modules, which is slow to gather."""
+        blank = copy.copy(self)
+        blank.digests, blank.paths, blank._labels = {}, {}, {}
+        blank._uses, blank._pending = collections.Counter(), collections.deque()
+        return blank
 
     def add_argument(self, label: str, name: str, value: Any) -> None:
         """Raises `Unhashable`."""
@@ -164,8 +172,11 @@ class Parts:
         """A library's wrapper holds the user's function, and settings such as autocast's dtype."""
         module = str(function.__globals__.get("__name__"))
         held = closure_values(function)
-        if module.startswith(("rank0util.", "torch._dynamo")):  # All else that these hold is how to run.
-            held = {"version": getattr(held.get("options"), "version", None)}
+        if module == "rank0util.call.decorators":
+            module = "rank0util.decorator.wrapper"  # Its name in the keys of format 1.
+            held = vars(function)["__rank0__"].identity()
+        elif module.startswith(("rank0util.", "torch._dynamo")):  # All else that these hold is how to run.
+            held = {"version": None}
         elif module == "functools" and "registry" in vars(function):  # singledispatch also holds a cache.
             held = {"registry": vars(function)["registry"]}
         held["__wrapped__"] = vars(function).get("__wrapped__")

@@ -14,7 +14,7 @@ from rank0util.keys.path_uses import EVERYTHING
 from rank0util.keys.references import Reference
 
 UNDEFINED = object()
-_OUR_DECORATORS = ("on_rank0", "adaptive_batch_size")
+_OUR_DECORATORS = ("on_rank0", "on_shards", "adaptive_batch_size")
 
 
 def read_attribute(value: Any, name: str, is_users: Callable[[str], bool]) -> Any:

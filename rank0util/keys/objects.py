@@ -19,7 +19,15 @@ from rank0util.keys.paths import Content, Named, Prober, absolute, could_be_path
 from rank0util.keys.values import Hasher, combine, text_token
 
 COPIED_BY_WRAPS = frozenset(
-    {"__module__", "__doc__", "__annotations__", "__annotate__", "__signature__", "__type_params__"}
+    {
+        "__module__",
+        "__doc__",
+        "__annotations__",
+        "__annotate__",
+        "__signature__",
+        "__type_params__",
+        "__rank0__",
+    }
 )
 
 _PARTS: dict[type, Callable[[Any], Any]] = {

@@ -6,7 +6,18 @@ carries the result (`delivery`). `coordinator` puts these in order.
 """
 
 from rank0util.ranks.coordinator import Coordinator, coordinate
-from rank0util.ranks.identity import World, world
-from rank0util.ranks.shared_buffer import SharedBuffer
+from rank0util.ranks.failure import overdue, summarise
+from rank0util.ranks.identity import World, node, world
+from rank0util.ranks.shared_buffer import MAP_FROM_BYTES, SharedBuffer
 
-__all__ = ["Coordinator", "SharedBuffer", "World", "coordinate", "world"]
+__all__ = [
+    "MAP_FROM_BYTES",
+    "Coordinator",
+    "SharedBuffer",
+    "World",
+    "coordinate",
+    "node",
+    "overdue",
+    "summarise",
+    "world",
+]

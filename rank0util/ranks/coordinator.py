@@ -4,19 +4,21 @@ However a rank leaves a call, the others hear of it. One process is the trivial 
 """
 
 import contextlib
+import json
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from rank0util.errors import Rank0Error
+from rank0util.log import logger
 from rank0util.ranks import delivery, identity
 from rank0util.ranks.alarm import Alarm
-from rank0util.ranks.failure import Failure, summarise
+from rank0util.ranks.failure import Failure, name_ranks, summarise
 from rank0util.ranks.rendezvous import STEP_TIMEOUT, Rendezvous, rank_info
-from rank0util.ranks.shared_buffer import SharedBuffer
+from rank0util.ranks.shared_buffer import Buffer, SharedBuffer
 from rank0util.ranks.store import StoreAddress, find_venue
-from rank0util.ranks.topology import TreeNode, build_tree, disagreement
+from rank0util.ranks.topology import TreeNode, build_tree, disagreement, sharing_a_device
 from rank0util.ranks.tree import Tree
 
 # The store cannot show that a rank has died. So links are made if the first rank has no answer by then.
@@ -53,9 +55,18 @@ class Coordinator:
         """The other side of `share`."""
         raise AssertionError("a process alone always computes")
 
-    def gather(self, own: bytearray) -> list[bytearray]:
-        """Every rank's bytes, in order, on the rank that `computes`. It needs an earlier `share`."""
-        return [own]
+    def serve(self, answer: Callable[[SharedBuffer], Buffer]) -> None:
+        """On the first rank: reply to each `request` with what `answer` returns, from other threads."""
+
+    def request(self, payload: Buffer) -> SharedBuffer:
+        """The other side of `serve`."""
+        raise AssertionError("a process alone has nobody to ask")
+
+    def report(self, activity: str) -> None:
+        """Say what this rank works on, for the message that the others give if it dies."""
+
+    def arrive(self) -> None:
+        """Say that this rank has done its share. On the first rank it returns once all have."""
 
 
 @contextlib.contextmanager
@@ -67,9 +78,13 @@ def coordinate(
     group: object = None,
     per_node: bool = False,
     all_work: bool = False,
+    accelerator: Callable[[], str | None] = lambda: None,
     local: bool = False,
 ) -> Iterator[Coordinator]:
-    """Meet the other ranks. `arguments` gives digests to compare, and is not called by a process alone."""
+    """Meet the other ranks. `arguments` gives digests to compare, and is not called by a process alone.
+
+    With `all_work`, every rank takes a share. `accelerator` then identifies the device that this rank uses.
+    """
     alone = local or identity.acts_alone()
     venue = None if alone else find_venue(group)
     with identity.inside_call(joint=venue is not None):
@@ -81,7 +96,7 @@ def coordinate(
         coordinator = _JointCoordinator(title, venue, join_timeout, per_node=per_node, all_work=all_work)
         pid, linger = os.getpid(), STEP_TIMEOUT
         try:
-            coordinator.open(arguments)
+            coordinator.open(arguments, accelerator)
             yield coordinator
         except BaseException as error:
             # A rank that is out of time, or holds the GIL, may never confirm that it has heard.
@@ -113,11 +128,13 @@ class _JointCoordinator(Coordinator):
         self._replied = False
         self._slow = threading.Timer(_LINK_AFTER_SECONDS, self._link_in_background)
 
-    def open(self, arguments: Callable[[], Mapping[str, str | None]]) -> None:
-        call = self.title + (" (per_node)" if self._per_node else " (spread)" if self._all_work else "")
+    def open(
+        self, arguments: Callable[[], Mapping[str, str | None]], accelerator: Callable[[], str | None]
+    ) -> None:
+        call = self.title + (" (per_node)" if self._per_node else " (on_shards)" if self._all_work else "")
         problem = None
         try:
-            card = rank_info(call, arguments())
+            card = rank_info(call, arguments())._replace(accelerator=accelerator())
         except Exception as error:
             problem, card = error, rank_info(call, {}, summarise(error))
 
@@ -128,6 +145,13 @@ class _JointCoordinator(Coordinator):
                 raise problem
             if failure := disagreement(self.title, self._rendezvous.cards, per_node=self._per_node):
                 raise failure.error()
+            if ranks := sharing_a_device(self._rendezvous.cards):
+                logger.warning(
+                    "%s: %s would share one GPU, and its memory. "
+                    'Give each its own with device="local" (--device local), or start one rank for each GPU.',
+                    self.title,
+                    name_ranks(ranks),
+                )
             if self._per_node or self._venue.temporary:
                 self._link()
             else:
@@ -154,7 +178,8 @@ class _JointCoordinator(Coordinator):
             self._tree.check()
 
     def share(self, parcel: SharedBuffer, metadata: Mapping[str, Any]) -> None:
-        small = len(parcel.buffer) <= min(_MOST_BYTES_BY_STORE, _MOST_BYTES_BY_STORE_TO_ALL // self.size)
+        size = len(parcel.buffer) + len(json.dumps(metadata))
+        small = size <= min(_MOST_BYTES_BY_STORE, _MOST_BYTES_BY_STORE_TO_ALL // self.size)
         if small and self._claim_reply():
             self._rendezvous.tell_all({"metadata": metadata}, bytes(parcel.buffer))
             return
@@ -176,9 +201,21 @@ class _JointCoordinator(Coordinator):
             parcel.close()
         return parcel, metadata
 
-    def gather(self, own: bytearray) -> list[bytearray]:
-        pieces = delivery.gather(self._link(), own)
-        return [pieces[rank] for rank in self._venue.members] if self.computes else []
+    def serve(self, answer: Callable[[SharedBuffer], Buffer]) -> None:
+        self._link().answer = answer
+
+    def request(self, payload: Buffer) -> SharedBuffer:
+        return self._link().request(payload)
+
+    def report(self, activity: str) -> None:
+        self._link().report(activity)
+
+    def arrive(self) -> None:
+        tree = self._link()
+        for child in tree.seat.children:
+            tree.receive(child, f"rank {child} to finish its shards")
+        if tree.seat.parent is not None:
+            tree.send(tree.seat.parent, {})
 
     def abandon(self, error: BaseException, seconds: float) -> None:
         """Tell the others of `error`, by whatever way they are listening."""

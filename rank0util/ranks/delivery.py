@@ -1,4 +1,4 @@
-"""Moving values along the tree: one result down to every rank, or every rank's result up to the first."""
+"""Moving one result down the tree to every rank."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -53,19 +53,3 @@ def receive(tree: Tree, parent: int, fetch: Fetch | None) -> tuple[SharedBuffer,
         found = tree.receive(parent, f"rank {parent} to send the result").parcel
         tree.send(parent, {})
     return dataclasses.replace(found, digest=offer["digest"]), offer["metadata"]
-
-
-def gather(tree: Tree, own: bytearray) -> dict[int, bytearray]:
-    """Send this rank's bytes up with those of all ranks below it, and return them by rank."""
-    pieces = {tree.rank: own}
-    for child in tree.seat.children:
-        fields, parcel = tree.receive(child, f"rank {child} to finish its share")
-        parcel.close()
-        start = 0
-        for rank, size in fields["sizes"]:
-            pieces[rank] = bytearray(memoryview(parcel.buffer)[start : start + size])
-            start += size
-    if tree.seat.parent is not None:
-        sizes = [(rank, len(piece)) for rank, piece in pieces.items()]
-        tree.send(tree.seat.parent, {"sizes": sizes}, bytearray().join(pieces.values()))
-    return pieces

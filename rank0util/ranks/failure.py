@@ -55,10 +55,11 @@ def summarise(error: BaseException) -> str:
     return f"{type(error).__name__}: {line}" if line else type(error).__name__
 
 
-def lost(title: str, rank: int) -> Failure:
+def lost(title: str, rank: int, activity: str | None = None) -> Failure:
+    during = f" while it worked on {activity}" if activity else ""
     return Failure(
         "coordination",
-        f"{title}: rank {rank} died, or the connection to it broke. Its own log may say why; "
+        f"{title}: rank {rank} died{during}, or the connection to it broke. Its own log may say why; "
         "a process that ends without a word was often killed for lack of memory.",
     )
 

@@ -18,6 +18,7 @@ class RankInfo(NamedTuple):
     node: str
     process_table: str
     pid: int
+    accelerator: str | None = None
 
 
 class TreeNode(NamedTuple):
@@ -91,6 +92,15 @@ def disagreement(title: str, cards: Mapping[int, RankInfo], *, per_node: bool) -
         f"{title}: {findings}. One rank computes for all, so all must pass the same. "
         f"If the argument does not change the result, say so with key={{{name!r}: None}}.",
     )
+
+
+def sharing_a_device(cards: Mapping[int, RankInfo]) -> list[int]:
+    """The first set of ranks that would all work on one accelerator, if there is one."""
+    users: dict[tuple[str, str], list[int]] = {}
+    for rank, card in cards.items():
+        if card.accelerator:
+            users.setdefault((card.node, card.accelerator), []).append(rank)
+    return next((ranks for ranks in users.values() if len(ranks) > 1), [])
 
 
 def _nodes(cards: Mapping[int, RankInfo]) -> list[list[int]]:

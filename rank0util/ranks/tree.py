@@ -11,7 +11,7 @@ from rank0util.errors import CoordinationError
 from rank0util.ranks import sockets
 from rank0util.ranks.failure import Failure, lost, overdue
 from rank0util.ranks.rendezvous import STEP_TIMEOUT, Rendezvous
-from rank0util.ranks.shared_buffer import Buffer
+from rank0util.ranks.shared_buffer import Buffer, SharedBuffer
 from rank0util.ranks.topology import TreeNode
 from rank0util.ranks.waiting import Reminder
 
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 _WAKE_SECONDS = 0.2
 # The working rank reports its own timeout, with a traceback. The others give it this long to do so.
 _TIMEOUT_GRACE = 2.0
+_SECONDS_TO_REPORT = 0.5
+_REPLIES = -1
+"""The inbox for replies to `request`, beside one for each peer."""
 
 
 class Tree:
@@ -41,6 +44,9 @@ class Tree:
         self._links: dict[int, Link] = {}
         self._inboxes: dict[int, collections.deque[Message]] = collections.defaultdict(collections.deque)
         self._gone: set[int] = set()
+        self._activities: dict[int, str] = {}
+        self.answer: Callable[[SharedBuffer], Buffer] | None = None
+        """On the root: turns a `request` into its reply. It is called from the links' threads."""
         self._changed = threading.Condition()
         self._reminder = Reminder(title, rank)
 
@@ -71,6 +77,18 @@ class Tree:
         for sent in [self.send(peer, note) for peer in peers]:
             while not sent.wait(_WAKE_SECONDS) and self._failure is None:
                 pass
+
+    def report(self, activity: str) -> None:
+        """Tell the neighbours what this rank works on, so that they can name it if the rank dies."""
+        deadline = time.monotonic() + _SECONDS_TO_REPORT
+        for sent in [self.send(peer, {"activity": activity}) for peer in self.seat.neighbours]:
+            sent.wait(max(0.0, deadline - time.monotonic()))
+
+    def request(self, payload: Buffer) -> SharedBuffer:
+        """Send `payload` to the root, through the ranks between, and wait for its `answer`."""
+        assert self.seat.parent is not None
+        self.send(self.seat.parent, {"request": [self.rank]}, payload)
+        return self.receive(_REPLIES, f"rank {self.source} to hand out work").parcel
 
     def receive(self, peer: int, waiting_for: str) -> "Message":
         """The next message from `peer`. Notes from `announce` are acted on and passed down."""
@@ -151,15 +169,34 @@ class Tree:
             return inbox.popleft() if inbox else None
 
     def _take(self, peer: int, message: "Message | None") -> None:
+        if message is not None and ("request" in message.fields or message.fields.get("reply")):
+            self._forward(message)
+            return
         failure = None
         with self._changed:
             if message is None:
-                failure = None if peer in self._gone else lost(self._title, peer)
+                failure = None if peer in self._gone else lost(self._title, peer, self._activities.get(peer))
             elif "goodbye" in message.fields:
                 self._gone.add(peer)
                 failure = message.fields["goodbye"] and Failure(*message.fields["goodbye"])
+            elif "activity" in message.fields:
+                self._activities[peer] = message.fields["activity"]
             else:
-                self._inboxes[peer].append(message)
+                self._inboxes[_REPLIES if "reply" in message.fields else peer].append(message)
                 self._changed.notify_all()
         if failure:
             self.fail(failure)
+
+    def _forward(self, message: "Message") -> None:
+        """A request lists the ranks that it has passed, and its reply goes back the same way."""
+        fields, shared = message
+        shared.close()
+        try:
+            if "reply" in fields:
+                self.send(fields["reply"][-1], {"reply": fields["reply"][:-1]}, shared.buffer)
+            elif self.seat.parent is not None:
+                self.send(self.seat.parent, {"request": [*fields["request"], self.rank]}, shared.buffer)
+            elif self.answer is not None:
+                self.send(fields["request"][-1], {"reply": fields["request"][:-1]}, self.answer(shared))
+        except Exception as error:
+            self.fail(Failure.of(error, self._title, self.rank, working=True))

@@ -1,6 +1,7 @@
 """What `rank0util stats` stored in format 1 must serve every later release. Never regenerate the fixtures.
 
-Raising the scan's VERSION makes these entries a miss on purpose. They must then still open.
+These entries are of the scan's VERSION 1, whose reports may cover only a part of the data. So they are a miss
+on purpose, and must still open.
 """
 
 import json
@@ -9,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from rank0util.atoms.scan.job import VERSION
 from rank0util.cache import Cache
 from rank0util.cli import main
 
@@ -34,4 +34,4 @@ def test_the_command_gives_the_saved_report(kept, cache_dir, monkeypatch, capsys
             shutil.copy(path, cache_dir)
     monkeypatch.chdir(FIXTURES)
     assert main(["stats", "a.xyz", "b.xyz", "--cutoff", "3", "5", "--sel", "4", "--json"]) == 0
-    assert holds(json.loads(capsys.readouterr().out), {**SAVED, "cached": kept != "nothing" and VERSION == 1})
+    assert holds(json.loads(capsys.readouterr().out), {**SAVED, "cached": False})

@@ -14,7 +14,6 @@ import pytest
 import torch
 
 from rank0util import on_rank0
-from rank0util.call import call_once, spread
 from tests.call.scene import attempt, entries_in, line_up, mark, marks, scene, wait_for_marks
 from tests.launch import fork_ranks, rank_environments, values
 
@@ -46,10 +45,10 @@ def hold_a_large_result(rank, nbytes, cache, calls):
         line_up(f"{name} ends")
         return size
 
-    call_once(ramp, (8,), {}, cache=cache)
+    on_rank0(cache=cache)(ramp)(8)
     before, costs = proportional_memory("baseline"), []
     for call in range(calls):
-        array = call_once(ramp, (nbytes,), {}, cache=cache).value
+        array = on_rank0(cache=cache)(ramp)(nbytes)
         assert is_ramp(array)
         costs.append(proportional_memory(f"call {call}") - before)
         array[0] = 100 + rank
@@ -74,7 +73,7 @@ def test_a_node_holds_one_copy_that_each_rank_may_write_to(nodes, nbytes, cache,
 
 
 def receive_a_ramp(rank, nbytes, cache):
-    array = call_once(ramp, (nbytes,), {}, cache=cache).value
+    array = on_rank0(cache=cache)(ramp)(nbytes)
     mapped = [region.path for region in psutil.Process().memory_maps() if region.size >= nbytes]
     return is_ramp(array), any(path.endswith(".r0") for path in mapped)
 
@@ -98,7 +97,7 @@ def be_cut_off(rank, victim):
     mark(f"rank {rank}")
     if rank == 1:
         threading.Thread(target=strike_once_the_bytes_flow, daemon=True).start()
-    result = attempt(call_once, ramp, (256 * MIB,), {}, cache=False)
+    result = attempt(on_rank0(cache=False)(ramp), 256 * MIB)
     return getattr(result, "kind", "delivered")
 
 
@@ -186,49 +185,3 @@ def test_per_node_computes_once_on_each_node_even_with_one_cache():
         assert "the disk is full" in raised.message
     # The miss, the disk that was wiped, and the failure.
     assert len(marks("unpacked 1")) == 3
-
-
-def add_up(rank, size):
-    def work(plan, index, ranks, check):
-        return np.full(size, plan * index), ramp_locally(8)[0]
-
-    ramp_locally = on_rank0(ramp)
-    return spread("sum", lambda: 10, work, lambda plan, shares: [s[0].sum() for s in shares], agree={"a": 1})
-
-
-@pytest.mark.parametrize("size", [1, MIB])
-def test_spread_merges_the_shares_in_rank_order(size):
-    assert values(fork_ranks(add_up, on_nodes("0110"), size)) == [[0, 10 * size, 20 * size, 30 * size]] * 4
-
-
-def test_spread_in_one_process():
-    assert add_up(0, 2) == [0]
-
-
-def fail_in_a_share(rank, how):
-    def work(plan, index, ranks, check):
-        mark("working")
-        if index == 2:
-            wait_for_marks("working", 3)
-            if how == "dies":
-                os.kill(os.getpid(), signal.SIGKILL)
-            raise ValueError("frame 7 is bad")
-        while True:
-            scene("working").stat()
-            check()
-
-    agree = {"cutoff": 6 + (how == "disagrees" and rank == 2)}
-    return attempt(spread, "scan", lambda: None, work, lambda plan, shares: None, agree=agree)
-
-
-@pytest.mark.parametrize(
-    ("how", "words"),
-    [
-        ("raises", "scan failed on rank 2: ValueError: frame 7 is bad"),
-        ("dies", "rank 2 died"),
-        ("disagrees", "'cutoff' on rank 2"),
-    ],
-)
-def test_one_ranks_failure_ends_a_spread_with_its_cause(how, words):
-    for raised in values(fork_ranks(fail_in_a_share, on_nodes("011"), how, check=False))[:2]:
-        assert words in raised.message.splitlines()[0]

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from rank0util import ComputeError, on_rank0, world
-from rank0util.call import call_once
+from rank0util.call import Call, Options
 from rank0util.ranks.rendezvous import rank_info
 from tests.call.scene import attempt, group_works, line_up, mark, marks, start_group, wait_for_marks
 from tests.launch import fork_ranks, free_port, rank_environments, values
@@ -212,7 +212,7 @@ def stamp():
 
 
 def refresh_together(rank):
-    outcomes = [call_once(stamp, (), {}), call_once(stamp, (), {})]
+    outcomes = [Call(stamp, (), {}, Options()).run() for _ in range(2)]
     decorated = on_rank0(stamp)
     return [(outcome.value, outcome.cached) for outcome in outcomes], decorated.refresh(), decorated()
 

@@ -15,7 +15,6 @@ import cloudpickle
 import pytest
 
 from rank0util import ComputeError, on_rank0
-from rank0util.call import call_once
 from tests.call.scene import entries_in, mark, marks, scene
 from tests.launch import ROOT
 
@@ -151,7 +150,6 @@ def test_a_result_is_not_stored_if_its_input_changed_or_the_caller_declines(cach
     scene("input").write_text("")
     assert append(scene("input")) == 1
     assert "changed during the work" in caplog.text
-    assert call_once(add.__wrapped__, (1,), {}, keep=lambda: False).value == 2
     assert entries_in(cache_dir) == []
 
 

@@ -159,7 +159,7 @@ def test_a_child_that_dies_is_an_error_on_every_rank():
 @pytest.mark.parametrize(("kills", "words"), [(3, "unlikely"), (4, "most likely"), (None, "does not say")])
 def test_the_kernels_count_decides_whether_memory_is_blamed(kills, words, monkeypatch):
     monkeypatch.setattr(isolation.limits, "oom_kill_count", lambda: kills)
-    assert words in isolation._fate(-signal.SIGKILL, 3)
+    assert words in isolation.describe_exit(-signal.SIGKILL, 3)
 
 
 def test_a_real_oom_kill_takes_the_child_and_is_blamed_on_memory():

@@ -1,1 +1,1 @@
-"""One pass over a dataset: what to read, what is known from earlier runs, and who reads the rest."""
+"""One pass over a dataset, as a sharded call: which frames, in which shards, and what becomes of them."""

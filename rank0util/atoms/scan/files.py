@@ -7,22 +7,24 @@ from pathlib import Path
 
 import xxhash
 
-from rank0util.atoms.readers import Source, count_frames, find_sources
+from rank0util.atoms.readers import ReadOptions, Source, count_frames, find_sources
 from rank0util.atoms.readers.selection import Selection, as_array
 from rank0util.atoms.scan.choice import Choice, FrameChoice, in_each_source, parse_choice
-from rank0util.atoms.scan.job import VERSION, Job
+from rank0util.errors import DatasetError
 from rank0util.keys import FileSet, digest_of
 
 
 class Dataset:
     def __init__(
-        self, paths: Sequence[str], frames: FrameChoice | None, job: Job, cache: Path | None
+        self, paths: Sequence[str], frames: FrameChoice | None, options: ReadOptions, cache: Path | None
     ) -> None:
-        self.paths, self.job, self.cache = paths, job, cache
+        self.paths, self.options, self.cache = paths, options, cache
         self._frames = frames
 
     @cached_property
     def sources(self) -> list[Source]:
+        if not self.paths:
+            raise DatasetError("rank 0 must be given the data; only the other ranks may pass None")
         return find_sources(self.paths)
 
     @cached_property
@@ -44,18 +46,7 @@ class Dataset:
         places = [(source.argument, source.relative) for source in self.sources]
         choice = self._choice
         frames = repr(choice.indices(2**62)) if isinstance(choice, slice) else digest_of(choice)
-        return {"files": _digest(ascii(places), *self._contents).encode(), "frames": frames.encode()}
-
-    def part_digests(self) -> list[str]:
-        """For each source, all that decides its summary. Equal sources are told apart by a serial number."""
-        settings = ascii((VERSION, self.job.cutoffs))
-        serials: dict[str, int] = {}
-        digests = []
-        for content, selection in zip(self._contents, self.selections, strict=True):
-            frames = "" if selection is None else xxhash.xxh3_128_hexdigest(as_array(selection).tobytes())
-            serials[content] = serials.get(content, 0) + 1
-            digests.append(_digest(settings, content, frames, str(serials[content])))
-        return digests
+        return {"files": text_digest(ascii(places), *self.contents).encode(), "frames": frames.encode()}
 
     def changed(self, sources: Iterable[int] | None = None) -> list[str]:
         """The files of these sources, or of all, that were written to since their digests were taken."""
@@ -78,15 +69,21 @@ class Dataset:
         return [range(*pair) for pair in itertools.pairwise(ends)]
 
     @cached_property
-    def _contents(self) -> list[str]:
+    def contents(self) -> list[str]:
         """For each source, a digest of its bytes and of how they are read."""
-        options, digests = self.job.options, self._files.digests
+        options, digests = self.options, self._files.digests
         keys, type_map = ascii((options.energy_key, options.forces_key)), ascii(options.type_map)
         return [
-            _digest(source.layout, keys, type_map * source.needs_type_names, *digests[span.start : span.stop])
+            text_digest(
+                source.layout, keys, type_map * source.needs_type_names, *digests[span.start : span.stop]
+            )
             for source, span in zip(self.sources, self._spans, strict=True)
         ]
 
 
-def _digest(*texts: str) -> str:
+def text_digest(*texts: str) -> str:
     return xxhash.xxh3_128_hexdigest("\0".join(texts).encode(errors="surrogatepass"))
+
+
+def selection_digest(frames: Selection) -> str:
+    return "" if frames is None else xxhash.xxh3_128_hexdigest(as_array(frames).tobytes())

@@ -1,6 +1,7 @@
 """What a scan is asked to do, and how one process does a piece of it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rank0util.atoms.frames import FrameError
@@ -8,8 +9,9 @@ from rank0util.atoms.neighbors import Engine
 from rank0util.atoms.readers import Chunk, ReadOptions
 from rank0util.atoms.summary import Summary
 from rank0util.errors import DatasetError
+from rank0util.progress import Progress
 
-VERSION = 1
+VERSION = 2
 """Part of every key. Raise it when a fix changes any result, so that no wrong number is served again."""
 
 
@@ -17,22 +19,26 @@ VERSION = 1
 class Job:
     cutoffs: tuple[float, ...]
     options: ReadOptions
-    engine: Engine
 
     def summarize(
-        self, chunks: Iterable[Chunk], names: Sequence[str] | None, after: Callable[[Chunk], object]
+        self, chunks: Iterable[Chunk], names: Sequence[str] | None, engine: Engine, *, progress: bool
     ) -> Summary | None:
-        """The summary of `chunks`, whose sources have these `names`. `after` is called after each."""
-        return Summary.merged(self._summaries(chunks, names, after))
+        """The summary of `chunks`, whose sources have these `names`."""
+        return Summary.merged(self._summaries(_with_progress(chunks) if progress else chunks, names, engine))
 
     def _summaries(
-        self, chunks: Iterable[Chunk], names: Sequence[str] | None, after: Callable[[Chunk], object]
+        self, chunks: Iterable[Chunk], names: Sequence[str] | None, engine: Engine
     ) -> Iterator[Summary]:
         for chunk in chunks:
             try:
-                summary = Summary.of(chunk, self.cutoffs, self.engine)
+                yield Summary.of(chunk, self.cutoffs, engine)
             except FrameError as error:
                 file = "" if names is None else f"{names[chunk.source[error.frame]]}, "
                 raise DatasetError(f"{file}frame {chunk.index[error.frame]}: {error.fault}") from None
-            after(chunk)
-            yield summary
+
+
+def _with_progress(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    with contextlib.closing(Progress("dataset_stats", None, "frames")) as progress:
+        for chunk in chunks:
+            yield chunk
+            progress.advance(len(chunk.frames))

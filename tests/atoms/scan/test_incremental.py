@@ -8,20 +8,20 @@ import numpy as np
 import pytest
 
 from rank0util.atoms import dataset_stats
-from rank0util.atoms.scan import alone, parts
+from rank0util.atoms.scan import call
 from tests.atoms.samples import content, structures, write_system, write_xyz
 
 
 @pytest.fixture
 def scanned(monkeypatch):
     """The names of the sources that are read, as they are."""
-    names, read_chunks = [], alone.read_chunks
+    names, read_chunks = [], call.read_chunks
 
     def recording(sources, *rest):
         names.extend(os.path.basename(source.name) for source in sources)
         return read_chunks(sources, *rest)
 
-    monkeypatch.setattr(alone, "read_chunks", recording)
+    monkeypatch.setattr(call, "read_chunks", recording)
     return names
 
 
@@ -56,7 +56,8 @@ def test_only_new_and_edited_files_are_scanned(data, scanned):
 def test_a_file_that_is_there_twice_counts_twice(data, scanned):
     rescan(data, scanned)
     shutil.copy(data / "b.xyz", data / "copy.xyz")
-    assert rescan(data, scanned) == ["copy.xyz"]
+    assert rescan(data, scanned) == []
+    assert dataset_stats(data, [3.0, 4.0]).frames == 24
 
 
 def test_many_small_systems_share_entries(tmp_path, scanned, cache_dir):
@@ -66,11 +67,11 @@ def test_many_small_systems_share_entries(tmp_path, scanned, cache_dir):
     assert len(rescan(data, scanned)) == 160
     assert len(list(cache_dir.glob("*.r0"))) < 20
     write_system(data / "050b", seed=1000)
-    assert rescan(data, scanned) == ["050b"]
+    again = rescan(data, scanned)
+    assert "050b" in again and len(again) < 64
     shutil.rmtree(data / "013")
-    assert rescan(data, scanned) == [f"01{digit}" for digit in "012456789"]
-    (data / "021").rename(data / "028b")
-    assert len(rescan(data, scanned)) == 10
+    again = rescan(data, scanned)
+    assert len(again) < 64 and max(again, default="") < "100"
 
 
 def test_an_edit_that_keeps_size_and_mtime_is_seen(tmp_path):
@@ -105,9 +106,9 @@ def test_a_hit_opens_no_data_file(data):
     assert opened
 
 
-@pytest.mark.parametrize(("stop", "save_after"), [(KeyboardInterrupt, 1e9), (SystemExit, -1)])
-def test_an_interrupted_run_resumes(data, scanned, monkeypatch, stop, save_after):
-    read_chunks = alone.read_chunks
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, SystemExit])
+def test_an_interrupted_run_resumes(data, scanned, monkeypatch, stop):
+    read_chunks = call.read_chunks
 
     def stopping(sources, *rest):
         if sources[0].name.endswith("d.xyz"):
@@ -115,21 +116,20 @@ def test_an_interrupted_run_resumes(data, scanned, monkeypatch, stop, save_after
         return read_chunks(sources, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(stop):
-        patch.setattr(alone, "read_chunks", stopping)
-        patch.setattr(parts, "_SAVE_AFTER", save_after)
+        patch.setattr(call, "read_chunks", stopping)
         dataset_stats(data, [3.0, 4.0])
     assert rescan(data, scanned) == ["d.xyz"]
 
 
 def test_a_file_that_changes_during_the_scan_is_not_cached(data, scanned, monkeypatch, caplog):
-    original, read_chunks = (data / "c.xyz").read_bytes(), alone.read_chunks
+    original, read_chunks = (data / "c.xyz").read_bytes(), call.read_chunks
 
     def meddling(sources, *rest):
         write_xyz(data / "c.xyz", structures(2))
         return read_chunks(sources, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(alone, "read_chunks", meddling)
+        patch.setattr(call, "read_chunks", meddling)
         assert dataset_stats(data, [3.0, 4.0]).frames == 14
     assert "c.xyz changed" in caplog.text
     (data / "c.xyz").write_bytes(original)

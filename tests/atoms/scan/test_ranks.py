@@ -5,16 +5,17 @@ import io
 import json
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
 
 from rank0util import Rank0Error
 from rank0util.atoms import dataset_stats
-from rank0util.atoms.scan import together
+from rank0util.atoms.scan import call, shards
 from rank0util.cli import main
 from tests.atoms.samples import content, structures, write_system, write_xyz
-from tests.launch import fork_ranks, launch, values
+from tests.launch import fork_ranks, launch, values, wait_for
 
 BEFORE_THE_GROUP = """
 import json, sys, torch, torch.distributed as dist
@@ -70,26 +71,28 @@ def test_the_distributed_command_makes_the_report_and_the_entry_of_one_process(d
     assert dataset_stats(data, [3, 4]).to_dict() == {**alone.to_dict(), "cached": True}
 
 
-def scan_shares(rank, data, round_bytes, options):
-    together._ROUND_BYTES, read_chunks, frames = round_bytes, together.read_chunks, []
+def scan_shares(rank, data, options):
+    shards.SHARD_BYTES, read_chunks, frames = 2000, call.read_chunks, []
 
     def counting(*arguments):
+        (data.parent / f".rank {rank} began").touch()
+        wait_for(lambda: len(list(data.parent.glob(".rank * began"))) == 3)
         for chunk in read_chunks(*arguments):
             frames.append(len(chunk.frames))
             yield chunk
 
-    together.read_chunks = counting
+    call.read_chunks = counting
     first, second = (dataset_stats(data, 4, distributed=True, **options) for _ in range(2))
     return content(first), content(second), second.cached, sum(frames)
 
 
 @pytest.mark.parametrize(
-    ("name", "round_bytes", "options"),
-    [("big.xyz", 1 << 30, {}), ("", 1, {"frames": "1::2"}), ("", 1 << 30, {"cache": False})],
+    ("name", "options"),
+    [("big.xyz", {}), ("", {"frames": "1::2"}), ("", {"cache": False})],
 )
-def test_every_rank_scans_a_share_and_no_frame_is_scanned_twice(data, name, round_bytes, options):
+def test_every_rank_scans_a_share_and_no_frame_is_scanned_twice(data, name, options):
     expected = content(dataset_stats(data / name, 4, **{**options, "cache": False}))
-    results = values(fork_ranks(scan_shares, 3, data / name, round_bytes, options))
+    results = values(fork_ranks(scan_shares, 3, data / name, options))
     cached = options.get("cache", True)
     assert [result[:3] for result in results] == [(expected, expected, cached)] * 3
     shares = [result[3] for result in results]
@@ -98,8 +101,10 @@ def test_every_rank_scans_a_share_and_no_frame_is_scanned_twice(data, name, roun
 
 
 def error_of(rank, paths, options):
-    if options.pop("die", False) and rank == 1:
-        together.read_chunks = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+    if options.pop("die", False):
+        call.read_chunks = lambda *_: (
+            os.kill(os.getpid(), signal.SIGKILL) if rank == 1 else time.sleep(2) or []
+        )
     with pytest.raises(Rank0Error) as caught:
         dataset_stats(paths[rank], 4, **options)
     return type(caught.value).__name__, str(caught.value)

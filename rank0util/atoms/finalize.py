@@ -28,7 +28,7 @@ _PARTLY_NAMED = (
 )
 
 
-def conclude(summary: Summary | None, cutoffs: Sequence[float], options: ReadOptions) -> dict[str, Any]:
+def finalize(summary: Summary | None, cutoffs: Sequence[float], options: ReadOptions) -> dict[str, Any]:
     if summary is None or not summary.tallies[0].atoms.any():
         raise DatasetError("there are no frames to count" if summary is None else "no frame has an atom")
     tally, rows = summary.tallies[0], summary.table.rows

@@ -1,0 +1,106 @@
+"""The scan of files as one sharded call."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rank0util.atoms.finalize import finalize
+from rank0util.atoms.neighbors import Engine
+from rank0util.atoms.readers import read_chunks
+from rank0util.atoms.scan.files import Dataset
+from rank0util.atoms.scan.job import VERSION, Job
+from rank0util.atoms.scan.shards import SHARD_BYTES, Shard, shards_of
+from rank0util.atoms.summary import Summary
+from rank0util.call import Call, Options, ShardedCall
+from rank0util.devices import current_device
+from rank0util.errors import DatasetError
+from rank0util.keys import CallKey, call_key
+
+_BYTES_WORTH_A_WORKER = 24 << 20
+"""A worker takes about as long to start as this much data takes to scan."""
+
+
+def _scan_shard(shard: Shard, threads: int, alone: bool) -> dict[str, Any] | None:
+    """`alone` says that no other shard runs beside this one, so a long one may show its own progress."""
+    chunks = read_chunks(shard.sources, shard.job.options, shard.selections)
+    engine = Engine(current_device() or "cpu", threads)
+    names = [source.name for source in shard.sources]
+    summary = shard.job.summarize(chunks, names, engine, progress=alone and shard.size > 2 * SHARD_BYTES)
+    return None if summary is None else summary.to_data()
+
+
+def _report(dataset: Dataset, cutoff: tuple[float, ...]) -> None:
+    """Never called. Its parameters are what the report's key is made of, and what a miss names."""
+
+
+_scan_shard.__qualname__ = _report.__qualname__ = "dataset_stats"  # as logs and `cache list` call them
+
+
+class Scan(ShardedCall):
+    """Only the first rank looks at the dataset. Each shard carries all that another rank needs."""
+
+    self_explanatory = (DatasetError,)
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        job: Job,
+        *,
+        device: object,
+        threads: int,
+        distributed: bool,
+        agree: Mapping[str, Any],
+    ) -> None:
+        key = {"shard": Shard.identity, "threads": None, "alone": None}
+        options = Options(
+            device, cache=dataset.cache or False, key=key, version=VERSION, sharded=True, workers=threads
+        )
+        super().__init__(_scan_shard, (None,), {"threads": threads, "alone": True}, options, agree)
+        self.all_ranks_work = distributed
+        self.metadata = {"paths": dataset.paths, "type_map": job.options.type_map}
+        self._dataset, self._job = dataset, job
+
+    @cached_property
+    def shards(self) -> Sequence[Shard]:
+        return list(shards_of(self._dataset, self._job))
+
+    def compared(self) -> dict[str, str | None]:
+        return Call.compared(self)
+
+    def key(self, directory: Path) -> CallKey:
+        """Made without cutting up any file, so that a hit opens none."""
+        arguments = self._dataset, self._job.cutoffs
+        return call_key(_report, arguments, {}, key={"dataset": Dataset.identity}, version=VERSION)
+
+    def changed_inputs(self, key: CallKey) -> list[str]:
+        return self._dataset.changed()
+
+    def changed_in_shard(self, index: int) -> list[str]:
+        return self._dataset.changed(self.shards[index].numbers)
+
+    def name_of(self, shard: Shard) -> str:
+        return shard.name
+
+    def useful_workers(self, pending: Sequence[Shard]) -> int:
+        if self.device() != "cpu":  # Each worker would hold a context of its own on the accelerator.
+            return 1
+        return min(len(pending), sum(shard.size for shard in pending) // _BYTES_WORTH_A_WORKER)
+
+    def keywords(self, workers: int) -> Mapping[str, Any]:
+        return {"threads": self.options.workers // workers, "alone": workers == 1}
+
+    def reduce(self, results: Sequence[Any]) -> dict[str, Any]:
+        summaries = (
+            Summary.from_data(data).renumbered(shard.numbers)
+            for shard, data in zip(self.shards, results, strict=True)
+            if data is not None
+        )
+        sources = self._dataset.sources
+        return {
+            "report": finalize(Summary.merged(summaries), self._job.cutoffs, self._job.options),
+            "arguments": np.array([source.argument for source in sources], np.int64),
+            "relatives": "\0".join(source.relative for source in sources),
+        }

@@ -1,0 +1,204 @@
+"""A call whose work is divided into shards, which all ranks and their workers take from one queue."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rank0util import codec
+from rank0util.call.entries import Work, look_up
+from rank0util.call.pipeline import Call
+from rank0util.call.shard_queue import ShardQueue
+from rank0util.call.shard_results import ShardResults
+from rank0util.call.shard_runner import Exchange, ShardRunner, ShardWork
+from rank0util.devices import LOCAL, accelerator_identity, local_device, parse_device, require_device
+from rank0util.keys import CallKey, call_key, digest_of, shard_keys, short_repr, whole_key
+from rank0util.log import logger
+from rank0util.ranks import Coordinator, SharedBuffer
+
+_SWITCH_SECONDS = 0.0005
+
+
+class ShardedCall(Call):
+    """`args[options.position]` is the sequence of shards. Only the first rank's is used.
+
+    The package's own scans subclass this, and override `shards`, `key`, `reduce` and the like.
+    """
+
+    all_ranks_work = True
+    self_explanatory: tuple[type[Exception], ...] = ()
+    """Errors that name their place in the data, and so need no shard's name."""
+
+    @cached_property
+    def shards(self) -> Sequence[Any]:
+        given = self.args[self.options.position]
+        if isinstance(given, str | bytes | os.PathLike | Mapping | Set) or not (
+            isinstance(given, Iterable) or hasattr(given, "__getitem__")
+        ):
+            raise TypeError(
+                f"{self.title} takes a sequence of shards, not a {type(given).__name__}. "
+                "Pass [shard] for a single one, and sort a set, since results are merged in order."
+            )
+        return list(given)
+
+    def compared(self) -> dict[str, str | None]:
+        position = self.options.position
+        if self.args[position] is not None:
+            self.args = (*self.args[:position], self.shards, *self.args[position + 1 :])
+        # Every rank calls the function with its own arguments, so None is a value like any other.
+        return {
+            name: digest_of(None) if digest == "None" and name != self._parameter else digest
+            for name, digest in super().compared().items()
+        }
+
+    def device(self) -> str:
+        return require_device(self._device_name())
+
+    def accelerator(self) -> str | None:
+        return accelerator_identity(self._device_name()) if self.all_ranks_work else None
+
+    def key(self, directory: Path) -> CallKey:
+        return whole_key(
+            self.function, self.common_key, self._parameter, self.shards, self.keys, self.options.merge
+        )
+
+    @cached_property
+    def common_key(self) -> CallKey:
+        """Of the code and the other arguments."""
+        assert self.cache is not None
+        ignored = {**(self.options.key or {}), self._parameter: None}
+        return call_key(
+            self.function,
+            self.args,
+            self.kwargs,
+            key=ignored,
+            version=self.options.version,
+            directory=self.cache.directory,
+        )
+
+    @cached_property
+    def keys(self) -> list[CallKey]:
+        assert self.cache is not None
+        return shard_keys(
+            self.function,
+            self.common_key,
+            self._parameter,
+            self.shards,
+            key=self.options.key or {},
+            version=self.options.version,
+            directory=self.cache.directory,
+        )
+
+    def changed_inputs(self, key: CallKey) -> list[str]:
+        return key.changed_inputs() + [
+            path for index in range(len(self.shards)) for path in self.changed_in_shard(index)
+        ]
+
+    def changed_in_shard(self, index: int) -> list[str]:
+        return self.keys[index].changed_inputs()
+
+    def name_of(self, shard: Any) -> str:
+        """What messages call a shard."""
+        return os.fsdecode(shard) if isinstance(shard, os.PathLike) else short_repr(shard)
+
+    def useful_workers(self, pending: Sequence[Any]) -> int:
+        """How many processes, on all ranks together, are worth starting for these shards."""
+        return len(pending)
+
+    def keywords(self, workers: int) -> Mapping[str, Any]:
+        """The function's keyword arguments, on a rank that runs `workers` shards at a time."""
+        return self.kwargs
+
+    def reduce(self, results: Sequence[Any]) -> Any:
+        """The call's value. Each result is loaded when it is asked for, and not kept."""
+        if self.options.merge is None:
+            return list(results)
+        if not results:
+            raise ValueError(f"{self.title} was given no shards, so there is nothing to merge")
+        return functools.reduce(self.options.merge, results)
+
+    def is_cached(self) -> bool:
+        cache = self.cache
+        return cache is not None and all(look_up(cache, key, self.function) for key in self.keys)
+
+    def execute(
+        self, coordinator: Coordinator, header: Mapping[str, Any] | None, finished: Callable[[], None]
+    ) -> codec.Encoded:
+        if coordinator.peers_unreachable and self.all_ranks_work:
+            logger.warning(
+                "%s: the ranks cannot reach each other, so the work is not divided. "
+                "Start them with torchrun, or set MASTER_ADDR and MASTER_PORT.",
+                self.title,
+            )
+        with contextlib.closing(ShardResults(self)) as results:
+            self.computed = bool(pending := results.pending())
+            if pending:
+                with contextlib.closing(ShardQueue(self, results, pending)) as queue:
+                    self._share_out(
+                        coordinator, queue, self.useful_workers([self.shards[i] for i in pending])
+                    )
+            results.require_all()
+            coordinator.begin("merge the shards")
+            return results.merged(header, finished)
+
+    def receive(self, coordinator: Coordinator) -> tuple[SharedBuffer, dict[str, Any]]:
+        shared, metadata = super().receive(coordinator)
+        if "workers" not in metadata:
+            return shared, metadata
+
+        def exchange(*request: Any) -> Any:
+            with contextlib.closing(coordinator.request(self._encode(request))) as reply:
+                return self.decode(reply.buffer)
+
+        with coordinator.alarm.armed():
+            self._take_shards(coordinator, exchange, metadata["workers"])
+            coordinator.arrive()
+        return super().receive(coordinator)
+
+    def shard_work(self, workers: int) -> ShardWork:
+        position = self.options.position
+        args = (*self.args[:position], None, *self.args[position + 1 :])
+        return ShardWork(
+            Work(self.title, self.function, args, self.keywords(workers), None), position, self.device()
+        )
+
+    def _share_out(self, coordinator: Coordinator, queue: ShardQueue, useful_workers: int) -> None:
+        if not self.all_ranks_work or coordinator.size == 1:
+            self._take_shards(coordinator, queue.exchange, useful_workers)
+            return
+        each = -(-useful_workers // coordinator.size)
+        coordinator.serve(lambda request: self._encode(queue.exchange(*self.decode(request.buffer))))
+        coordinator.share(SharedBuffer(bytearray()), {"workers": each})
+        self._take_shards(coordinator, queue.exchange, each)
+        coordinator.arrive()
+
+    def _take_shards(self, coordinator: Coordinator, exchange: Exchange, useful_workers: int) -> None:
+        workers = max(1, min(self.options.workers, useful_workers))
+        with _prompt_threads() if coordinator.size > 1 else contextlib.nullcontext():
+            ShardRunner(self.shard_work(workers), workers, coordinator, exchange, self.self_explanatory).run()
+
+    def _encode(self, value: object) -> bytearray:
+        return codec.encode(value, home=self.function).joined()
+
+    def _device_name(self) -> str:
+        return local_device() if self.options.device == LOCAL else parse_device(self.options.device)
+
+    @cached_property
+    def _parameter(self) -> str:
+        return list(inspect.signature(self.function).parameters)[self.options.position]
+
+
+@contextlib.contextmanager
+def _prompt_threads() -> Iterator[None]:
+    """Other ranks' requests pass through threads here, each of which would wait 5 ms for the GIL."""
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(min(before, _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(before)
