@@ -8,8 +8,8 @@ import pytest
 
 from rank0util.cache import Cache
 from rank0util.keys import digest_of
-from tests.project import finish
 from tests.launch import wait_for
+from tests.project import finish
 
 JOB = """
     import ctypes, socket, time
