@@ -1,37 +1,85 @@
 """Join the outputs of consecutive batches into the output of one call on everything."""
 
+import dataclasses
 import sys
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from rank0util.batching.records import fields_of, rebuilt
+from rank0util.batching.rows import is_array
 
-def join(parts: Sequence[Any], where: str = "the output") -> Any:
-    """Arrays, tensors and lists are concatenated; tuples and mappings are joined field by field."""
+_USE_MAP = "or use map and combine the results yourself"
+
+
+def join(
+    parts: Sequence[Any], rows: Sequence[int], warn: Callable[[str], None], where: str = "the output"
+) -> Any:
+    """Concatenate arrays, tensors and lists, and join tuples, mappings and dataclasses field by field.
+
+    `rows` holds the number of input rows behind each part.
+    """
     first = parts[0]
     if any(_structure(part) != _structure(first) for part in parts):
         raise ValueError(f"BatchExecutor.run: {where} differs in type or fields from one batch to another")
     if first is None:
         return None
-    if isinstance(first, Mapping):
-        joined = {key: join([part[key] for part in parts], f"{where}[{key!r}]") for key in first}
-        return type(first)(joined) if isinstance(first, OrderedDict) else joined
-    if isinstance(first, tuple):
-        fields = [join(column, f"{where}[{i}]") for i, column in enumerate(zip(*parts, strict=True))]
-        is_struct = hasattr(first, "n_fields")  # What `tensor.max(dim)` returns.
-        return getattr(first, "_make", type(first) if is_struct else tuple)(fields)
+    if (
+        isinstance(first, Mapping | tuple)
+        or dataclasses.is_dataclass(first)
+        or _are_heads(parts, rows, warn, where)
+    ):
+        fields = list(map(fields_of, parts))
+        joined = {
+            key: join([each[key] for each in fields], rows, warn, f"{where}[{key!r}]") for key in fields[0]
+        }
+        return rebuilt(first, joined)
+    concatenate = _concatenation(first)
+    if concatenate is None:
+        raise TypeError(
+            f"BatchExecutor.run cannot join {where}, a {type(first).__name__} with no axis to join along. "
+            f"Return one row for each item, such as a loss with reduction='none', {_USE_MAP}"
+        )
+    if len(shapes := {tuple(part.shape[1:]) for part in parts if is_array(part)}) > 1:
+        raise ValueError(
+            f"BatchExecutor.run cannot join {where}, whose rows have the shapes {sorted(shapes)[:3]}. Put "
+            "the items along axis 0 and pad every batch to one width, return a list with an entry for each "
+            f"item, {_USE_MAP}"
+        )
+    if len(set(rows)) > 1 and len(set(map(len, parts))) == 1 and len(first):
+        warn(
+            f"{where} has a length of {len(first)} whatever the size of the batch, so the result depends on "
+            "how the rows were split. Return one row for each item, and several outputs as a tuple, "
+            f"{_USE_MAP}"
+        )
+    return concatenate(parts)
+
+
+def _are_heads(parts: Sequence[Any], rows: Sequence[int], warn: Callable[[str], None], where: str) -> bool:
+    """Whether the parts are lists of outputs that each cover the batch, not of an entry for each row."""
+    if not isinstance(parts[0], list) or not parts[0] or len(set(map(len, parts))) > 1:
+        return False
+    for part, count in zip(parts, rows, strict=True):
+        if not all(is_array(entry) and entry.shape[:1] == (count,) for entry in part):
+            return False
+    heads = set(rows) != {len(parts[0])}
+    if len(parts) > 1:
+        reading = "several outputs, and each is joined" if heads else "one entry for each item"
+        warn(
+            f"{where} is a list of arrays as long as the batch, taken as {reading}. Return several outputs "
+            "as a tuple"
+        )
+    return heads
+
+
+def _concatenation(first: Any) -> Callable[[Any], Any] | None:
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if isinstance(first, list):
-        return [element for part in parts for element in part]
-    if getattr(first, "ndim", 0) > 0:
-        numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
-        if torch and isinstance(first, torch.Tensor):
-            return torch.cat(list(parts))
-        if numpy and isinstance(first, numpy.ndarray):
-            return (numpy.ma if hasattr(first, "mask") else numpy).concatenate(parts)
-    raise TypeError(
-        f"BatchExecutor.run cannot join {where}, a {type(first).__name__} with no axis to join along. "
-        "Return one row for each item, or use map and combine the results yourself"
-    )
+        return lambda parts: [element for part in parts for element in part]
+    if torch and isinstance(first, torch.Tensor) and first.ndim:
+        return lambda parts: torch.cat(list(parts))
+    if numpy and isinstance(first, numpy.ndarray) and first.ndim:
+        return lambda parts: (numpy.ma if hasattr(first, "mask") else numpy).concatenate(parts)
+    return None
 
 
 def _structure(part: Any) -> object:

@@ -14,8 +14,7 @@ from typing import Any, Generic, TypeVar
 from rank0util.batching.sizing import FIXED_SIZE
 from rank0util.errors import BatchTooLargeError
 from rank0util.log import logger
-from rank0util.oom.classify import classify_oom, group_members
-from rank0util.oom.logs import RETRYING
+from rank0util.oom import RETRYING, classify_oom, group_members
 
 T = TypeVar("T")
 
@@ -30,24 +29,32 @@ class Done(Generic[T]):
 
 
 def attempt(
-    work: Callable[[], T], *, size: float, device: str | None, last: Callable[[], str] | None, fixed: bool
+    work: Callable[[], T],
+    *,
+    size: float,
+    device: str | None,
+    last: str | None,
+    fixed: bool,
+    on_unknown: Callable[[Exception], None] | None = None,
+    collective_free: bool = False,
 ) -> Done[T] | None:
     """The result of `work`; or None, with its memory freed, if it should be tried again on less.
 
-    `last` is given when there is no smaller batch, and names what would then be too large.
+    `last` is given when there is no smaller batch, and names what would then be too large. With `on_unknown`,
+    an error that no rule knows is reported to it and retried too.
     """
     callers_error = sys.exc_info()[1]
     try:
         return _completed(work, device)
     except Exception as error:
         match = classify_oom(error)
-        if match is None or not match.retryable or not _responds(device):
+        if not (match.retryable if match else on_unknown) or not _responds(device):
             raise
-        if last is not None and match.certain:
+        if last is not None and match and match.certain:
             for link in _chain(error, callers_error):
                 traceback.clear_frames(link.__traceback__)
             raise BatchTooLargeError(
-                f"{last()} runs out of {match.memory or 'available'} memory, and no smaller batch exists. "
+                f"{last} runs out of {match.memory or 'available'} memory, and no smaller batch exists. "
                 "Free some memory, make the item smaller, or leave it out"
             ) from error
         if last is not None:
@@ -55,20 +62,19 @@ def attempt(
         if fixed:
             logger.warning("a batch of %.12g does not fit, and %s forbids a smaller one", size, FIXED_SIZE)
             raise
+        if on_unknown and not match:
+            on_unknown(error)
         _drop_tracebacks(error, callers_error)
     # Only here, outside the handler, is the error itself gone.
     gc.collect()
     for backend in active_backends(device):
         with suppress(Exception):  # Emptying a cache can itself run out of memory.
             backend.empty_cache()
-    logger.info(
-        "a batch of %.12g %s (%s); %s%s",
-        size,
-        "ran out of memory" if match.certain else "may have been too large",
-        match.rule,
-        RETRYING,
-        ". If this work runs collectives, the other ranks will hang" if _has_peers() else "",
-    )
+    if match:
+        what = "ran out of memory" if match.certain else "may have been too large"
+        risk = ". If this work runs collectives, the other ranks will hang"
+        risk = risk if _has_peers() and not collective_free else ""
+        logger.info("a batch of %.12g %s (%s); %s%s", size, what, match.rule, RETRYING, risk)
     return None
 
 
@@ -84,6 +90,11 @@ def active_backends(device: str | None) -> list[Any]:
     return [backend for backend in backends if getattr(backend, test, bool)()]
 
 
+def devices_in_use(backend: Any) -> list[int]:
+    """Those that hold memory. The current one may be number 0 on every rank, and a query would start it."""
+    return list(filter(backend.memory_reserved, range(backend.device_count())))
+
+
 def _completed(work: Callable[[], T], device: str | None) -> Done[T]:
     done = Done(work())
     _synchronize(device)  # A device reports its errors late.
@@ -93,8 +104,7 @@ def _completed(work: Callable[[], T], device: str | None) -> Done[T]:
 def _synchronize(device: str | None) -> None:
     for backend in active_backends(device):
         if device is None and backend.__name__ == "torch.cuda":
-            # Not the current device: that is number 0 on every rank, and to synchronise it would start it.
-            for index in filter(backend.memory_reserved, range(backend.device_count())):
+            for index in devices_in_use(backend):
                 backend.synchronize(index)
         elif device is None or device.startswith(("mps", "hpu")):
             backend.synchronize()

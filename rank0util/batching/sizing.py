@@ -1,7 +1,8 @@
 """How large the next batch may be, judged by which sizes have worked and which have failed.
 
-The smallest failure only ever falls, and each failure halves either the size or its distance from a size
-that has worked. So the failures over a whole lifetime are logarithmic in the starting size.
+Each failure halves either the size or its distance from a size that has worked, so finding a limit takes a
+logarithmic number of failures. The limit may rise later, as when the long items are over, so twice the size
+is tried again after a run of successes.
 """
 
 import math
@@ -12,6 +13,10 @@ from typing import Any
 
 FIXED_SIZE = "RANK0UTIL_BATCH_SIZE"
 
+_PROBE_INTERVAL = 64
+"""Full batches that must succeed, for each that failed, before a size that has failed is tried again."""
+_LONGEST_WAIT = 4 * _PROBE_INTERVAL
+
 
 @dataclass(frozen=True)
 class Sizing:
@@ -21,6 +26,8 @@ class Sizing:
     max_size: float = math.inf
     worked: float = 0
     failed: float = math.inf
+    wait: int = 0
+    """Full batches until the next probe above `failed`."""
 
     def after_failure(self, cost: float) -> "Sizing":
         """A batch of this cost ran out of memory."""
@@ -30,12 +37,29 @@ class Sizing:
 
     def after_success(self, cost: float) -> "Sizing":
         """A batch of this cost was completed."""
-        return replace(self, worked=cost) if self.worked < cost <= self.size else self
+        if not self.worked < cost <= self.size:
+            return self
+        if cost >= self.failed:
+            return replace(self, worked=cost, failed=math.inf)
+        return replace(self, worked=cost)
 
-    def grown(self) -> "Sizing":
-        """Twice the size, or half-way to the smallest failure while that gains enough to risk a batch."""
-        gain = self.size if self.failed == math.inf else min(self.size, (self.failed - self.size) // 2)
-        return replace(self, size=min(self.size + gain, self.max_size)) if gain >= self.size / 8 else self
+    def after_retries(self) -> "Sizing":
+        """A batch was completed, but not at the first try."""
+        return replace(self, wait=min(self.wait + _PROBE_INTERVAL, _LONGEST_WAIT))
+
+    def grown(self, most: float, *, bisect: bool) -> "Sizing":
+        """After a full batch: twice the size, up to `most`, unless a failure is too recent.
+
+        Meanwhile `bisect` goes half-way to the smallest failure. A gain too small to risk a batch is not
+        taken.
+        """
+        if self.failed == math.inf or not self.wait:
+            size = 2 * self.size
+        else:
+            size = self.size + bisect * min(self.size, (self.failed - self.size) // 2)
+        size = min(size, most, self.max_size)
+        worthwhile = size >= self.size * 9 / 8 or size == self.max_size
+        return replace(self, size=size if worthwhile else self.size, wait=max(0, self.wait - 1))
 
 
 def checked_size(name: str, size: Any) -> int:

@@ -82,7 +82,7 @@ def test_every_item_is_processed_once_and_in_order(costs, failures, container, s
 
 
 @given(power=st.integers(0, 24), capacity=st.integers(1, 2**24), device=st.sampled_from(["cpu", GPU]))
-def test_failures_are_logarithmic_and_never_repeated(power, capacity, device):
+def test_failures_are_logarithmic_and_not_soon_repeated(power, capacity, device):
     work, executor = Fits(capacity), BatchExecutor(2**power, device=device)
     items = np.broadcast_to(0, 60 * capacity)
     assert sum(map(len, itertools.islice(executor.map(work, items), 60))) > 0
@@ -108,6 +108,63 @@ def test_it_grows_again_on_an_accelerator_up_to_the_failure_or_the_limit():
     work = Fits(math.inf)
     list(BatchExecutor(4, max_size=50, device=GPU).map(work, range(160)))
     assert work.tried == [4, 8, 16, 32, 50, 50]
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_the_size_recovers_after_long_items(device):
+    batches = list(BatchExecutor(device=device).map(Fits(6400, cost=sum), [4000] * 4 + [10] * 3000))
+    assert sum(map(len, batches)) == 3004
+    assert len(batches) < 200
+
+
+@pytest.mark.parametrize("capacity", [1, 7, 64, 1000])
+@pytest.mark.parametrize("device", ["cpu", GPU])
+@pytest.mark.parametrize("spread", [0, 0.9])
+def test_probing_a_steady_limit_costs_few_failures(capacity, device, spread):
+    lengths = np.random.default_rng(0).uniform(1 - spread, 1, 500 * capacity)
+    work = Fits(capacity, cost=np.sum)
+    list(BatchExecutor(device=device).map(work, lengths))
+    assert len(work.failed) <= 0.05 * len(work.tried)
+
+
+@pytest.mark.parametrize(("start", "device", "worked"), [(8, GPU, 64), (1024, "cpu", 64)])
+def test_an_unknown_error_after_its_own_growth_sends_it_back(start, device, worked, caplog):
+    work = Fits(100, lambda: ValueError("no such extent"))
+    assert flat(BatchExecutor(start, device=device).map(work, range(20_000))) == list(range(20_000))
+    assert work.tried[work.tried.index(work.failed[0]) + 1] == worked
+    (warning,) = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert "no such extent" in warning and f"back to {worked}" in warning
+
+
+def test_an_unknown_error_that_a_smaller_batch_repeats_passes_through():
+    tried = []
+
+    def work(batch):
+        tried.append(len(batch))
+        return 1 / (25 not in batch)
+
+    executor = BatchExecutor(8, device=GPU)
+    with pytest.raises(ZeroDivisionError):
+        list(executor.map(work, range(100)))
+    assert (tried, executor.size) == ([8, 16, 32, 16], 32)
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_it_grows_by_the_free_memory_of_a_device_that_never_raises(device, monkeypatch, power):
+    total, state = 10**6, {"peak": 10**6}  # An old peak, from other work.
+
+    def work(batch):
+        state["peak"] = max(state["peak"], len(batch) ** power)
+        return len(batch)
+
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", [0, 1].__getitem__)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda device: state["peak"])
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: state.update(peak=0))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (total, total))
+    monkeypatch.setattr("rank0util.batching.host.process_memory", dict)
+    sizes = list(itertools.islice(BatchExecutor(8).map(work, np.broadcast_to(0, 10**9)), 40))
+    assert total / 2 < max(sizes) ** power < total
 
 
 def test_batches_are_budgeted_by_cost():
@@ -304,6 +361,10 @@ def test_run_joins_what_one_call_would_return(length):
         (lambda: list(BatchExecutor().map(len, [math.nan], cost=float)), ValueError, "cost of item 0"),
         (lambda: BatchExecutor().run(max, np.ones(2), np.ones(3)), ValueError, r"one length .* \[2, 3\]"),
         (lambda: BatchExecutor().run(lambda x: {"a": x.sum()}, np.ones(9)), TypeError, r"output\['a'\]"),
+        (lambda: BatchExecutor().run(lambda x: np.eye(len(x)), np.ones(9)), ValueError, "pad every batch"),
+        (lambda: BatchExecutor().run(len, {"x": np.ones(2), "y": np.ones(3)}), ValueError, "'y'. has 3 rows"),
+        (lambda: BatchExecutor().run(len, {"x": 1}), ValueError, "no array or list"),
+        (lambda: BatchExecutor().run(len, iter([1])), TypeError, "cannot split a list_iterator"),
         (lambda: BatchExecutor().run(lambda x: {len(x): x}, np.ones(9)), ValueError, "differs"),
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 from tests.limited import MIB, child_cgroup, run_script
 
 JOB = """
+import itertools
 import numpy as np
 from rank0util.batching import BatchExecutor
 from rank0util.limits import oom_kill_count
@@ -95,6 +96,22 @@ results = executor.map(arrays, range(100)){REPORT}"""
         _, alone = finished(run_script(code, cgroup=cgroup))
         _, shared = finished(run_script(code, cgroup=cgroup, LOCAL_WORLD_SIZE="4"))
     assert max(shared) < max(alone) / 2
+
+
+@pytest.mark.parametrize("first", [100, 20_000])
+def test_items_that_keep_growing_do_not_get_the_process_killed(first):
+    code = f"""{JOB}
+join_cgroup()
+def work(batch):
+    sizes.append(len(batch))
+    np.ones(sum(batch), np.uint8)
+    return batch
+growing = itertools.takewhile(lambda size: size < MIB, (int({first} * 1.005**i) for i in itertools.count()))
+results = BatchExecutor(4096).map(work, growing){REPORT}"""
+    with child_cgroup(48 * MIB) as cgroup:
+        items, sizes = finished(run_script(code, cgroup=cgroup))
+    assert items[-1] > 0.99 * MIB
+    assert len(sizes) < 60
 
 
 def test_a_kill_raises_the_cgroups_count():

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from rank0util.batching.rows import Rows, length
+
 
 @dataclass(frozen=True)
 class Portion:
-    """The first `count` items of a backlog."""
+    """The first `count` pending items."""
 
     count: int
     cost: float
@@ -19,17 +21,7 @@ class Portion:
     """Whether the budget ended it, and not the end of the items."""
 
 
-def is_array(items: object) -> bool:
-    """Whether `items` is an array or a tensor of any library, including one on disk."""
-    return hasattr(items, "shape") and (hasattr(items, "dtype") or hasattr(items, "__array__"))
-
-
-def length(items: Any) -> int:
-    """Along axis 0. SciPy's sparse arrays refuse `len`."""
-    return int(items.shape[0]) if is_array(items) and len(items.shape) else len(items)
-
-
-class Backlog:
+class PendingItems:
     """Hands out batches as slices of `items` if `sliced`, and as lists otherwise. Iterates `items` once."""
 
     def __init__(self, items: Any, cost: Callable[[Any], float] | None, *, sliced: bool) -> None:
@@ -38,6 +30,10 @@ class Backlog:
         self._done = 0
         self._unread = _indexed(items) if sliced or _is_dataset(items) else iter(items)
         self._waiting: deque[tuple[Any, float]] = deque()
+
+    @property
+    def has_costs(self) -> bool:
+        return self._cost is not None
 
     def portion(self, budget: float) -> Portion:
         """As many items as `budget` pays for, and at least one unless none is left."""
@@ -87,6 +83,11 @@ class Backlog:
             index = self._done + len(self._waiting)
             raise ValueError(f"the cost of item {index} is {cost}; a cost must be finite and not negative")
         return cost or 1.0  # Free items would make a batch that no smaller budget can split.
+
+
+def pending_rows(rows: Rows, cost: Callable[..., float] | None) -> PendingItems:
+    """Hands out ranges of row numbers."""
+    return PendingItems(range(len(rows)), cost and (lambda index: cost(*rows.row(index))), sliced=True)
 
 
 def _is_dataset(items: object) -> bool:

@@ -325,7 +325,7 @@ def test_each_rule_has_its_own_name_a_vendor_and_a_source():
 
 def test_no_framework_is_imported():
     code = (
-        "import sys, rank0util.oom as b; b.is_oom(MemoryError());"
+        "import sys, rank0util as b; b.is_oom(MemoryError());"
         "list(b.BatchExecutor().map(len, 'ab')); print(*sys.modules)"
     )
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stdout

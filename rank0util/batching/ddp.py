@@ -1,0 +1,137 @@
+"""A step under DistributedDataParallel in which no collective runs until a rank has all its gradients.
+
+So each rank may split its batch as it needs, and retry alone. The ranks then agree that all have succeeded,
+and DDP's own reducer averages the gradients, with its buckets and communication hook.
+"""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from rank0util.batching.gradients import StepGradients
+from rank0util.errors import BatchTooLargeError, ComputeError
+
+RETRY_ALONE = "A rank that splits its batch or retries alone would leave the others waiting"
+
+_SHARDED = {
+    "FullyShardedDataParallel": "FSDP gathers parameters in every forward pass",
+    "FSDPModule": "FSDP gathers parameters in every forward pass",
+    "DeepSpeedEngine": "DeepSpeed communicates in its own forward and backward passes",
+    "DDP": "torch's replicate() reduces in every backward pass (DistributedDataParallel can be used)",
+}
+_UNSUPPORTED_OPTIONS = {
+    "static_graph": "static_graph=True",
+    "mixed_precision": "mixed_precision (torch.autocast can be used)",
+    "_delay_all_reduce_params": "delay_all_reduce_named_params",
+    "_use_python_reducer": "the Python reducer",
+}
+_names_of_wrappers: WeakKeyDictionary[nn.Module, list[str]] = WeakKeyDictionary()
+
+
+def ddp_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
+    """Those in `model`, which may be compiled or wrapped again. Refuses any other that communicates."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"BatchExecutor.accumulate needs a torch.nn.Module, not a {type(model).__name__}")
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
+    if model not in _names_of_wrappers:
+        modules = dict(model.named_modules())
+        for module in modules.values():
+            if reason := _why_it_communicates(module):
+                raise TypeError(f"BatchExecutor.accumulate cannot train this model: {reason}. {RETRY_ALONE}")
+        _names_of_wrappers[model] = [
+            name for name, module in modules.items() if isinstance(module, DistributedDataParallel)
+        ]
+    wrappers: list[Any] = [model.get_submodule(name) for name in _names_of_wrappers[model]]
+    if any(wrapper._join_config.enable for wrapper in wrappers):
+        raise TypeError(f"BatchExecutor.accumulate cannot run inside DDP's join(). {RETRY_ALONE}")
+    return wrappers
+
+
+def _why_it_communicates(module: nn.Module) -> str | None:
+    for kind in type(module).__mro__:
+        if kind.__name__ in _SHARDED and kind.__module__.startswith(("torch.", "deepspeed.", "fairscale.")):
+            return _SHARDED[kind.__name__]
+    if isinstance(module, nn.SyncBatchNorm) and module.training and dist.get_world_size() > 1:
+        return "SyncBatchNorm gathers statistics in every forward pass"
+    if any(hasattr(parameter, "device_mesh") for parameter in module.parameters(recurse=False)):
+        return "its parameters are DTensors, whose operations communicate"
+    if isinstance(module, DistributedDataParallel):
+        for attribute, option in _UNSUPPORTED_OPTIONS.items():
+            if getattr(module, attribute, None):
+                return f"DDP with {option} communicates during the backward pass"
+    return None
+
+
+class DdpStep:
+    """Every rank makes one before its forward passes. Inside the caller's `no_sync`, nothing is reduced."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+        self._synchronised = wrapper.require_backward_grad_sync
+        self._parameters = [p for p in wrapper._module_parameters if p.requires_grad]
+        # Allocated now, while there is memory for it.
+        self._status = torch.zeros(1 + len(self._parameters), dtype=torch.int32, device=wrapper.device)
+        self._used_anywhere: list[int] = []
+        # These two collectives would otherwise run in the first forward pass, which a failing rank may not
+        # reach.
+        if wrapper.reducer._rebuild_buckets():
+            wrapper._has_rebuilt_buckets = True
+        if wrapper.will_sync_module_buffers():
+            wrapper._sync_buffers()
+        wrapper.require_forward_param_sync = wrapper.require_backward_grad_sync = False
+
+    def restore(self) -> None:
+        """Leave the wrapper as a plain forward pass does."""
+        self._wrapper.require_forward_param_sync = self._synchronised
+        self._wrapper.require_backward_grad_sync = self._synchronised
+
+    def agree(self, error: Exception | None, gradients: StepGradients) -> None:
+        """Tell the other ranks whether this one has failed. If it has not and another has, raise."""
+        if not self._synchronised:
+            return
+        group = self._wrapper.process_group
+        failed = dist.get_rank() + 1 if error else 0
+        self._status.copy_(
+            torch.tensor([failed, *map(gradients.exists, self._parameters)], dtype=torch.int32)
+        )
+        dist.all_reduce(self._status, dist.ReduceOp.MAX, group)
+        failed, *self._used_anywhere = self._status.tolist()
+        if not failed:
+            return
+        report = [isinstance(error, BatchTooLargeError), f"{type(error).__name__}: {error}"[:2000]]
+        dist.broadcast_object_list(report, failed - 1, group, self._status.device)
+        if error is None:
+            kind = BatchTooLargeError if report[0] else ComputeError
+            raise kind(f"the step failed on rank {failed - 1}, so no rank has its gradients. {report[1]}")
+
+    def reduce(self) -> None:
+        """Average `.grad` over the ranks by a backward pass that reaches every parameter and adds nothing."""
+        if not self._synchronised:
+            return
+        if self._wrapper.find_unused_parameters:
+            # The reducer then expects a gradient wherever a failed attempt has left one.
+            for parameter in self._parameters:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+        output = _NoGradient.apply(*self._parameters)  # type: ignore[no-untyped-call]
+        self._wrapper.reducer.prepare_for_forward()
+        self._wrapper.reducer.prepare_for_backward([output] if self._wrapper.find_unused_parameters else [])
+        output.backward()
+        for parameter, used in zip(self._parameters, self._used_anywhere, strict=True):
+            if not used:
+                parameter.grad = None
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *parameters: Tensor) -> Tensor:
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[None, ...]:
+        return (None,) * len(context.needs_input_grad)

@@ -1,0 +1,49 @@
+"""Take a mapping, a tuple or a dataclass apart, and make one of its kind with other values."""
+
+import copy
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+
+def fields_of(record: Any) -> dict[Any, Any]:
+    """By key, by position or by name."""
+    if isinstance(record, Mapping):
+        return dict(record.items())
+    if isinstance(record, list | tuple):
+        return dict(enumerate(record))
+    return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
+
+
+def rebuilt(record: Any, fields: dict[Any, Any]) -> Any:
+    """One like `record`, which is left as it is, that holds `fields`."""
+    if isinstance(record, Mapping):
+        return _mapping(record, fields)
+    if isinstance(record, list):
+        return list(fields.values())
+    if isinstance(record, tuple):
+        is_struct = hasattr(record, "n_fields")  # What `tensor.max(dim)` returns.
+        return getattr(record, "_make", type(record) if is_struct else tuple)(list(fields.values()))
+    # Not through `__init__`, where `__post_init__` would convert the values a second time.
+    other = copy.copy(record)
+    for name, value in fields.items():
+        object.__setattr__(other, name, value)
+    return other
+
+
+def _mapping(record: Mapping[Any, Any], fields: dict[Any, Any]) -> Mapping[Any, Any]:
+    kind: Any = type(record)
+    if kind is dict:
+        return fields
+    if isinstance(record, defaultdict):
+        return defaultdict(record.default_factory, fields)
+    for make in (lambda: kind(fields), lambda: kind(**fields)):
+        with suppress(
+            Exception
+        ):  # A mapping that neither call rebuilds, such as an open file, becomes a dict.
+            other: Mapping[Any, Any] = make()
+            if all(other[key] is value for key, value in fields.items()):
+                return other
+    return fields
