@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rank0util.atoms import DatasetStats, NeighborStats, dataset_stats
 from rank0util.atoms.exports import TRAINERS, export
-from rank0util.atoms.readers import names
+from rank0util.atoms.readers import dataset_format, names
 from rank0util.cli.cache_flags import add_cache_arguments, chosen_cache
 from rank0util.cli.json_text import json_text
 from rank0util.cli.stats_table import stats_table
@@ -126,7 +126,7 @@ def _holds_data(path: str, args: argparse.Namespace) -> bool:
     """Whether it is an input, or is named like one that a folder search finds."""
     name = os.path.basename(path)
     given = filter(os.path.exists, [*args.paths, args.frames or ""])
-    by_name = names.dataset_format(name) or name.endswith((".npy", ".raw"))
+    by_name = dataset_format(name) or name.endswith((".npy", ".raw"))
     return bool(by_name) or any(os.path.samefile(path, other) for other in given)
 
 

@@ -6,6 +6,7 @@ into blocks, and `read_chunks` joins the blocks into chunks of a steady size. On
 
 from rank0util.atoms.readers.chunks import Chunk
 from rank0util.atoms.readers.discovery import find_sources
+from rank0util.atoms.readers.formats import dataset_format
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.sources import Source, source_name
 from rank0util.atoms.readers.stream import (
@@ -22,6 +23,7 @@ __all__ = [
     "ReadOptions",
     "Source",
     "count_frames",
+    "dataset_format",
     "find_sources",
     "paths_or_objects",
     "read_chunks",

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from rank0util.atoms.readers import ase_json
+from rank0util.atoms.readers import json_values
 from rank0util.atoms.readers.chunks import Block
+from rank0util.atoms.readers.keys import KeyChooser
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, pick
-from rank0util.atoms.readers.sources import Part, Source, check_start, even_parts, library_errors, unreadable
+from rank0util.atoms.readers.sources import Part, Source, even_parts, library_errors, unreadable
 from rank0util.atoms.readers.structures import Structure, StructureReader
 from rank0util.errors import DatasetError
 from rank0util.extras import require
 
-MAGIC = (b"SQLite format 3\0",)
 _COLUMNS = (
     "numbers, pbc, energy, free_energy, key_value_pairs, constraints, data, positions, cell, forces, stress"
 )
@@ -37,7 +37,7 @@ def split(source: Source, part_bytes: int) -> list[Part]:
 
 
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
-    return StructureReader(source.name, options).blocks(_structures(source, select))
+    return StructureReader(source.name, KeyChooser(options)).blocks(_structures(source, select))
 
 
 def _structures(source: Source, select: Selection) -> Iterator[tuple[int, Structure]]:
@@ -60,15 +60,15 @@ def _structures(source: Source, select: Selection) -> Iterator[tuple[int, Struct
                     (pbc & 1, pbc & 2, pbc & 4),
                     [
                         {"energy": energy, "free_energy": free_energy, "forces": forces, "stress": stress},
-                        ase_json.loads(pairs),
+                        json_values.loads(pairs),
                         (
                             core.bytes_to_object(data)
                             if isinstance(data, bytes)
-                            else ase_json.loads(data or "{}")
+                            else json_values.loads(data or "{}")
                         )
                         or {},
                     ],
-                    ase_json.loads(constraints) if constraints else (),
+                    json_values.loads(constraints) if constraints else (),
                 )
             except Exception as error:
                 raise unreadable(f"{source.name}, frame {frame}", error) from error
@@ -79,7 +79,6 @@ def _structures(source: Source, select: Selection) -> Iterator[tuple[int, Struct
 def _connect(source: Source) -> Iterator[Any]:
     import sqlite3
 
-    check_start(source, MAGIC, "an ASE database")
     address = Path(os.path.realpath(source.files[0])).as_uri() + "?mode=ro&immutable=1"
     with (
         library_errors(source.name),

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from rank0util.atoms.readers import names
 from rank0util.atoms.readers.deepmd import may_be_read
+from rank0util.atoms.readers.formats import dataset_format
 from rank0util.atoms.readers.sources import Source
 from rank0util.errors import DatasetError
 from rank0util.log import logger
@@ -54,6 +55,7 @@ class _Finder:
         self._seen: set[str] = set()
         self._groups: dict[str, list[str]] = {}
         self._structures: list[_Place] = []
+        self._tables: dict[str, list[_Place]] = {}
         self._left_out: dict[str, list[str]] = {}
         self._repeats = 0
 
@@ -65,6 +67,7 @@ class _Finder:
         if stat.S_ISDIR(mode):
             self._add_tree(place)
             self._settle_structures(found_other=(len(self.sources), self._repeats) != before)
+            self._settle_tables(found_other=(len(self.sources), self._repeats) != before)
         elif not stat.S_ISREG(mode):
             raise _not_regular(path)
         elif group is not None:
@@ -75,7 +78,7 @@ class _Finder:
             self.warn()
             raise DatasetError(
                 f"{given} holds no dataset: no DeePMD system (a folder with type.raw), "
-                "and no xyz, HDF5, LMDB, npz or ASE file"
+                "and no xyz, HDF5, LMDB, npz, Parquet, JSON or ASE file"
             )
 
     def warn(self) -> None:
@@ -134,7 +137,10 @@ class _Finder:
         plain = names.without_compression(name)
         if names.is_sidecar(name):
             return False
-        if names.dataset_format(name):
+        if suffix := names.table_suffix(name):
+            if entry.is_file() and not (plain != name and plain in entries):
+                self._tables.setdefault(suffix, []).append(folder.child(entry))
+        elif dataset_format(name):
             if in_system:
                 self._leave_out(entry.path, "inside a DeePMD system, so likely its copy. Name it to read it")
             elif names.is_cp2k_vectors(name):
@@ -166,13 +172,24 @@ class _Finder:
             else:
                 self._add_file(place)
 
+    def _settle_tables(self, found_other: bool) -> None:
+        """Parquet and JSON also hold logs and settings, so a folder's are read only for want of better."""
+        tables, self._tables = self._tables, {}
+        for suffix in names.TABLE_SUFFIXES:
+            for place in tables.get(suffix, ()):
+                if not found_other:
+                    self._add_file(place)
+                elif suffix != ".json":
+                    self._leave_out(place.path, "a table beside a dataset. Name it to read it")
+            found_other = found_other or suffix in tables
+
     def _add_file(self, place: _Place) -> None:
         name = os.path.basename(place.path)
         if name in ("type.raw", "type_map.raw") or name.endswith((".npy", "coord.raw")):
             raise DatasetError(f"{place.path} is not a dataset by itself; give the folder that has type.raw")
         if names.is_cp2k_vectors(name):
             raise DatasetError(f"{place.path} is named as CP2K's forces or velocities; give the -pos- file")
-        form = names.dataset_format(name) or "other"
+        form = dataset_format(name) or "other"
         if form == "hdf5":
             self._add_hdf5(place, "/", place.path)
         elif self._is_new(place):

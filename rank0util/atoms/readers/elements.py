@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rank0util.atoms.frames import PADDING
+
 _TABLE = """
 X H He Li Be B C N O F Ne Na Mg Al Si P S Cl Ar K Ca Sc Ti V Cr Mn Fe Co Ni Cu Zn Ga Ge As Se Br Kr
 Rb Sr Y Zr Nb Mo Tc Ru Rh Pd Ag Cd In Sn Sb Te I Xe Cs Ba La Ce Pr Nd Pm Sm Eu Gd Tb Dy Ho Er Tm Yb
@@ -29,3 +31,13 @@ def types_of(numbers: NDArray[Any]) -> tuple[NDArray[np.int64], tuple[str, ...]]
     numbers = numbers.astype(np.int64, copy=False)
     present = np.bincount(numbers) > 0
     return (np.cumsum(present) - 1)[numbers], tuple(SYMBOLS[number] for number in np.flatnonzero(present))
+
+
+def padded_types_of(numbers: NDArray[Any]) -> tuple[NDArray[np.int64], tuple[str, ...]]:
+    """As `types_of`, where `PADDING` stays what it is."""
+    real = numbers.ravel() != PADDING
+    if real.all():
+        return types_of(numbers)
+    types = np.full(len(real), PADDING)
+    types[real], names = types_of(numbers.ravel()[real])
+    return types, names

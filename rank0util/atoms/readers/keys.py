@@ -1,7 +1,7 @@
 """Which keys of a frame hold its labels."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from rank0util.atoms.readers.options import ReadOptions
@@ -19,14 +19,19 @@ _TENSOR_KEYS = {
 """Best first. No option chooses among these, so two of them are no error."""
 
 _LOOKS_LIKE = {
-    "energy": re.compile(r"ener|^e$|^e_|_e$|^e(tot|pot|dft|ref)|^u0?$|^u_?298|toten", re.IGNORECASE),
-    "forces": re.compile(r"forc|frc|grad|^f$|^f_|_f$", re.IGNORECASE),
+    "energy": re.compile(r"ener|^e$|^e_|_e$|^e(tot|pot|dft|ref)|^u0?$|^u_?298|toten|^epbe", re.IGNORECASE),
+    "forces": re.compile(r"forc|frc|grad|^f$|^f_|_f$|^totfor$|^neg_dy$", re.IGNORECASE),
 }
 _ABOUT_A_LABEL = re.compile(r"units?$|weight|generat", re.IGNORECASE)
 
 
 def looks_like(label: str, key: str) -> bool:
     return bool(_LOOKS_LIKE[label].search(key)) and not _ABOUT_A_LABEL.search(key)
+
+
+def is_gradient(key: str) -> bool:
+    """Whether a forces key holds the energy's gradient, which is minus the forces."""
+    return "grad" in key.lower() and "neg" not in key.lower()
 
 
 def is_tensor_key(key: str) -> bool:
@@ -48,9 +53,17 @@ class KeyChooser:
     """Picks the label keys for the frames of one file. It remembers them, since a file may use only one."""
 
     def __init__(
-        self, options: ReadOptions, energy: tuple[str, ...] = (), forces: tuple[str, ...] = ()
+        self,
+        options: ReadOptions,
+        energy: tuple[str, ...] = (),
+        forces: tuple[str, ...] = (),
+        last_resort: Mapping[str, tuple[str, ...]] = {},
     ) -> None:
-        """`energy` and `forces` are the format's own names, in lower case, beside the usual ones."""
+        """`energy` and `forces` are the format's own names, in lower case, beside the usual ones.
+
+        `last_resort` has names for each label, best first, that serve in a frame with none of those.
+        """
+        self._last_resort = last_resort
         self._defaults = {"energy": _ENERGY_KEYS + energy, "forces": _FORCES_KEYS + forces}
         self._given = {"energy": options.energy_key, "forces": options.forces_key}
         self._used: dict[str, str] = {}
@@ -84,4 +97,4 @@ class KeyChooser:
                         f"Choose one with --{label}-key ({label}_key= in Python)"
                     )
                 found = key
-        return found
+        return found or next((key for key in self._last_resort.get(label, ()) if key in keys), None)

@@ -19,16 +19,11 @@ from rank0util.atoms.readers.lmdb_records import AseRecords, DeepmdRecords
 from rank0util.atoms.readers.names import describe_start
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Indices, Selection, within
-from rank0util.atoms.readers.sources import Part, Source, even_parts, first_bytes, library_errors
+from rank0util.atoms.readers.sources import Part, Source, even_parts, library_errors
 from rank0util.errors import DatasetError
 from rank0util.extras import require
 
-_MAGIC = b"\xde\xc0\xef\xbe"
 _KEYS_AT_ONCE = 256
-
-
-def has_magic(head: bytes) -> bool:
-    return _MAGIC in head[:32]
 
 
 def count(source: Source) -> int:
@@ -97,9 +92,6 @@ class _Store:
 
 @contextmanager
 def _open(source: Source) -> Iterator[_Store]:
-    head = first_bytes(source)
-    if not has_magic(head):
-        raise DatasetError(f"{source.name} is not an LMDB file{describe_start(head)}")
     require("lmdb", extra="formats", purpose=f"Reading {source.name}")
     child = subprocess.Popen(
         [sys.executable, "-S", lmdb_child.__file__, source.files[0]],

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.atoms.readers import ase_json, deepmd
+from rank0util.atoms.readers import deepmd, json_values
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, MAX_TYPES
 from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.keys import KeyChooser
@@ -126,7 +126,7 @@ class AseRecords:
     MARK = b"nextid"
 
     def __init__(self, name: str, options: ReadOptions, get: _Get) -> None:
-        self.blocks = StructureReader(name, options).blocks
+        self.blocks = StructureReader(name, KeyChooser(options)).blocks
         next_id = int(self._decode(get(self.MARK)))
         listed = get(b"deleted_ids")
         deleted = sorted({int(i) for i in self._decode(listed) if 0 < i < next_id}) if listed else []
@@ -140,7 +140,7 @@ class AseRecords:
         text = decompressor.decompress(data, limit)
         if not decompressor.eof:
             raise ValueError(f"the record is truncated, or expands past the limit of {limit:,} bytes")
-        return ase_json.loads(text)
+        return json_values.loads(text)
 
     def key(self, frame: int) -> bytes:
         return b"%d" % (frame + 1 + bisect_right(self._frames_before, frame))

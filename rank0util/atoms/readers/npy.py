@@ -27,7 +27,7 @@ class Sliceable(Protocol):
 def read_header(head: bytes, name: str, kinds: str = "fiu") -> Header:
     """The header at the start of `head`, for an array whose dtype is of one of the `kinds`."""
     header = parse_header(head, name, describe_start)
-    if header.dtype.kind not in kinds:
+    if header.dtype.kind not in kinds or header.dtype.hasobject:
         held = "pickled objects, which are never loaded" if header.dtype.hasobject else header.dtype
         raise DatasetError(f"{name} holds {held}; save it as an array of real numbers")
     return header

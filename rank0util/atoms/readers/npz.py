@@ -22,6 +22,11 @@ class Archive:
         self._source = source
         self._streams = streams
         self.keys = [member[:-4] for member in file.namelist() if member.endswith(".npy")]
+        if any(member.endswith("/data.pkl") for member in file.namelist()):
+            raise DatasetError(
+                f"{source.name} was written by torch.save, so it is a pickle, which is never loaded. "
+                "Load the dataset in Python, and pass it to dataset_stats"
+            )
         if len(set(self.keys)) < len(self.keys):
             raise DatasetError(f"{source.name} has two arrays of one name")
 

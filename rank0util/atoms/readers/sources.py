@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from rank0util.atoms.readers.chunks import Block
-from rank0util.atoms.readers.names import describe_start
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection
 from rank0util.errors import DatasetError, Rank0Error
@@ -73,17 +72,6 @@ def even_parts(source: Source, frames: int, part_bytes: int) -> list[Part]:
 def source_name(path: str, relative: str) -> str:
     """What messages call the source at `relative` below the user's `path`."""
     return os.path.join(path, relative) if relative else path
-
-
-def first_bytes(source: Source) -> bytes:
-    with open(source.files[0], "rb") as file:
-        return file.read(64)
-
-
-def check_start(source: Source, magic: tuple[bytes, ...], what: str) -> None:
-    head = first_bytes(source)
-    if not head.startswith(magic):
-        raise DatasetError(f"{source.name} is not {what}{describe_start(head)}")
 
 
 @contextmanager

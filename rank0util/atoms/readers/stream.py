@@ -1,18 +1,18 @@
 """One pass over sources, or over objects in memory, in chunks."""
 
-import importlib
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import chain, islice
-from typing import Any, cast
+from typing import Any
 
 from rank0util.atoms.frames import Frames
 from rank0util.atoms.readers.chunks import Block, Chunk, join_blocks
 from rank0util.atoms.readers.discovery import find_sources
-from rank0util.atoms.readers.objects import is_atoms, object_blocks
+from rank0util.atoms.readers.formats import FORMATS, reader_of
+from rank0util.atoms.readers.names import describe_start
+from rank0util.atoms.readers.objects import items_of, object_blocks
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, within
 from rank0util.atoms.readers.sources import Reader, Source, stored_size
@@ -20,22 +20,17 @@ from rank0util.errors import DatasetError
 from rank0util.log import logger
 
 _PATHS = (str, bytes, os.PathLike)
-_MODULES = {
-    "deepmd-npy": "deepmd_npy",
-    "deepmd-raw": "deepmd_raw",
-    "hdf5": "deepmd_hdf5",
-    "lmdb": "lmdb_files",
-    "xyz": "xyz",
-    "md17": "md17",
-    "ase-db": "ase_db",
-    "ase-traj": "ase_traj",
-    "other": "other_files",
-}
+_HEAD_BYTES = 2**14
 
 
-@cache
-def _reader(form: str) -> Reader:
-    return cast(Reader, importlib.import_module(f"rank0util.atoms.readers.{_MODULES[form]}"))
+def _reader(source: Source) -> Reader:
+    form = FORMATS[source.format]
+    if form.start and not form.is_text:
+        with open(source.files[0], "rb") as file:
+            head = file.read(_HEAD_BYTES)
+        if not form.matches(head):
+            raise DatasetError(f"{source.name} is not {form.description}{describe_start(head)}")
+    return reader_of(form.name)
 
 
 def split_source(source: Source, part_bytes: int) -> list[Source]:
@@ -47,7 +42,7 @@ def split_source(source: Source, part_bytes: int) -> list[Source]:
     try:
         if source.part is not None or stored_size(source) < 1.5 * part_bytes:
             return [source]
-        parts = _reader(source.format).split(source, part_bytes)
+        parts = _reader(source).split(source, part_bytes)
     except OSError as error:
         raise _unreadable(source, error) from None
     return [replace(source, part=part) for part in parts] if len(parts) > 1 else [source]
@@ -57,7 +52,7 @@ def count_frames(source: Source) -> int:
     if source.part is not None and source.part.stop is not None:
         return source.part.stop - source.part.first
     try:
-        return _reader(source.format).count(source)
+        return _reader(source).count(source)
     except OSError as error:
         raise _unreadable(source, error) from None
 
@@ -82,7 +77,7 @@ def _blocks(
             continue
         block = None
         try:
-            for block in _reader(source.format).read(source, options, selection):
+            for block in _reader(source).read(source, options, selection):
                 yield number, block
         except OSError as error:
             raise _unreadable(source, error) from None
@@ -95,7 +90,7 @@ def _unreadable(source: Source, error: OSError) -> DatasetError:
 
 
 def read_objects(objects: Iterable[Any], options: ReadOptions) -> Iterator[Chunk]:
-    """The frames of `ase.Atoms` and `Frames` objects, in one pass, numbered as those of source 0."""
+    """The frames of objects in memory, in one pass, numbered as those of source 0."""
     return join_blocks((0, block) for block in object_blocks(objects, options))
 
 
@@ -108,9 +103,10 @@ def read_frames(
 ) -> Iterator[Frames]:
     """Stream a dataset in chunks of about 100,000 atoms.
 
-    `data` is a path, several paths, or any iterable of `ase.Atoms` or `Frames`. Each chunk has its own
-    `type_names`. `type_map` names the types of sources that only number them. Unit conversions and other
-    assumptions are logged. A missing, malformed or ambiguous file raises `DatasetError`.
+    `data` is a path, several paths, or any dataset or iterable of `ase.Atoms`, `Frames`, or dicts or objects
+    with the usual field names, such as `pos` and `z`. Each chunk has its own `type_names`. `type_map` names
+    the types of sources that only number them. Unit conversions and other assumptions are logged.
+    A missing, malformed or ambiguous file raises `DatasetError`.
     """
     options = ReadOptions(type_map, energy_key, forces_key)
     paths, objects = paths_or_objects(data)
@@ -122,9 +118,7 @@ def read_frames(
 
 def paths_or_objects(data: Any) -> tuple[list[str] | None, Iterable[Any]]:
     """(paths, nothing) or (None, objects). Only the first item of an iterator of objects is drawn."""
-    single = isinstance(data, (*_PATHS, Frames)) or is_atoms(data)
-    iterable = isinstance(data, Iterable) or hasattr(data, "__getitem__")
-    items = iter(data if iterable and not single else [data])
+    items = iter([data]) if isinstance(data, _PATHS) else items_of(data)
     head = list(islice(items, 1))
     if not (head and isinstance(head[0], _PATHS)):
         return None, chain(head, items)

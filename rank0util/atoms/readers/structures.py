@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.readers.chunks import BLOCK_ATOMS, Block, joined
-from rank0util.atoms.readers.elements import types_of
+from rank0util.atoms.readers.elements import padded_types_of
 from rank0util.atoms.readers.keys import KeyChooser, LabelKeys, is_tensor_key
 from rank0util.atoms.readers.labels import gathered, real_numbers, tensor
-from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.sources import library_errors
 from rank0util.atoms.readers.units import declared_units, is_unit_key
 from rank0util.errors import DatasetError
@@ -22,6 +21,7 @@ _FRAME_WEIGHT = 4
 
 class Structure(NamedTuple):
     numbers: Any
+    """Atomic numbers, or in all frames of a source the atoms' type names."""
     positions: Any
     cell: Any
     pbc: Any
@@ -82,13 +82,10 @@ class _Frame(NamedTuple):
 class StructureReader:
     """Makes the blocks of one source."""
 
-    def __init__(
-        self, name: str, options: ReadOptions, energy: tuple[str, ...] = (), notes: Iterable[str] = ()
-    ) -> None:
-        """`energy` holds the format's own names for that label, and `notes` apply to all its frames."""
+    def __init__(self, name: str, chooser: KeyChooser) -> None:
         self._name = name
-        self._chooser = KeyChooser(options, energy)
-        self._notes = dict.fromkeys(notes)
+        self._chooser = chooser
+        self._notes: dict[str, None] = {}
         self._plans: dict[tuple[Any, ...], tuple[LabelKeys, list[str]]] = {}
         """For the keys of a frame and the types of their values: its label keys and its unit keys."""
 
@@ -166,11 +163,11 @@ class StructureReader:
         )
         sizes = list(map(len, numbers))
         try:
-            types, names = types_of(np.concatenate(numbers))
+            types, names = _types(np.concatenate(numbers))
         except (ValueError, TypeError):
             for frame in frames:
                 with library_errors(f"{self._name}, frame {frame.number}"):
-                    types_of(frame.numbers)
+                    _types(frame.numbers)
             raise
         block = Block(
             np.array(index),
@@ -192,6 +189,13 @@ class StructureReader:
         block.virial, block.has_virial = gathered(virial, np.zeros(9))
         self._plans.clear()
         return block
+
+
+def _types(numbers: NDArray[Any]) -> tuple[NDArray[np.int64], tuple[str, ...]]:
+    if numbers.dtype.kind != "U":
+        return padded_types_of(numbers)
+    names, types = np.unique(numbers, return_inverse=True)
+    return types, tuple(names.tolist())
 
 
 def _is_per_atom(key: str, value: Any) -> bool:

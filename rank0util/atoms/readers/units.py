@@ -16,19 +16,19 @@ def _table(factors: dict[str, float]) -> dict[str, float]:
 
 _ENERGIES = _table(
     {
-        "ev electronvolt": 1.0,
+        "ev electronvolt electron_volt": 1.0,
         "mev": 1e-3,
         f"hartree hartrees ha eh {_ATOMIC}": _HARTREE,
         "rydberg ry": _HARTREE / 2,
-        "kj/mol kj_mol": _KJ_PER_MOL,
-        "kcal/mol kcal_mol": 4.184 * _KJ_PER_MOL,
+        "kj/mol kj_mol kilojoule_per_mole kilojoule/mole": _KJ_PER_MOL,
+        "kcal/mol kcal_mol kilocalorie_per_mole kilocalorie/mole": 4.184 * _KJ_PER_MOL,
     }
 )
 _LENGTHS = _table(
     {
         "angstrom angstroms ångström angstroem ang a aa å ase": 1.0,
         f"bohr bohrs a0 {_ATOMIC}": _BOHR,
-        "nm nanometer nanometre": 10.0,
+        "nm nanometer nanometers nanometre": 10.0,
         "pm picometer picometre": 0.01,
     }
 )

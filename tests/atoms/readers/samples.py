@@ -1,10 +1,15 @@
 """Small datasets, written by the formats' own writers, and ways to compare what is read from them."""
 
+import json
+
 import ase
 import ase.db
 import ase.io
 import dpdata
+import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from rank0util.atoms.readers import ReadOptions, find_sources, read_chunks
@@ -65,7 +70,63 @@ def _dpdata(form, **options):
     return lambda path, images: labelled_system(images).to(form, str(path), **options)
 
 
+def _conformers(path, images):
+    with h5py.File(path, "w") as file:
+        for start in range(0, len(images), 3):
+            arrays = md17_arrays(images[start : start + 3])
+            for old, new in {"R": "coordinates", "z": "species", "E": "energies", "F": "forces"}.items():
+                arrays[new] = arrays.pop(old)
+            file.create_group(f"{start:03}").update(arrays)
+
+
+def _mace(path, images):
+    with h5py.File(path, "w") as file:
+        for number, atoms in enumerate(images):
+            config = file.create_group(f"config_batch_0/config_{number}")
+            config.update(
+                atomic_numbers=atoms.numbers, positions=atoms.positions, cell=atoms.cell[:], pbc=atoms.pbc
+            )
+            config.create_group("properties").update(atoms.calc.results, stress="None")
+            config.create_group("property_weights").update(energy=1.0, forces=1.0, stress=0.0)
+
+
+def colabfit_rows(images):
+    return [
+        {
+            "elements": sorted(set(atoms.symbols)),
+            "atomic_numbers": atoms.numbers.tolist(),
+            "positions": atoms.positions.tolist(),
+            "cell": atoms.cell[:].tolist(),
+            "pbc": atoms.pbc.tolist(),
+            "energy": atoms.calc.results["energy"],
+            "atomic_forces": atoms.calc.results["forces"].tolist(),
+        }
+        for atoms in images
+    ]
+
+
+def write_parquet(path, rows):
+    pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=2)
+    return path
+
+
+def pymatgen_record(atoms):
+    sites = [
+        {"species": [{"element": atom.symbol, "occu": 1}], "xyz": atom.position.tolist()} for atom in atoms
+    ]
+    lattice = {"lattice": {"matrix": atoms.cell[:].tolist()}} if atoms.pbc.any() else {}
+    labels = {key: np.asarray(value).tolist() for key, value in atoms.calc.results.items()}
+    return {"structure": {"@class": "Structure", **lattice, "sites": sites}, **labels}
+
+
 WRITERS = {
+    "conformers.h5": _conformers,
+    "mace.h5": _mace,
+    "data.parquet": lambda path, images: write_parquet(path, colabfit_rows(images)),
+    "data.json": lambda path, images: path.write_text(json.dumps(list(map(pymatgen_record, images)))),
+    "data.jsonl": lambda path, images: path.write_text(
+        "".join(json.dumps(pymatgen_record(atoms)) + "\n" for atoms in images)
+    ),
     "npy": _dpdata("deepmd/npy", set_size=2),
     "mixed": _dpdata("deepmd/npy/mixed"),
     "raw": _dpdata("deepmd/raw"),

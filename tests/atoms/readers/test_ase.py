@@ -83,7 +83,7 @@ def test_atoms_and_frames_may_be_mixed_and_are_numbered_in_turn():
     assert listed([chunk.frames]) == expected(images)
     assert chunk.index.tolist() == [0, 1, 2, 3]
     assert listed(read_frames(images[0])) == expected(images[:1])
-    with pytest.raises(DatasetError, match="item 1 of the data is a dict"):
+    with pytest.raises(DatasetError, match="item 1 of the data is a dict that is no structure"):
         list(read_frames([images[0], {}]))
 
 

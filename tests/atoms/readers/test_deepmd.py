@@ -182,7 +182,7 @@ def test_hdf5_arrays_that_are_not_there_are_refused(hdf5, make, message):
 def test_hdf5_of_another_program_is_refused(tmp_path):
     with h5py.File(tmp_path / "ani.h5", "w") as file:
         file["molecule/coordinates"] = np.zeros((1, 2, 3))
-    with pytest.raises(DatasetError, match="no DeePMD system"):
+    with pytest.raises(DatasetError, match=r"no atomic_numbers.*only coordinates"):
         read(tmp_path)
 
 

@@ -102,7 +102,9 @@ def test_a_truncated_file_is_refused_by_name(written, tmp_path, name, kept):
         read(tmp_path / name)
 
 
-@pytest.mark.parametrize("name", sorted(set(WRITERS) - {"data.extxyz", "data.hdf5"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(WRITERS) - {"data.extxyz", "data.hdf5", "conformers.h5", "mace.h5"})
+)
 def test_damage_raises_nothing_but_dataset_error(written, tmp_path, name):
     (source,) = find_sources([copied(written[name], tmp_path)])
 
@@ -164,7 +166,7 @@ def run_python(code, *args):
 def test_a_plain_install_reads_deepmd_xyz_and_npz_and_names_the_extra_for_the_rest(written):
     code = """
 import sys
-sys.modules.update(dict.fromkeys(["ase", "h5py", "lmdb", "msgpack"]))
+sys.modules.update(dict.fromkeys(["ase", "h5py", "lmdb", "msgpack", "pyarrow"]))
 from rank0util.atoms.readers import read_frames
 for path in sys.argv[1:]:
     try:
@@ -172,7 +174,7 @@ for path in sys.argv[1:]:
     except ImportError as error:
         print(str(error).split()[-1])
 """
-    needs_extra = ("hdf5", "db", "traj")
+    needs_extra = ("hdf5", "h5", "db", "traj", "parquet")
     assert run_python(code, *written.values()) == [
         '"rank0util[formats]"' if name.endswith(needs_extra) else str(len(IMAGES)) for name in written
     ]

@@ -301,3 +301,19 @@ def test_any_edit_gives_one_outcome_whatever_the_parser_and_piece_size(save, edi
 def test_numbers_are_rounded_as_python_rounds_them(save, numbers, form):
     words = [form.format(number) for number in numbers]
     assert read(save(f"1\n\nH {' '.join(words)}\n"))[0]["positions"] == [list(map(float, words))]
+
+
+QM9 = (
+    "2\ngdb 7\t" + "\t".join(map(str, range(15))) + "\t\nC\t0.0\t1.5*^-1\t0\t-0.4\nO\t0\t0\t1.1\t0.4\n"
+    "394.1\t931.3\nCO\tCO\t\nInChI=1S/CO/c1-2\tInChI=1S/CO/c1-2\n"
+)
+
+
+def test_qm9_molecules_alone_or_joined(tmp_path):
+    (tmp_path / "a.xyz").write_text(QM9 * 2)
+    rows = read(tmp_path / "a.xyz", energy_key="U0")
+    assert [(row["positions"], row["energy"]) for row in rows] == [([[0, 0.15, 0], [0, 0, 1.1]], 10)] * 2
+    assert read(tmp_path / "a.xyz")[0]["energy"] is None
+    (tmp_path / "a.xyz").write_text(QM9[: QM9.index("CO")] + QM9)
+    with pytest.raises(DatasetError, match="of a QM9 molecule"):
+        read(tmp_path / "a.xyz")

@@ -35,6 +35,7 @@ _NESTED = re.compile(r"\[\s*\[")
 _BRACKETS = str.maketrans("[]{}(),", "       ")
 _DECIMAL_COMMA = re.compile(r"\d,\d")
 
+_QM9_KEYS = tuple("index A B C mu alpha homo lumo gap r2 zpve U0 U H G Cv".split())  # noqa: SIM905
 _NO_CELL = (0.0,) * 9
 _OPEN: tuple[bool, ...] = (False,) * 3
 _PERIODIC: tuple[bool, ...] = (True,) * 3
@@ -114,7 +115,7 @@ class CommentReader:
     def _read(self, text: str, number: int) -> Comment:
         if len(text) > MAX_COLUMNS and next(islice(_PAIR.finditer(text), MAX_COLUMNS, None), None):
             raise ValueError(f"the comment has more keys and words than the limit of {MAX_COLUMNS:,}")
-        pairs = _PAIR.findall(text)
+        pairs = _qm9_pairs(text) or _PAIR.findall(text)
         keys, values = zip(*pairs, strict=True) if pairs else ((), ())
         places = _places(keys)
         for first, second in places.twins:
@@ -168,6 +169,8 @@ class CommentReader:
         notes: tuple[str, ...] = ()
         if choice.energy == "E" and places.keys[0] == "i":
             notes = ("CP2K writes E in hartree; it is taken as stored",)
+        if choice.energy and places.keys == _QM9_KEYS:
+            notes = ("QM9's energies are in hartree; they are taken as stored",)
         energy = tuple(place for place, key in enumerate(places.keys) if key and key == choice.energy)
         if energy and places.is_followed_by_word(energy[0]):
             notes += (f"a word follows {choice.energy}. If it is a unit, it is not applied",)
@@ -184,6 +187,12 @@ class CommentReader:
             Remarks(choice, notes),
             Remarks(choice, without_cell),
         )
+
+
+def _qm9_pairs(text: str) -> list[tuple[str, str]]:
+    if not text.startswith("gdb") or "=" in text or len(words := text.split()[1:]) != len(_QM9_KEYS):
+        return []
+    return list(zip(_QM9_KEYS, words, strict=True))
 
 
 @lru_cache(maxsize=_MAX_MEANINGS)

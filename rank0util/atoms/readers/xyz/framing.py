@@ -10,6 +10,7 @@ from rank0util.errors import DatasetError
 _COUNT = re.compile(rb"\s*\+?(\d{1,100})(?:\s+atoms?)?\s*(?:#.*\s*)?", re.IGNORECASE)
 _ATOM_LINE = re.compile(rb"\s*[^\s=#]+(?:\s+[-+.\d][-+.\deEdD]*){3}\s")
 _VECTOR = re.compile(rb"\s*VEC([123])\s(.*)")
+_FREQUENCIES = re.compile(rb"\s*-?\d+\.[-+.\d\s]+")
 _MAX_TITLE_LINES = 10
 
 
@@ -55,6 +56,11 @@ class Scanner:
                 into.add(text, lines.number - found + 1)
             missing -= found
         self._next = line = lines.line()
+        if line and self.comment.startswith(b"gdb") and _FREQUENCIES.fullmatch(line):
+            lines.line()  # QM9 goes on with its SMILES and its InChI.
+            if not (lines.line() or b"").lstrip().startswith(b"InChI"):
+                raise lines.error("expected the frequencies, SMILES and InChI of a QM9 molecule to end here")
+            self._next = line = lines.line()
         return self._vectors() if line and b"VEC" in line else []
 
     def _count(self, line: bytes) -> int:

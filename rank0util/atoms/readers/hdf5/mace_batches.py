@@ -1,0 +1,61 @@
+"""MACE's preprocessed files: `config_batch_0/config_0` and so on, a group for each frame."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rank0util.atoms.readers.chunks import Block
+from rank0util.atoms.readers.hdf5.nodes import Group
+from rank0util.atoms.readers.keys import KeyChooser, looks_like
+from rank0util.atoms.readers.options import ReadOptions
+from rank0util.atoms.readers.selection import Selection, within
+from rank0util.atoms.readers.structures import Structure, StructureReader
+
+_BATCH = re.compile(r".*/config_batch_\d+")
+_TENSORS = ("stress", "virials")
+
+
+class MaceBatches:
+    def __init__(self, root: Group, options: ReadOptions) -> None:
+        self._reader = StructureReader(root.file, KeyChooser(options))
+
+    def holds(self, group: Group) -> bool:
+        return bool(_BATCH.fullmatch(group.path))
+
+    def count(self, group: Group) -> int:
+        return len(group.handle)
+
+    def read(self, group: Group, first: int, select: Selection) -> Iterator[Block]:
+        frames = map(int, within(select, first, first + self.count(group)))
+        return self._reader.blocks(
+            (frame, _structure(group.at(f"config_{frame - first}"))) for frame in frames
+        )
+
+
+def _structure(config: Group) -> Structure:
+    numbers, positions = config.array("atomic_numbers")[:], config.array("positions")[:]
+    nested = "properties" in config.names  # in later versions of MACE
+    labels, values = config.at("properties") if nested else config, {}
+    for key in labels.names:
+        if key in _TENSORS or looks_like("energy", key) or looks_like("forces", key):
+            value = _value(labels, key)
+            if value is not None and not value.any():  # A missing label may be zeros with a weight of 0.
+                weights, name = (config.at("property_weights"), key) if nested else (config, f"{key}_weight")
+                value = None if _value(weights, name) == 0 else value
+            values[key] = value
+    if len(numbers) == 1 and "config_type" in config.names:
+        values["config_type"] = config.array("config_type", "SO")[:][0].decode()
+    pbc = _value(config, "pbc")
+    pbc = False if pbc is None else pbc
+    cell = _value(config, "cell")
+    return Structure(numbers, positions, np.zeros((3, 3)) if cell is None else cell, pbc, [values])
+
+
+def _value(group: Group, name: str) -> Any:
+    """None for what is absent, which MACE stores as the word."""
+    if name not in group.names:
+        return None
+    array = group.array(name, "fiubSO")
+    return None if array.dtype.kind in "SO" else array[:]

@@ -1,0 +1,150 @@
+"""The groups and arrays of one HDF5 file. Whatever would be read from another file is refused.
+
+They wrap h5py's low-level objects: its `Group` and `Dataset` take longer to open than a molecule to count.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rank0util.atoms.readers.bounds import check_expansion
+from rank0util.atoms.readers.sources import Source
+from rank0util.errors import DatasetError
+from rank0util.extras import require
+
+h5py = require("h5py", extra="formats", purpose="Reading HDF5")
+_NUMBERED = re.compile(r"(config_(?:batch_)?)(\d+)")
+
+
+class Node:
+    def __init__(self, handle: Any, file: str, path: str) -> None:
+        self.handle, self.file, self.path = handle, file, path
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}#{self.path}"
+
+    def attributes(self, wanted: Callable[[str], bool]) -> dict[str, str]:
+        """The attributes whose names `wanted` accepts, as text."""
+        names: list[bytes] = []
+        h5py.h5a.iterate(self.handle, names.append)
+        found = {}
+        for name in names:
+            if wanted(key := name.decode(errors="replace")):
+                attribute = h5py.h5a.open(self.handle, name)
+                value = np.empty(attribute.shape, attribute.dtype)
+                attribute.read(value)
+                text = value.flat[0]
+                found[key] = text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+        return found
+
+
+class Array(Node):
+    """A dataset, with at least one axis."""
+
+    def __init__(self, handle: Any, file: str, path: str) -> None:
+        super().__init__(handle, file, path)
+        self.dtype: np.dtype[Any] = handle.dtype
+        self.shape: tuple[int, ...] = handle.shape or (1,)
+        if handle.get_offset() is None:  # It is not one run of this file's bytes.
+            self._check_storage()
+
+    def _check_storage(self) -> None:
+        layout, stored = self.handle.get_create_plist(), self.handle.get_storage_size()
+        if layout.get_layout() == h5py.h5d.VIRTUAL or layout.get_external_count():
+            raise DatasetError(f"{self.where} keeps its numbers in other files, which are not read")
+        if math.prod(self.shape) and not stored:
+            raise DatasetError(f"{self.where} was created, but never written")
+        check_expansion(math.prod(self.shape) * self.dtype.itemsize, stored, self.where)
+
+    def __getitem__(self, rows: slice, /) -> NDArray[Any]:
+        if rows.indices(self.shape[0])[:2] != (0, self.shape[0]):
+            return np.asarray(h5py.Dataset(self.handle)[rows])
+        whole = np.empty(self.shape, self.dtype)
+        self.handle.read(h5py.h5s.ALL, h5py.h5s.ALL, whole)
+        return whole
+
+
+class Group(Node):
+    @cached_property
+    def _links(self) -> dict[str, int]:
+        """Each member's kind of link."""
+        links: dict[str, int] = {}
+        self.handle.links.iterate(
+            lambda name, link: links.__setitem__(name.decode(errors="surrogateescape"), link.type), info=True
+        )
+        return links
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._links)
+
+    def sorted_names(self) -> list[str]:
+        """By name, but MACE's `config_10` after `config_9`, as MACE numbers them."""
+        return sorted(
+            self._links, key=lambda name: (m[1], int(m[2])) if (m := _NUMBERED.fullmatch(name)) else (name, 0)
+        )
+
+    def _open(self, name: str, link: int | None) -> Any:
+        if link is None:
+            raise DatasetError(f"{self.where}/{name} does not exist")
+        encoded = name.encode(errors="surrogateescape")
+        if link == h5py.h5l.TYPE_EXTERNAL:
+            target = self.handle.links.get_val(encoded)[0].decode(errors="replace")
+            raise DatasetError(f"{self.where}/{name} is a link to {target}; give that file instead")
+        return h5py.h5o.open(self.handle, encoded)
+
+    def group(self, name: str) -> "Group | None":
+        """None if the member is no group. The other members, which may be many, are not listed."""
+        links, encoded = self.handle.links, name.encode(errors="surrogateescape")
+        handle = self._open(name, links.get_info(encoded).type if links.exists(encoded) else None)
+        return (
+            Group(handle, self.file, f"{self.path}/{name}") if isinstance(handle, h5py.h5g.GroupID) else None
+        )
+
+    def at(self, path: str) -> "Group":
+        group = self
+        for name in filter(None, path.split("/")):
+            if (child := group.group(name)) is None:
+                raise DatasetError(f"{group.where}/{name} is not a group")
+            group = child
+        return group
+
+    def array(self, name: str, kinds: str = "fiu") -> Array:
+        handle = self._open(name, self._links.get(name))
+        if isinstance(handle, h5py.h5d.DatasetID):
+            array = Array(handle, self.file, f"{self.path}/{name}")
+            if array.dtype.kind in kinds:
+                return array
+        raise DatasetError(f"{self.where}/{name} is not an array of the right type")
+
+    @property
+    def address(self) -> tuple[int, int]:
+        """The same for all links to one group."""
+        address: tuple[int, int] = h5py.h5g.get_objinfo(self.handle).objno
+        return address
+
+    def contents(self) -> list[str]:
+        """The first few arrays below, with their shapes, for a message."""
+        found: list[str] = []
+
+        def note(name: str, member: Any) -> bool | None:
+            if isinstance(member, h5py.Dataset):
+                found.append(f"{name} {member.shape}")
+            return len(found) > 30 or None
+
+        h5py.Group(self.handle).visititems(note)
+        return found
+
+
+@contextmanager
+def open_root(source: Source) -> Iterator[Group]:
+    # Through a file object HDF5 takes no lock, and does not clash with a trainer that has the file open.
+    with open(source.files[0], "rb") as stream, h5py.File(stream, "r") as file:
+        yield Group(file["/"].id, source.name.removesuffix(f"#{source.detail}"), "")
