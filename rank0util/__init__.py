@@ -5,7 +5,7 @@ module is internal.
 """
 
 from rank0util.batching import BatchExecutor, adaptive_batch_size
-from rank0util.call import on_rank0, on_shards
+from rank0util.call import on_rank0, on_shards, unsharded
 from rank0util.devices import pinned_device
 from rank0util.errors import (
     BatchTooLargeError,
@@ -39,5 +39,6 @@ __all__ = [
     "on_shards",
     "pinned_device",
     "register_oom_rule",
+    "unsharded",
     "world",
 ]

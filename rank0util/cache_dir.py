@@ -50,4 +50,9 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
 
 def open_without_waiting(path: str | Path) -> IO[bytes]:
     """Open for reading. A plain `open` would wait for ever if a pipe had taken the file's name."""
-    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | getattr(os, "O_NONBLOCK", 0)))
+
+
+def user_id() -> int:
+    """The owner of this user's files. On Windows that is 0, as it is for every file."""
+    return os.geteuid() if hasattr(os, "geteuid") else 0

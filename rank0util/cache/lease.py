@@ -1,6 +1,8 @@
 """An advisory lease on one entry, so that two jobs do not do the same hours of work.
 
-Correctness never depends on it: whatever goes wrong here, the caller goes on to compute.
+The lease is a file that its holder touches. A waiter only looks at whether the file changes, and never
+compares its time with a clock, so the nodes' clocks need not agree. Correctness never depends on the lease:
+whatever goes wrong here, the caller goes on to compute.
 """
 
 import contextlib
@@ -11,12 +13,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
+from rank0util.cache_dir import open_without_waiting
 from rank0util.log import logger
 
-LEASE_SECONDS = 30.0
-"""How long a lease outlives a holder whose whole node is lost. filelock wants every job to agree on it."""
+LEASE_SECONDS = 10.0
+"""How long a lease lasts without being renewed."""
 
 _POLL_SECONDS = 0.1
 _HEARTBEAT = Path(__file__).with_name("lease_heartbeat.py")
@@ -26,60 +28,74 @@ _held: set[tuple[int, Path]] = set()
 @contextlib.contextmanager
 def lease(path: Path, name: str, waiting: Callable[[], bool]) -> Iterator[None]:
     """Hold the lease at `path`, or go on without it once `waiting()` is false."""
-    import filelock
-
-    claim = threading.get_ident(), path
+    claim, token = (threading.get_ident(), path), os.urandom(16).hex().encode()
     with contextlib.ExitStack() as stack:
-        lock = filelock.SoftFileLease(path, lease_duration=LEASE_SECONDS)
-        stack.callback(_release, lock)
-        if claim not in _held and _acquire(lock, path, name, waiting):
+        stack.callback(_release, path, token, os.getpid())
+        if claim not in _held and _acquire(path, token, name, waiting):
             _held.add(claim)
             stack.callback(_held.discard, claim)
-            with contextlib.suppress(OSError):
-                stack.enter_context(_kept_alive(path))
+            if os.name == "posix":
+                with contextlib.suppress(OSError):
+                    stack.enter_context(_kept_alive(path))
         yield
 
 
-def _acquire(lock: Any, path: Path, name: str, waiting: Callable[[], bool]) -> bool:
-    import filelock
-
-    start, next_message = time.monotonic(), 0.5
+def _acquire(path: Path, token: bytes, name: str, waiting: Callable[[], bool]) -> bool:
+    start = changed_at = time.monotonic()
+    next_message, seen = 0.5, None
     while True:
         try:
-            lock.acquire(blocking=False)
-            return True
-        except filelock.Timeout:
-            pass
-        except (OSError, ValueError, RuntimeError) as error:
+            if _create(path, token):
+                return True
+            now = time.monotonic()
+            if (state := _state(path)) != seen:
+                seen, changed_at = state, now
+            elif now - changed_at > LEASE_SECONDS:
+                path.unlink(missing_ok=True)  # This fails for a teammate's in a sticky directory.
+                continue
+        except OSError as error:
             logger.debug("%s: going on without a lease: %s", name, error)
             return False
-        waited = time.monotonic() - start
-        if not waiting() or (waited > 2 * LEASE_SECONDS and _cannot_be_taken_over(path)):
+        if not waiting():
             return False
-        if waited > next_message:
+        if (waited := now - start) > next_message:
             logger.info("%s: waiting for another process that is computing it (see %s)", name, path)
             next_message = waited + min(max(waited, 60), 600)
         time.sleep(_POLL_SECONDS)
 
 
-def _cannot_be_taken_over(path: Path) -> bool:
-    """A lease that is long dead and still there: another user's in a sticky directory, say."""
-    try:
-        return time.time() - path.lstat().st_mtime > 2 * LEASE_SECONDS
-    except OSError:
-        return False
+def _create(path: Path, token: bytes) -> bool:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError), open(path, "xb") as file:
+        return bool(file.write(token))
+    return False
 
 
-def _release(lock: Any) -> None:
+def _state(path: Path) -> tuple[int, int] | None:
+    """What changes when the lease is renewed or replaced."""
+    # Opening the file makes an NFS client ask the server. It would answer a plain stat from its cache.
     with contextlib.suppress(OSError):
-        lock.release()
+        open_without_waiting(path).close()
+    with contextlib.suppress(FileNotFoundError):
+        status = path.lstat()
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def _release(path: Path, token: bytes, holder: int) -> None:
+    """Remove the lease, unless it has been taken over, or this is a child that the holder forked."""
+    with contextlib.suppress(OSError):
+        with open_without_waiting(path) as file:
+            ours = file.read(len(token)) == token
+        if ours and os.getpid() == holder:
+            path.unlink()
 
 
 @contextlib.contextmanager
 def _kept_alive(path: Path) -> Iterator[None]:
-    """Renew the lease from another process: filelock's own thread starves while the work holds the GIL."""
+    """Renew the lease from another process, since a thread starves while the work holds the GIL."""
     with open(path, "rb") as marker:
-        arguments = marker.fileno(), path, os.getpid(), LEASE_SECONDS / 6
+        arguments = marker.fileno(), path, os.getpid(), LEASE_SECONDS / 10
         heartbeat = subprocess.Popen(
             [sys.executable, "-I", "-S", str(_HEARTBEAT), *map(str, arguments)],
             stdin=subprocess.PIPE,

@@ -6,7 +6,7 @@ import sys
 import time
 
 
-def keep(marker: int, path: str, holder: int, interval: float) -> None:
+def renew(marker: int, path: str, holder: int, interval: float) -> None:
     # The holder's death closes stdin, unless a forked child has kept it open. It always changes our parent.
     while os.getppid() == holder:
         if select.select([sys.stdin], [], [], min(interval, 1))[0]:
@@ -27,4 +27,4 @@ def _is_stopped(pid: int) -> bool:
 
 
 if __name__ == "__main__":
-    keep(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]), float(sys.argv[4]))
+    renew(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]), float(sys.argv[4]))

@@ -1,7 +1,6 @@
 """Entries on disk. Each is one immutable file, and no trouble with one is more than a warning and a miss."""
 
 import contextlib
-import mmap
 import os
 import re
 import stat
@@ -16,7 +15,7 @@ from rank0util.cache_dir import ENTRY, open_without_waiting, replacing
 from rank0util.codec.classes import Home
 from rank0util.keys.calls import CallKey, describe_difference, provenance
 from rank0util.log import logger
-from rank0util.ranks.shared_buffer import MAP_FROM_BYTES
+from rank0util.ranks import MAP_FROM_BYTES, map_file
 
 _ENTRIES_COMPARED = 50
 
@@ -26,7 +25,7 @@ class Entry:
     value: Any
     header: dict[str, Any]
     path: Path
-    buffer: bytearray | mmap.mmap
+    buffer: bytearray | memoryview
     """The whole entry, of which the value's arrays are views."""
     stat: os.stat_result
 
@@ -131,10 +130,10 @@ class Cache:
             logger.warning("%s", message)
 
 
-def read_bytes(file: IO[bytes], size: int) -> bytearray | mmap.mmap:
+def read_bytes(file: IO[bytes], size: int) -> bytearray | memoryview:
     """A private, writable image of a whole file."""
     if size >= MAP_FROM_BYTES:
-        return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY)
+        return map_file(file)
     file.seek(0)
     return bytearray(file.read(size))
 

@@ -1,14 +1,16 @@
 """One result under one key, for a whole call or for a shard: finding it, producing it and storing it."""
 
+import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rank0util import codec
 from rank0util.cache import Cache, Entry
+from rank0util.call.guards import guarded
 from rank0util.devices import pinned
 from rank0util.keys import CallKey
 from rank0util.log import logger
@@ -27,11 +29,19 @@ class Work(NamedTuple):
     """The user's function, if `function` only merges its results."""
     started: float | None = None
     """When those began, by `time.monotonic`."""
+    separate_results: float = 1
+    """As `Coordinator.separate_results`."""
+
+    @contextlib.contextmanager
+    def scope(self, device: str) -> Iterator[None]:
+        """Pin and guard a block. Within one such block, another costs little."""
+        with pinned(device, self.title), guarded(self.title, self.separate_results):
+            yield
 
     def produce(self, device: str, finished: Callable[[], object] = lambda: None) -> codec.Encoded:
         """Run on `device` and encode the result. `finished` is called between the two."""
         start = self.started or time.monotonic()
-        with pinned(device, self.title):
+        with self.scope(device):
             value = self.function(*self.args, **self.kwargs)
             try:
                 finished()

@@ -119,7 +119,14 @@ class Call:
         self, coordinator: Coordinator, header: Mapping[str, Any] | None, finished: Callable[[], None]
     ) -> codec.Encoded:
         """Do the work, in this process or in an isolated child. `finished` stops the clock of `timeout`."""
-        work = entries.Work(self.title, self.function, self.args, self.kwargs, header)
+        work = entries.Work(
+            self.title,
+            self.function,
+            self.args,
+            self.kwargs,
+            header,
+            separate_results=coordinator.separate_results,
+        )
         if not self.options.isolate:
             return work.produce(self.device(), finished)
         encoded = run_isolated(work.produce, self.function, self.device(), self.title)

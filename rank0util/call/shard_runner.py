@@ -47,13 +47,14 @@ class ShardWork(NamedTuple):
     def run(self, batch: Batch) -> Finished:
         """Stops before a failing shard, unless that is the first. So an error is always the first shard's."""
         finished: Finished = []
-        for task in batch:
-            try:
-                finished.append((task.position, self.produce(task.shard, task.header).joined()))
-            except Exception:
-                if not finished:
-                    raise
-                break
+        with self.work.scope(self.device):
+            for task in batch:
+                try:
+                    finished.append((task.position, self.produce(task.shard, task.header).joined()))
+                except Exception:
+                    if not finished:
+                        raise
+                    break
         return finished
 
 

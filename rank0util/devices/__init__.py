@@ -1,9 +1,10 @@
 """Keeping work on the one device that it was given: by pinning in this process, or in a process apart."""
 
+from rank0util.context import current_device
 from rank0util.devices.isolation import run_isolated
 from rank0util.devices.local import LOCAL, accelerator_identity, local_device
 from rank0util.devices.names import DeviceError, parse_device, require_device
-from rank0util.devices.pinning import current_device, pinned, pinned_device
+from rank0util.devices.pinning import pinned, pinned_device
 from rank0util.devices.worker import Worker
 
 __all__ = [

@@ -17,8 +17,7 @@ from rank0util import codec, limits
 from rank0util.devices.child import RemoteError
 from rank0util.devices.names import split_device
 from rank0util.errors import ComputeError
-from rank0util.ranks.identity import RANK_VARIABLES
-from rank0util.ranks.shared_buffer import SharedBuffer, nameless_file
+from rank0util.ranks import JOB_VARIABLES, SharedBuffer, nameless_file
 
 # The parent's search path comes first, so that the child finds this package and the user's where we did.
 _BOOTSTRAP = """
@@ -28,13 +27,6 @@ sys.path[:], sys.argv[:] = pickle.load(job)
 from rank0util.devices.child import main
 main(job)
 """
-
-# Libraries take these too as a sign that they run in a job, and then look for the rest.
-_JOB_VARIABLES = {
-    *RANK_VARIABLES,
-    *("GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
-    *("NODE_RANK", "CROSS_RANK", "CROSS_SIZE", "SLURM_NTASKS"),
-}
 
 
 class Mask(NamedTuple):
@@ -81,7 +73,7 @@ def run_isolated(
 
 def child_environment(device: str, parent: Mapping[str, str]) -> tuple[dict[str, str], str]:
     """An environment without ranks in which only `device` is visible, and that device's name there."""
-    environment = {name: value for name, value in parent.items() if name not in _JOB_VARIABLES}
+    environment = {name: value for name, value in parent.items() if name not in JOB_VARIABLES}
     kind, index = split_device(device)
     for masked, mask in _MASKS.items():
         in_use = [name for name in mask.variables if name in parent] or [mask.variables[-1]]

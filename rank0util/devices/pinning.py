@@ -5,9 +5,9 @@ import gc
 import sys
 import traceback
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from rank0util import context
 from rank0util.devices.names import split_device
 from rank0util.devices.random_states import random_states_restored
 from rank0util.errors import Rank0Error
@@ -16,21 +16,14 @@ from rank0util.log import logger
 if TYPE_CHECKING:
     import torch
 
-_in_this_thread: ContextVar[str | None] = ContextVar("pinned_device", default=None)
-# Threads that the work starts do not inherit a context variable, and look here.
-_in_this_process: list[str] = []
-
-
-def current_device() -> str | None:
-    """The name of the pinned device, or None outside a decorated call."""
-    return _in_this_thread.get() or next(reversed(_in_this_process), None)
-
 
 def pinned_device() -> "torch.device":
     """The device of the decorated call that is running."""
-    name = current_device()
+    name = context.current_device()
     if name is None:
-        raise Rank0Error("pinned_device() has an answer only inside a function decorated with @on_rank0.")
+        raise Rank0Error(
+            "pinned_device() has an answer only inside a function under @on_rank0 or @on_shards."
+        )
     import torch
 
     return torch.device(name)
@@ -43,36 +36,19 @@ def pinned(device: str, title: str) -> Iterator[None]:
         if device == "cpu":
             afterwards.enter_context(_warning_if_cuda_starts(title))
         else:
-            afterwards.enter_context(_accelerator(device))
+            afterwards.enter_context(_accelerator(device, release=context.current_device() != device))
         afterwards.enter_context(random_states_restored())
         if "torch" in sys.modules:
-            afterwards.enter_context(_default_device(device))
-        afterwards.callback(_in_this_thread.reset, _in_this_thread.set(device))
-        _in_this_process.append(device)
-        afterwards.callback(_forget, device)
+            from rank0util.devices.default_device import default_device
+
+            afterwards.enter_context(default_device(device))
+        afterwards.enter_context(context.working_on(device))
         yield
 
 
-def _forget(device: str) -> None:
-    del _in_this_process[max(i for i, name in enumerate(_in_this_process) if name == device)]
-
-
 @contextlib.contextmanager
-def _default_device(device: str) -> Iterator[None]:
-    import torch
-
-    before = torch.empty(0).device
-    try:
-        # torch.device as a context slows every operation, so it is entered only where it changes something.
-        with contextlib.nullcontext() if before == torch.device(device) else torch.device(device):
-            yield
-    finally:
-        if torch.empty(0).device != before:
-            torch.set_default_device(None if before.type == "cpu" else before)
-
-
-@contextlib.contextmanager
-def _accelerator(device: str) -> Iterator[None]:
+def _accelerator(device: str, *, release: bool) -> Iterator[None]:
+    """Make `device` current. To `release` its memory afterwards is slow, so nested work does not."""
     import torch
 
     kind, index = split_device(device)
@@ -85,12 +61,13 @@ def _accelerator(device: str) -> Iterator[None]:
             traceback.clear_frames(error.__traceback__)
             raise
         finally:
-            gc.collect()
-            # An earlier user of CUDA may have captured cuBLAS's workspaces in a graph, and then they stay.
-            if first_use_of_cuda and hasattr(torch._C, "_cuda_clearCublasWorkspaces"):
-                torch._C._cuda_clearCublasWorkspaces()
-            if hasattr(backend, "empty_cache"):
-                backend.empty_cache()
+            if release:
+                gc.collect()
+                # An earlier user of CUDA may have captured cuBLAS's workspaces in a graph. Then they stay.
+                if first_use_of_cuda and hasattr(torch._C, "_cuda_clearCublasWorkspaces"):
+                    torch._C._cuda_clearCublasWorkspaces()
+                if hasattr(backend, "empty_cache"):
+                    backend.empty_cache()
 
 
 @contextlib.contextmanager

@@ -5,19 +5,29 @@ same way. Anything slower or larger gets a `tree` of private Gloo links, which s
 carries the result (`delivery`). `coordinator` puts these in order.
 """
 
+from rank0util.ranks.collectives import forbid_collectives
 from rank0util.ranks.coordinator import Coordinator, coordinate
 from rank0util.ranks.failure import overdue, summarise
-from rank0util.ranks.identity import World, node, world
-from rank0util.ranks.shared_buffer import MAP_FROM_BYTES, SharedBuffer
+from rank0util.ranks.hooks import Hooks, check_before
+from rank0util.ranks.identity import World, node, ranks_on_node, world
+from rank0util.ranks.launchers import JOB_VARIABLES
+from rank0util.ranks.shared_buffer import MAP_FROM_BYTES, SharedBuffer, map_file, nameless_file
 
 __all__ = [
+    "JOB_VARIABLES",
     "MAP_FROM_BYTES",
     "Coordinator",
+    "Hooks",
     "SharedBuffer",
     "World",
+    "check_before",
     "coordinate",
+    "forbid_collectives",
+    "map_file",
+    "nameless_file",
     "node",
     "overdue",
+    "ranks_on_node",
     "summarise",
     "world",
 ]

@@ -10,7 +10,7 @@ from types import FrameType
 from rank0util.ranks.failure import Failure
 
 # Ignored by default, so one that arrives late does no harm. SIGALRM belongs to the application.
-_SIGNAL = signal.SIGURG
+_SIGNAL: int | None = getattr(signal, "SIGURG", None)
 # Long enough for the work's own clean-up, short enough for work that swallowed the first interrupt.
 _REPEAT_SECONDS = 5.0
 
@@ -22,14 +22,14 @@ class _Interrupt(BaseException):
 class Alarm:
     """Interrupts a `with alarm.armed()` block, which then raises the failure that the alarm was set with.
 
-    In the main thread a signal ends a sleep or a blocking read too. Another thread stops at its next line of
-    Python. Compiled code that never looks for signals is not interrupted until it returns.
+    In the main thread a signal ends a sleep or a blocking read too. Another thread, or any on a system
+    without SIGURG, stops at its next line of Python. Compiled code is not interrupted until it returns.
     """
 
     def __init__(self) -> None:
         self._failure: Failure | None = None
         self._thread: int | None = None
-        self._by_signal = False
+        self._signal: int | None = None
         self._lock = threading.Lock()
         self._cancelled = threading.Event()
         self._timers: list[threading.Thread] = []
@@ -46,8 +46,8 @@ class Alarm:
 
     @contextlib.contextmanager
     def armed(self) -> Iterator[None]:
-        """An alarm guards one block; afterwards it is silent."""
-        previous = signal.getsignal(_SIGNAL)
+        """Guard one block. An alarm cannot be armed again."""
+        previous = None if _SIGNAL is None else signal.getsignal(_SIGNAL)
 
         def handle(number: int, frame: FrameType | None) -> None:
             if self._failure is not None and self._thread is not None:
@@ -55,8 +55,8 @@ class Alarm:
             if callable(previous):
                 previous(number, frame)
 
-        self._by_signal = threading.current_thread() is threading.main_thread() and previous is not None
-        if self._by_signal:
+        if _SIGNAL and previous is not None and threading.current_thread() is threading.main_thread():
+            self._signal = _SIGNAL
             signal.signal(_SIGNAL, handle)
         try:
             try:
@@ -69,8 +69,8 @@ class Alarm:
                 raise
             raise self._failure.error().with_traceback(interrupt.__traceback__) from None
         finally:
-            if self._by_signal:
-                signal.signal(_SIGNAL, previous)
+            if self._signal:
+                signal.signal(self._signal, previous)
 
     def cancel(self) -> None:
         """Let the rest of the block run undisturbed."""
@@ -88,8 +88,8 @@ class Alarm:
                 if thread is None:
                     continue
                 self._failure = self._failure or failure
-                if self._by_signal:
-                    signal.pthread_kill(thread, _SIGNAL)
+                if self._signal:
+                    signal.pthread_kill(thread, self._signal)
                 else:
                     ctypes.pythonapi.PyThreadState_SetAsyncExc(
                         ctypes.c_ulong(thread), ctypes.py_object(_Interrupt)

@@ -5,21 +5,24 @@ However a rank leaves a call, the others hear of it. One process is the trivial 
 
 import contextlib
 import json
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from rank0util import context
 from rank0util.errors import Rank0Error
 from rank0util.log import logger
 from rank0util.ranks import delivery, identity
 from rank0util.ranks.alarm import Alarm
 from rank0util.ranks.failure import Failure, name_ranks, summarise
-from rank0util.ranks.rendezvous import STEP_TIMEOUT, Rendezvous, rank_info
+from rank0util.ranks.rendezvous import Rendezvous
 from rank0util.ranks.shared_buffer import Buffer, SharedBuffer
-from rank0util.ranks.store import StoreAddress, find_venue
+from rank0util.ranks.store import StoreAddress, find_store
 from rank0util.ranks.topology import TreeNode, build_tree, disagreement, sharing_a_device
 from rank0util.ranks.tree import Tree
+from rank0util.ranks.waiting import STEP_TIMEOUT
 
 # The store cannot show that a rank has died. So links are made if the first rank has no answer by then.
 _LINK_AFTER_SECONDS = 0.1
@@ -41,6 +44,8 @@ class Coordinator:
         self.index = 0
         self.size = 1
         self.rank = 0
+        self.separate_results: float = 1
+        """How many results the job computes for this call: several, if each node or group has its own."""
 
     def begin(self, doing: str, timeout: float | None = None) -> None:
         """Say what the waiting ranks now wait for, and after how long they may give up."""
@@ -48,7 +53,7 @@ class Coordinator:
     def check(self) -> None:
         """Raise if another rank has failed. Cheap."""
 
-    def share(self, parcel: SharedBuffer, metadata: Mapping[str, Any]) -> None:
+    def share(self, shared: SharedBuffer, metadata: Mapping[str, Any]) -> None:
         """Deliver a result from the rank that `computes`. `metadata` is a small JSON object."""
 
     def receive(self, fetch: delivery.Fetch | None = None) -> tuple[SharedBuffer, dict[str, Any]]:
@@ -86,14 +91,15 @@ def coordinate(
     With `all_work`, every rank takes a share. `accelerator` then identifies the device that this rank uses.
     """
     alone = local or identity.acts_alone()
-    venue = None if alone else find_venue(group)
-    with identity.inside_call(joint=venue is not None):
-        if venue is None:
-            yield Coordinator(
-                title, peers_unreachable=not alone and group is None and identity.is_multi_rank()
-            )
+    address = None if alone else find_store(group)
+    with context.inside_call(joint=address is not None):
+        if address is None:
+            unreachable = not alone and group is None and identity.is_multi_rank()
+            single = Coordinator(title, peers_unreachable=unreachable)
+            single.separate_results = math.inf if alone or group is not None else 1
+            yield single
             return
-        coordinator = _JointCoordinator(title, venue, join_timeout, per_node=per_node, all_work=all_work)
+        coordinator = _JointCoordinator(title, address, join_timeout, per_node=per_node, all_work=all_work)
         pid, linger = os.getpid(), STEP_TIMEOUT
         try:
             coordinator.open(arguments, accelerator)
@@ -112,60 +118,69 @@ def coordinate(
 
 class _JointCoordinator(Coordinator):
     def __init__(
-        self, title: str, venue: StoreAddress, join_timeout: float, *, per_node: bool, all_work: bool
+        self, title: str, address: StoreAddress, join_timeout: float, *, per_node: bool, all_work: bool
     ) -> None:
         super().__init__(title)
-        self.rank, self.index, self.size = venue.rank, venue.members.index(venue.rank), len(venue.members)
+        self.rank, self.index, self.size = (
+            address.rank,
+            address.members.index(address.rank),
+            len(address.members),
+        )
         self.computes = self.index == 0
-        self._venue = venue
+        self._address = address
         self._per_node = per_node
         self._all_work = all_work
-        self._rendezvous = Rendezvous(venue, title, join_timeout)
-        self._seats: dict[int, TreeNode] = {}
+        self.separate_results = math.ceil(
+            identity.world().size / (identity.ranks_on_node() if per_node else self.size)
+        )
+        call = title + (" (per_node)" if per_node else " (on_shards)" if all_work else "")
+        self._rendezvous = Rendezvous(address, title, call, join_timeout, per_node=per_node)
+        self._places: dict[int, TreeNode] = {}
         self._tree: Tree | None = None
         self._answer: tuple[SharedBuffer, dict[str, Any]] | None = None
         self._replying = threading.Lock()
         self._replied = False
-        self._slow = threading.Timer(_LINK_AFTER_SECONDS, self._link_in_background)
+        self._link_timer = threading.Timer(_LINK_AFTER_SECONDS, self._link_in_background)
 
     def open(
         self, arguments: Callable[[], Mapping[str, str | None]], accelerator: Callable[[], str | None]
     ) -> None:
-        call = self.title + (" (per_node)" if self._per_node else " (on_shards)" if self._all_work else "")
         problem = None
         try:
-            card = rank_info(call, arguments())._replace(accelerator=accelerator())
+            compared = {name: digest for name, digest in arguments().items() if digest is not None}
+            self._rendezvous.describe_call(arguments=compared, accelerator=accelerator())
         except Exception as error:
-            problem, card = error, rank_info(call, {}, summarise(error))
+            problem = error
+            self._rendezvous.describe_call(problem=summarise(error))
 
         if self.index == 0:
-            self._rendezvous.collect(card)
-            self._seats = build_tree(self._rendezvous.cards)
+            self._rendezvous.collect()
+            self._places = build_tree(self._rendezvous.arrived)
             if problem:
                 raise problem
-            if failure := disagreement(self.title, self._rendezvous.cards, per_node=self._per_node):
+            if failure := disagreement(self.title, self._rendezvous.arrived, per_node=self._per_node):
                 raise failure.error()
-            if ranks := sharing_a_device(self._rendezvous.cards):
+            if ranks := sharing_a_device(self._rendezvous.arrived):
                 logger.warning(
                     "%s: %s would share one GPU, and its memory. "
                     'Give each its own with device="local" (--device local), or start one rank for each GPU.',
                     self.title,
                     name_ranks(ranks),
                 )
-            if self._per_node or self._venue.temporary:
+            if self._per_node or self._address.temporary:
                 self._link()
             else:
-                self._slow.start()
+                self._link_timer.start()
             return
 
-        reply, payload = self._rendezvous.answer(card)
+        reply, payload = self._rendezvous.join()
         if "failure" in reply:
             raise Failure(*reply["failure"]).error()
         if "metadata" in reply:
             self._answer = SharedBuffer(bytearray(payload)), reply["metadata"]
         else:
-            tree = self._connect(TreeNode(*reply["seat"]))
-            self.computes = self._per_node and tree.seat.head
+            tree = self._connect(TreeNode(*reply["place"]))
+            self.computes = self._per_node and tree.place.head
             if self.computes and problem:
                 raise problem
 
@@ -177,29 +192,29 @@ class _JointCoordinator(Coordinator):
         if self._tree is not None:
             self._tree.check()
 
-    def share(self, parcel: SharedBuffer, metadata: Mapping[str, Any]) -> None:
-        size = len(parcel.buffer) + len(json.dumps(metadata))
+    def share(self, shared: SharedBuffer, metadata: Mapping[str, Any]) -> None:
+        size = len(shared.buffer) + len(json.dumps(metadata))
         small = size <= min(_MOST_BYTES_BY_STORE, _MOST_BYTES_BY_STORE_TO_ALL // self.size)
         if small and self._claim_reply():
-            self._rendezvous.tell_all({"metadata": metadata}, bytes(parcel.buffer))
+            self._rendezvous.reply_to_all({"metadata": metadata}, bytes(shared.buffer))
             return
         tree = self._link()
         if self._per_node:
             self._wait_for_every_node(tree)
-        delivery.broadcast(tree, self._audience(tree), parcel, metadata)
+        delivery.broadcast(tree, self._audience(tree), shared, metadata)
 
     def receive(self, fetch: delivery.Fetch | None = None) -> tuple[SharedBuffer, dict[str, Any]]:
         if self._answer is not None:
             return self._answer
         tree = self._link()
-        assert tree.seat.parent is not None
-        parcel, metadata = delivery.receive(tree, tree.seat.parent, fetch)
+        assert tree.place.parent is not None
+        shared, metadata = delivery.receive(tree, tree.place.parent, fetch)
         try:
-            if tree.seat.children:
-                delivery.broadcast(tree, tree.seat.children, parcel, metadata)
+            if tree.place.children:
+                delivery.broadcast(tree, tree.place.children, shared, metadata)
         finally:
-            parcel.close()
-        return parcel, metadata
+            shared.close()
+        return shared, metadata
 
     def serve(self, answer: Callable[[SharedBuffer], Buffer]) -> None:
         self._link().answer = answer
@@ -212,55 +227,55 @@ class _JointCoordinator(Coordinator):
 
     def arrive(self) -> None:
         tree = self._link()
-        for child in tree.seat.children:
+        for child in tree.place.children:
             tree.receive(child, f"rank {child} to finish its shards")
-        if tree.seat.parent is not None:
-            tree.send(tree.seat.parent, {})
+        if tree.place.parent is not None:
+            tree.send(tree.place.parent, {})
 
     def abandon(self, error: BaseException, seconds: float) -> None:
         """Tell the others of `error`, by whatever way they are listening."""
         failure = Failure.of(error, self.title, self.rank, working=self._is_working(error))
-        if self.index == 0 and self._seats and self._venue.temporary:
+        if self.index == 0 and self._places and self._address.temporary:
             # The others must not go on while our store lives: their init_process_group would attach to it.
             with contextlib.suppress(Rank0Error):
                 self._link()
         if self.index == 0 and self._claim_reply():
             with contextlib.suppress(Rank0Error):
-                self._rendezvous.call_off(failure, seconds)
+                self._rendezvous.cancel(failure, seconds)
             return
         self._rendezvous.leave(failure)
         if self._tree is not None:
             self._tree.fail(failure)
 
     def close(self, linger: float) -> None:
-        self._slow.cancel()
+        self._link_timer.cancel()
         self.alarm.cancel()
         try:
-            if self._slow.is_alive():
-                self._slow.join()
+            if self._link_timer.is_alive():
+                self._link_timer.join()
         finally:
-            self._rendezvous.store.close()
+            self._rendezvous.close()
             if self._tree is not None:
                 self._tree.close(linger)
 
     def _is_working(self, error: BaseException) -> bool:
         """Whether `error` is the work's own failure, and not this rank's leaving while it waits."""
         if self.index == 0:
-            return bool(self._seats)
+            return bool(self._places)
         return self.computes or (self._all_work and self._tree is not None and isinstance(error, Exception))
 
     def _audience(self, tree: Tree) -> list[int]:
-        return tree.seat.same_node if self._per_node else tree.seat.children
+        return tree.place.same_node if self._per_node else tree.place.children
 
     def _wait_for_every_node(self, tree: Tree) -> None:
         """So that a failure on one node stops all, and none goes on alone into a collective."""
-        tree.announce(tree.seat.same_node, "hear from the other nodes")
-        for child in tree.seat.other_nodes:
+        tree.announce(tree.place.same_node, "hear from the other nodes")
+        for child in tree.place.other_nodes:
             tree.receive(child, f"the node of rank {child} to finish")
-        if tree.seat.parent is not None:
-            tree.send(tree.seat.parent, {})
-            tree.receive(tree.seat.parent, "the other nodes to finish")
-        for child in tree.seat.other_nodes:
+        if tree.place.parent is not None:
+            tree.send(tree.place.parent, {})
+            tree.receive(tree.place.parent, "the other nodes to finish")
+        for child in tree.place.other_nodes:
             tree.send(child, {})
 
     def _claim_reply(self) -> bool:
@@ -272,10 +287,10 @@ class _JointCoordinator(Coordinator):
     def _link(self) -> Tree:
         """The tree, once it is whole. On the first rank, the first call is what makes all ranks build it."""
         if self._claim_reply():
-            self._connect(self._seats[self.rank])
-        elif self._slow.is_alive():
-            self._slow.cancel()
-            self._slow.join()
+            self._connect(self._places[self.rank])
+        elif self._link_timer.is_alive():
+            self._link_timer.cancel()
+            self._link_timer.join()
         assert self._tree is not None
         return self._tree
 
@@ -283,20 +298,23 @@ class _JointCoordinator(Coordinator):
         # A failure is kept by the tree, and the main thread meets it there.
         with contextlib.suppress(Rank0Error):
             if self._claim_reply():
-                self._connect(self._seats[self.rank])
+                self._connect(self._places[self.rank])
 
-    def _invitation(self, rank: int) -> dict[str, Any]:
-        seat = self._seats[rank]
-        return {"seat": seat, "watch": self._rendezvous.pids_seen_by(rank, seat.neighbours)}
+    def _link_instructions(self, rank: int) -> dict[str, Any]:
+        place = self._places[rank]
+        return {"place": place, "watch": self._rendezvous.pids_seen_by(rank, place.neighbours)}
 
-    def _connect(self, seat: TreeNode) -> Tree:
-        source = seat.parent if self._per_node and seat.parent is not None else self._venue.first
+    def _connect(self, place: TreeNode) -> Tree:
+        source = place.parent if self._per_node and place.parent is not None else self._address.first
         tree = self._tree = Tree(
-            self.title, self.rank, seat, source, lambda failure: self.alarm.set(_SECONDS_TO_FINISH, failure)
+            self.title, self.rank, place, source, lambda failure: self.alarm.set(_SECONDS_TO_FINISH, failure)
         )
         try:
             if self.index == 0:
-                self._rendezvous.reply({rank: self._invitation(rank) for rank in self._venue.members[1:]})
+                self._rendezvous.watched = dict(self._rendezvous.pids_seen_by(self.rank, place.neighbours))
+                self._rendezvous.reply(
+                    {rank: self._link_instructions(rank) for rank in self._address.members[1:]}
+                )
             tree.connect(self._rendezvous)
         except Rank0Error as error:
             failure = Failure.of(error, self.title, self.rank, working=False)

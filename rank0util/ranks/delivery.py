@@ -11,25 +11,25 @@ Fetch = Callable[[str], SharedBuffer | None]
 """Looks a digest up in this rank's own cache."""
 
 
-def broadcast(tree: Tree, peers: list[int], parcel: SharedBuffer, metadata: Mapping[str, Any]) -> None:
-    """A large parcel is first offered, and sent only to those who can neither map it nor load it."""
+def broadcast(tree: Tree, peers: list[int], shared: SharedBuffer, metadata: Mapping[str, Any]) -> None:
+    """A large buffer is first offered, and sent only to those who can neither map it nor load it."""
     tree.check()
-    if len(parcel.buffer) < MAP_FROM_BYTES:
+    if len(shared.buffer) < MAP_FROM_BYTES:
         for peer in peers:
-            tree.send(peer, {"metadata": metadata}, parcel.buffer)
+            tree.send(peer, {"metadata": metadata}, shared.buffer)
         return
     offer = {
         "metadata": metadata,
-        "checksum": parcel.checksum,
-        "digest": parcel.digest,
-        "handle": parcel.handle(),
+        "checksum": shared.checksum,
+        "digest": shared.digest,
+        "handle": shared.handle(),
     }
     for peer in peers:
         tree.send(peer, offer)
     unserved = []
     for peer in peers:
         if not tree.receive(peer, f"rank {peer} to take the result").fields["served"]:
-            tree.send(peer, {}, parcel.buffer)
+            tree.send(peer, {}, shared.buffer)
             unserved.append(peer)
     for peer in unserved:
         tree.receive(peer, f"rank {peer} to receive the result")
@@ -37,11 +37,11 @@ def broadcast(tree: Tree, peers: list[int], parcel: SharedBuffer, metadata: Mapp
 
 def receive(tree: Tree, parent: int, fetch: Fetch | None) -> tuple[SharedBuffer, dict[str, Any]]:
     """The other side of `broadcast`."""
-    offer, parcel = tree.receive(parent, f"rank {tree.source} to look for a cached result")
+    offer, shared = tree.receive(parent, f"rank {tree.source} to look for a cached result")
     if "checksum" not in offer:
-        return parcel, offer["metadata"]
+        return shared, offer["metadata"]
     found = None
-    if offer["handle"] and not tree.seat.head:
+    if offer["handle"] and not tree.place.head:
         found = SharedBuffer.opened(Handle(*offer["handle"]))
     if found is None and offer["digest"] and fetch:
         found = fetch(offer["digest"])
@@ -50,6 +50,6 @@ def receive(tree: Tree, parent: int, fetch: Fetch | None) -> tuple[SharedBuffer,
         found = None
     tree.send(parent, {"served": found is not None})
     if found is None:
-        found = tree.receive(parent, f"rank {parent} to send the result").parcel
+        found = tree.receive(parent, f"rank {parent} to send the result").payload
         tree.send(parent, {})
     return dataclasses.replace(found, digest=offer["digest"]), offer["metadata"]

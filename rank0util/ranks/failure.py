@@ -1,5 +1,7 @@
 """A failure in the form in which it travels to other ranks."""
 
+import pkgutil
+import sys
 import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,23 +16,15 @@ class WorkTimeoutError(ComputeError, TimeoutError):
     """The work took longer than `timeout` allows."""
 
 
-_ERRORS: dict[str, type[Rank0Error]] = {
-    "compute": ComputeError,
-    "coordination": CoordinationError,
-    "timeout": WorkTimeoutError,
-}
-
-
 class Failure(NamedTuple):
-    """What every other rank raises."""
+    """What every other rank raises: an error of all the classes in `kinds`, each as "module:name"."""
 
-    kind: str
+    kinds: Sequence[str]
     message: str
 
-    def error(self) -> Rank0Error:
-        error = _ERRORS[self.kind](self.message)
-        error.__dict__["_failure"] = tuple(self)
-        return error
+    @classmethod
+    def coordination(cls, message: str) -> "Failure":
+        return cls([_name(CoordinationError)], message)
 
     @classmethod
     def of(cls, error: BaseException, title: str, rank: int, *, working: bool) -> "Failure":
@@ -41,9 +35,31 @@ class Failure(NamedTuple):
         text = "".join(traceback.format_exception(error))
         if len(text) > _LONGEST_TRACEBACK:
             text = f"{text[: _LONGEST_TRACEBACK // 2]}\n[...]\n{text[-_LONGEST_TRACEBACK // 2 :]}"
-        if working:
-            return cls("compute", f"{title} failed on rank {rank}: {summary}\n\n{text}")
-        return cls("coordination", f"{title}: rank {rank} left the call: {summary}\n\n{text}")
+        if not working:
+            return cls.coordination(f"{title}: rank {rank} left the call: {summary}\n\n{text}")
+        # One of our own errors keeps its class, so that `except DatasetError` does the same on every rank.
+        own = [kind for kind in type(error).__mro__ if _is_ours(kind) and not issubclass(ComputeError, kind)]
+        kinds = own[:1] if own and issubclass(own[0], ComputeError) else [ComputeError, *own[:1]]
+        return cls(list(map(_name, kinds)), f"{title} failed on rank {rank}: {summary}\n\n{text}")
+
+    def error(self) -> Rank0Error:
+        kind, *others = map(pkgutil.resolve_name, self.kinds)
+        if others:
+            members = {"__module__": kind.__module__, "__reduce__": lambda _: (Failure.error, (self,))}
+            kind = type(kind.__name__, (kind, *others), members)
+        error: Rank0Error = kind.__new__(kind, self.message)
+        error.__dict__["_failure"] = tuple(self)
+        return error
+
+
+def _is_ours(kind: type) -> bool:
+    """False also for a class that `errors.also_a` has made up."""
+    ours = issubclass(kind, Rank0Error) and kind.__module__.startswith("rank0util.")
+    return ours and getattr(sys.modules[kind.__module__], kind.__name__, None) is kind
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__name__}"
 
 
 def summarise(error: BaseException) -> str:
@@ -57,8 +73,7 @@ def summarise(error: BaseException) -> str:
 
 def lost(title: str, rank: int, activity: str | None = None) -> Failure:
     during = f" while it worked on {activity}" if activity else ""
-    return Failure(
-        "coordination",
+    return Failure.coordination(
         f"{title}: rank {rank} died{during}, or the connection to it broke. Its own log may say why; "
         "a process that ends without a word was often killed for lack of memory.",
     )
@@ -66,7 +81,8 @@ def lost(title: str, rank: int, activity: str | None = None) -> Failure:
 
 def overdue(title: str, rank: int, timeout: float) -> Failure:
     return Failure(
-        "timeout", f"{title} timed out on rank {rank}: the work took longer than timeout={timeout:g} s."
+        [_name(WorkTimeoutError)],
+        f"{title} timed out on rank {rank}: the work took longer than timeout={timeout:g} s.",
     )
 
 

@@ -4,13 +4,18 @@ import contextlib
 import functools
 import os
 import sys
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
+from rank0util import context
 from rank0util.errors import CoordinationError
+from rank0util.ranks.launchers import JOB_VARIABLES, LAUNCHERS, Launcher, integer
+
+_MOST_RANKS_ASSUMED_ON_A_NODE = 16
+
+_forked_with: dict[str, str] | None = None
+_forked_from_group: int | None = None
 
 
 @dataclass(frozen=True)
@@ -23,39 +28,6 @@ class World:
     source: str
 
 
-class Launcher(NamedTuple):
-    """The environment variables through which a launcher tells a process its place."""
-
-    name: str
-    rank: str
-    size: str
-    local_rank: str
-
-
-# Innermost first: under `srun torchrun`, Slurm's variables describe the agents. SLURM_NTASKS and a lone
-# WORLD_SIZE are left out because a batch script that runs one process has them too.
-LAUNCHERS = (
-    Launcher("environment", "RANK", "WORLD_SIZE", "LOCAL_RANK"),
-    Launcher("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    Launcher("PMI", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    Launcher("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-)
-_NODE_VARIABLES = ("GROUP_RANK", "NODE_RANK", "CROSS_RANK", "SLURM_NODEID")
-RANK_VARIABLES = (
-    *(variable for launcher in LAUNCHERS for variable in launcher[1:]),
-    "LOCAL_WORLD_SIZE",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_USE_AGENT_STORE",
-)
-_INSIDE_CALL = "RANK0UTIL_INSIDE_CALL"
-
-_open_calls: list[tuple[int, bool]] = []  # Each one's thread, and whether other ranks take part.
-_forked_with: dict[str, str] | None = None
-_forked_from_group: int | None = None
-
-
 def world() -> World:
     """This process's rank, the number of ranks, and its rank on its node. Never imports torch."""
     if default_group() is None:
@@ -66,23 +38,33 @@ def world() -> World:
 
 
 def launched_world() -> World:
-    """What the environment alone says."""
+    """The world as the environment alone describes it."""
     for launcher in LAUNCHERS:
-        rank, size = _integer(launcher.rank), _integer(launcher.size)
+        rank, size = integer(launcher.rank), integer(launcher.size)
         if rank is None or size is None:
             continue
+        if _started_by_a_rank(launcher, rank, size):
+            break
         if rank >= size:
             raise CoordinationError(
-                f"{launcher.rank}={rank} does not fit {launcher.size}={size}: ranks count from 0. "
-                "Correct the variables, or unset them to run as one process."
+                f"{launcher.rank}={rank} does not fit {launcher.size.split()[-1]}={size}: "
+                "ranks count from 0. Correct the variables, or unset them to run as one process."
             )
         return World(rank, size, _local_rank(rank), launcher.name)
     return World(0, 1, 0, "single process")
 
 
 def is_multi_rank() -> bool:
-    """Whether the job has other ranks. Lightning's own children have a LOCAL_RANK but no RANK."""
-    return world().size > 1 or ((_integer("WORLD_SIZE") or 1) > 1 and _integer("LOCAL_RANK") is not None)
+    """Whether the job has other ranks, even if this process does not know its own rank."""
+    return _job_size() > 1
+
+
+def ranks_on_node() -> int:
+    """How many of the job's ranks share this node. Where no launcher says, all do, up to 16."""
+    size = _job_size()
+    # A launcher that counts another size is an outer one, whose tasks started the ranks.
+    counts = (launcher.ranks_on_node() for launcher in LAUNCHERS if integer(launcher.size) in (None, size))
+    return next(filter(None, counts), min(size, _MOST_RANKS_ASSUMED_ON_A_NODE))
 
 
 def default_group() -> object | None:
@@ -107,8 +89,7 @@ def machine() -> str:
 
 def node() -> str:
     """Equal for processes on one machine that their launcher also counts as one node."""
-    index = next((os.environ[name] for name in _NODE_VARIABLES if os.environ.get(name)), "0")
-    return f"{machine()}/{index}"
+    return f"{machine()}/{integer(' '.join(launcher.node for launcher in LAUNCHERS)) or 0}"
 
 
 def process_table() -> str:
@@ -116,23 +97,9 @@ def process_table() -> str:
     return f"{machine()}/{_namespace('pid')}"
 
 
-@contextlib.contextmanager
-def inside_call(*, joint: bool) -> Iterator[None]:
-    """Mark this process, its threads and any process that it starts as busy with a decorated call."""
-    call, pid = (threading.get_ident(), joint), str(os.getpid())
-    _open_calls.append(call)
-    os.environ.setdefault(_INSIDE_CALL, pid)
-    try:
-        yield
-    finally:
-        _open_calls.remove(call)
-        if not _open_calls and os.environ.get(_INSIDE_CALL) == pid:
-            os.environ.pop(_INSIDE_CALL, None)
-
-
 def acts_alone() -> bool:
-    """True where the other ranks are not making the same call: inside a call, or in a rank's child."""
-    if _nested():
+    """True where the other ranks are not making the same call: inside a call, or in a rank's worker."""
+    if context.is_nested():
         return True
     data = sys.modules.get("torch.utils.data")
     if hasattr(data, "get_worker_info") and data and data.get_worker_info() is not None:
@@ -140,19 +107,35 @@ def acts_alone() -> bool:
     group = default_group()
     if group is not None:
         return id(group) == _forked_from_group
-    return _inherited_rank()
+    return _is_worker_of_a_rank()
 
 
-def _nested() -> bool:
-    """Any thread may be working for an open call, except that the main thread does not work for another."""
-    if os.environ.get(_INSIDE_CALL) not in (None, str(os.getpid())):
+def _job_size() -> int:
+    """Lightning's processes have a LOCAL_RANK and a WORLD_SIZE, but no rank until their group exists."""
+    own = world()
+    unknown = own.source == "single process" and integer("LOCAL_RANK") is not None
+    return (integer("WORLD_SIZE") or 1) if unknown else own.size
+
+
+def _started_by_a_rank(launcher: Launcher, rank: int, size: int) -> bool:
+    """Whether `rank` is inherited from a parent that started ranks of its own, as Lightning does.
+
+    Lightning sets LOCAL_RANK, NODE_RANK and WORLD_SIZE for its children, and passes all else on unchanged.
+    """
+    local_rank, node_index = integer("LOCAL_RANK"), integer("NODE_RANK")
+    if local_rank is None or node_index is None:
+        return False
+    if local_rank > rank or (integer("WORLD_SIZE") or 0) > size:
         return True
-    main = threading.current_thread() is threading.main_thread()
-    return any(joint or not main or thread == threading.get_ident() for thread, joint in list(_open_calls))
+    # Each earlier node has at least one rank, so a true rank is never below this sum.
+    if rank >= local_rank + node_index:
+        return False
+    parents = _environment_at_start(os.getppid())
+    return integer(launcher.rank, parents) == rank and not integer("LOCAL_RANK", parents)
 
 
-def _inherited_rank() -> bool:
-    """True in a worker process that has kept the very rank that its parent was launched with."""
+def _is_worker_of_a_rank() -> bool:
+    """True in a multiprocessing worker that has kept the very rank that its parent was launched with."""
     own = launched_world()
     if own.size == 1:
         return False
@@ -163,29 +146,28 @@ def _inherited_rank() -> bool:
     parent = multiprocessing.parent_process() if multiprocessing else None
     if parent is None and _forked_with is None:
         return False
-    import psutil
-
-    try:
-        at_start = _forked_with or psutil.Process().environ()
-        parents = psutil.Process(parent.pid if parent else os.getppid()).environ()
-    except psutil.Error:
-        return False
-    return all(at_start.get(name) == os.environ.get(name) for name in RANK_VARIABLES) and any(
-        (_integer(launcher.rank, parents), _integer(launcher.size, parents)) == (own.rank, own.size)
+    at_start = _forked_with or _environment_at_start(os.getpid())
+    parents = _environment_at_start(parent.pid if parent else os.getppid())
+    return all(at_start.get(name) == os.environ.get(name) for name in JOB_VARIABLES) and any(
+        (integer(launcher.rank, parents), integer(launcher.size, parents)) == (own.rank, own.size)
         for launcher in LAUNCHERS
     )
 
 
+def _environment_at_start(pid: int) -> Mapping[str, str]:
+    import psutil
+
+    try:
+        return psutil.Process(pid).environ()
+    except psutil.Error:
+        return {}
+
+
 def _local_rank(rank: int) -> int:
     """From any launcher that agrees on the rank. Where none says, the job is taken to have one node."""
-    agreeing = [launcher.local_rank for launcher in LAUNCHERS if _integer(launcher.rank) == rank]
-    return next((n for n in map(_integer, ["LOCAL_RANK", *agreeing]) if n is not None), rank)
-
-
-def _integer(variable: str, environment: Mapping[str, str] = os.environ) -> int | None:
-    """None also for -1, which some launchers write for "not distributed"."""
-    text = environment.get(variable, "").strip()
-    return int(text) if text.isdecimal() else None
+    agreeing = [launcher.local_rank for launcher in LAUNCHERS if integer(launcher.rank) == rank]
+    local_rank = integer(" ".join(["LOCAL_RANK", *agreeing]))
+    return rank if local_rank is None else local_rank
 
 
 def _namespace(kind: str) -> int:
@@ -202,4 +184,4 @@ def _note_fork() -> None:
     _forked_with, _forked_from_group = dict(os.environ), None if group is None else id(group)
 
 
-os.register_at_fork(after_in_child=_note_fork)
+context.after_fork(_note_fork)

@@ -19,11 +19,13 @@ import torch
 import torch.distributed as dist
 
 from rank0util.ranks.failure import Failure
-from rank0util.ranks.rendezvous import STEP_TIMEOUT, Rendezvous
+from rank0util.ranks.rendezvous import Rendezvous
 from rank0util.ranks.shared_buffer import Buffer, SharedBuffer
 from rank0util.ranks.sockets import outward_address
+from rank0util.ranks.waiting import STEP_TIMEOUT
 
 _FOREVER = timedelta(days=3650)
+_SECONDS_TO_CLOSE = 5.0
 _CHUNK_BYTES = 64 << 20
 _PACKET_BYTES = 1024
 _LENGTHS = struct.Struct("<QQ")
@@ -32,7 +34,7 @@ _MESSAGES, _RECEIPTS, _NEVER_SENT = range(3)
 
 class Message(NamedTuple):
     fields: dict[str, Any]
-    parcel: SharedBuffer
+    payload: SharedBuffer
 
 
 class _Outgoing(NamedTuple):
@@ -44,29 +46,27 @@ class _Outgoing(NamedTuple):
 def gloo_options(one_machine: bool, store_host: str | None) -> Any:
     """Options that all of one rank's links share, and with them one listening socket and its thread."""
     gloo: Any = dist.ProcessGroupGloo
+    # With TORCH_GLOO_LAZY_INIT=1 a link would connect at its first message, when the store is closed.
+    eager = {"lazy_init": False} if "lazy_init" in (gloo.create_device.__doc__ or "") else {}
     if interface := os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
-        device = gloo.create_device(interface=interface)
+        device = gloo.create_device(interface=interface, **eager)
     elif address := "127.0.0.1" if one_machine else outward_address(store_host):
-        device = gloo.create_device(hostname=address)
+        device = gloo.create_device(hostname=address, **eager)
     else:
-        device = gloo.create_default_device()
+        device = gloo.create_default_device(**eager)
     options = gloo._Options()
     options._devices, options._threads, options._timeout = [device], 1, timedelta(seconds=STEP_TIMEOUT)
     return options
 
 
 class Handshake(dist.Store):  # type: ignore[name-defined, misc]
-    """The store that Gloo sees while a link connects.
+    """The store that Gloo sees while a link connects. It notes the keys to delete afterwards."""
 
-    It waits by polling, so that Ctrl-C and a death are noticed, and it notes the keys to delete afterwards.
-    """
-
-    def __init__(self, rendezvous: Rendezvous, child: int, no_answer: Failure) -> None:
+    def __init__(self, rendezvous: Rendezvous, child: int) -> None:
         super().__init__()
         self.written: dict[str, bytes] = {}
         self._rendezvous = rendezvous
         self._prefix = f"{rendezvous.token}/link/{child}/"
-        self._no_answer = no_answer
         self._read: dict[str, bytes] = {}
 
     def set(self, key: str, value: Any) -> None:
@@ -75,12 +75,11 @@ class Handshake(dist.Store):  # type: ignore[name-defined, misc]
 
     def get(self, key: str) -> bytes:
         if key not in self._read:
-            rendezvous = self._rendezvous
-            value = rendezvous.poll(
-                lambda: rendezvous.store.read(self._prefix + key), STEP_TIMEOUT, rendezvous.check
+            value = self._rendezvous.poll(
+                lambda: self._rendezvous.store.read(self._prefix + key), STEP_TIMEOUT
             )
             if value is None:
-                raise self._no_answer.error()
+                raise TimeoutError("it posted no address")
             self._read[key] = value
         return self._read[key]
 
@@ -90,7 +89,7 @@ class Handshake(dist.Store):  # type: ignore[name-defined, misc]
 
 
 class Link:
-    """`on_message` is called for each message, then once with None, from the receiving thread."""
+    """One end of a link. Making it blocks in C until the peer makes the other."""
 
     def __init__(self, handshake: Handshake, options: Any, *, is_parent: bool) -> None:
         self.handshake = handshake
@@ -102,6 +101,7 @@ class Link:
         self.ended = threading.Event()
 
     def start(self, on_message: Callable[[Message | None], None]) -> None:
+        """`on_message` is called for each message, then once with None, from the receiving thread."""
         for target, arguments in ((self._keep_sending, ()), (self._keep_receiving, (on_message,))):
             thread = threading.Thread(target=target, args=arguments, name="rank0util-link", daemon=True)
             thread.start()
@@ -122,7 +122,7 @@ class Link:
             self._cut()
         self._outbox.put(None)
         for thread in self._threads:
-            thread.join()
+            thread.join(_SECONDS_TO_CLOSE)
         self._receipt = self._group = None
 
     def _cut(self) -> None:

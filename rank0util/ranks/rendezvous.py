@@ -1,134 +1,164 @@
-"""The rendezvous: every rank hands the first rank a card through the store, and gets one reply in its place.
+"""The rendezvous: every rank hands the first its `RankInfo` through the store, and gets one reply for it.
 
-The first rank opens the roll by posting a random token, under which all else is filed. So nothing that an
-earlier call or a killed attempt left in the store can be mistaken for a message, and ranks need not count
-their calls. A call that succeeds deletes every key that it wrote.
+The first rank opens it by posting a random token, under which the messages are filed. So nothing that an
+earlier call or a killed attempt left in the store is mistaken for one. A call that succeeds deletes every key
+that it wrote.
 """
 
 import contextlib
 import json
 import os
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from rank0util.errors import CoordinationError
 from rank0util.ranks import identity
 from rank0util.ranks.failure import Failure, lost, name_ranks
-from rank0util.ranks.store import Store, StoreAddress
-from rank0util.ranks.topology import RankInfo
-from rank0util.ranks.waiting import Reminder, poll
+from rank0util.ranks.history import given_up, history_with
+from rank0util.ranks.presence import Presence, is_running
+from rank0util.ranks.store import Store, StoreAddress, store_survives_restarts
+from rank0util.ranks.topology import MissedCall, RankInfo
+from rank0util.ranks.waiting import STEP_TIMEOUT, Reminder, check_interval, poll
 
 T = TypeVar("T")
 
-# How long a rank that has answered the rendezvous may then take over a step that needs no work.
-STEP_TIMEOUT = 60.0
-
 
 class Rendezvous:
-    """One rank's side of one rendezvous. The first rank calls `collect` and `reply`; the others `answer`."""
+    """One rank's side of one rendezvous. The first rank calls `collect` and `reply`; the others `join`."""
 
-    def __init__(self, venue: StoreAddress, title: str, join_timeout: float) -> None:
-        self.store = Store(venue, title)
-        self.token = os.urandom(8).hex() if venue.rank == venue.first else ""
-        self.cards: dict[int, RankInfo] = {}
-        self._venue = venue
-        self._title = title
-        self._join_timeout = join_timeout
-        self._reminder = Reminder(title, venue.rank)
-        self._watched: dict[int, int] = {}
+    def __init__(
+        self, address: StoreAddress, title: str, call: str, join_timeout: float, *, per_node: bool
+    ) -> None:
+        self._history = history_with(address.members)
+        where = identity.machine(), identity.node(), identity.process_table(), os.getpid()
+        missed = list(self._history.missed.values())
+        self.info = RankInfo(call, {}, None, *where, number=self._history.next_number, missed=missed)
+        self.token = os.urandom(8).hex() if address.rank == address.first else ""
+        self.arrived: dict[int, RankInfo] = {}
+        self.watched: dict[int, int | None] = {}
+        """The ranks whose death `check` reports, each with its process id if that can be seen from here."""
+        self._address, self._title, self._per_node = address, title, per_node
+        self.join_timeout = join_timeout
+        self._met = False
+        self._passed_token = ""
+        self._checked_at = time.monotonic()
+        self._record_as_missed(f"{self._title} was interrupted.")
+        self.store = Store(address, title, self._check_first_rank)
+        self._presence = Presence(address, self.store)
+        self._reminder = Reminder(title, address.rank)
 
-    def collect(self, card: RankInfo) -> None:
-        """Fill `cards`, in the order of the members. After an error it holds those who came."""
-        if not self.poll(self.store.connect, self._join_timeout, lambda: self._reminder.tick("the store")):
+    def describe_call(self, **fields: Any) -> None:
+        """Fill in more of `info`."""
+        self.info = self.info._replace(**fields)
+        self._record_as_missed(f"{self._title} was interrupted.")
+
+    def collect(self) -> None:
+        """Fill `arrived`, in the order of the members. After an error it holds those who came."""
+        if not self.poll(self.store.connect, self.join_timeout, lambda: self._reminder.tick("the store")):
             raise CoordinationError(
-                f"{self._title}: the launcher's store at {self._venue.address} did not answer within "
-                f"join_timeout={self._join_timeout:g} s. Check MASTER_ADDR and MASTER_PORT."
+                f"{self._title}: the launcher's store at {self._address.server} did not answer within "
+                f"join_timeout={self.join_timeout:g} s. Check MASTER_ADDR and MASTER_PORT."
             )
-        self.cards[self._venue.rank] = card
-        self.store.write("open", json.dumps([self.token, card.process_table, card.pid]).encode())
+        self.arrived[self._address.rank] = self.info
+        self.store.write("open", json.dumps([self.token, self.info]).encode())
 
         def take_all() -> bool:
             absent = self._absent()
             found = self.store.read_all([self._slot(rank) for rank in absent])
             for rank, text in zip(absent, found or [], strict=False):
-                self._file(rank, text)
-            return found is not None
+                self._admit(rank, text)
+            return found is not None and not self._absent()
 
-        def look_around() -> None:
-            self._take_stock()
+        def check() -> None:
+            self._admit_newcomers()
+            self._check_not_late(self.arrived)
+            for rank in (absent := self._absent()):
+                self._check_notice(rank)
             self.check()
-            if absent := self._absent():
+            if absent:
                 self._reminder.tick(f"{name_ranks(absent)} to make the same call")
 
-        if not self.poll(take_all, self._join_timeout, look_around):
-            self._take_stock()
-            if absent := self._absent():
-                raise self._missed(absent)
-        self.cards = {rank: self.cards[rank] for rank in self._venue.members}
+        if not self.poll(take_all, self.join_timeout, check):
+            self._admit_newcomers()
+        self._check_not_late(self.arrived)
+        if absent := self._absent():
+            raise self._timed_out(absent)
+        self.arrived = {rank: self.arrived[rank] for rank in self._address.members}
+        self._note_meeting(self._agreed_number())
 
     def reply(self, replies: Mapping[int, Mapping[str, Any]], payload: bytes = b"") -> None:
         self.store.delete("open")
+        number = self._agreed_number()
         self.store.write_all(
-            (self._slot(rank), json.dumps(reply).encode() + b"\n" + payload)
+            (self._slot(rank), json.dumps({**reply, "number": number}).encode() + b"\n" + payload)
             for rank, reply in replies.items()
         )
 
-    def pids_seen_by(self, rank: int, peers: list[int]) -> list[tuple[int, int]]:
-        """Those of `peers` whose processes `rank` can watch. It does if they come in its reply as "watch"."""
-        table = self.cards[rank].process_table
-        return [(peer, self.cards[peer].pid) for peer in peers if self.cards[peer].process_table == table]
+    def pids_seen_by(self, rank: int, peers: list[int]) -> list[tuple[int, int | None]]:
+        """The items of `watched` with which `rank` would watch `peers`."""
+        return [(peer, _visible_pid(self.arrived[peer], self.arrived[rank])) for peer in peers]
 
-    def tell_all(
-        self, reply: Mapping[str, Any], payload: bytes = b"", *, patience: float = STEP_TIMEOUT
+    def reply_to_all(
+        self, reply: Mapping[str, Any], payload: bytes = b"", *, seconds: float = STEP_TIMEOUT
     ) -> None:
         """End the call through the store. This process may host it, so it stays until all have read."""
-        others = [rank for rank in self.cards if rank != self._venue.rank]
+        others = [rank for rank in self._in_this_call() if rank != self._address.rank]
         self.reply({rank: {**reply, "last": True} for rank in others}, payload)
 
-        def excuse_the_dead() -> None:
-            for rank in self._dead():
-                if self.store.read(self._slot(rank)):
+        def count_the_dead_as_done() -> None:
+            for rank in others:
+                if self._presence.is_gone(rank, self.watched.get(rank)) and self.store.read(self._slot(rank)):
                     self.store.delete(self._slot(rank))
                     self.store.add(f"{self.token}/done", 1)
 
-        self.poll(lambda: self.store.add(f"{self.token}/done", 0) >= len(others), patience, excuse_the_dead)
+        self.poll(
+            lambda: self.store.add(f"{self.token}/done", 0) >= len(others), seconds, count_the_dead_as_done
+        )
         self.store.delete(f"{self.token}/done")
 
-    def call_off(self, failure: Failure, patience: float) -> None:
-        """Fail the call for every rank that has come."""
-        if self.cards:
-            self._take_stock()
-            self.tell_all({"failure": failure}, patience=patience)
-            self.store.delete(f"{self.token}/left")
+    def cancel(self, failure: Failure, seconds: float) -> None:
+        """On the first rank: fail the call for every rank that has come, or comes later."""
+        try:
+            if self.arrived:
+                self._admit_newcomers()
+                self.reply_to_all({"failure": failure}, seconds=seconds)
+                self.store.delete(f"{self.token}/left")
+        finally:
+            self._leave_notice(failure)
 
-    def answer(self, card: RankInfo) -> tuple[dict[str, Any], bytes]:
-        """Hand in `card`, and return the reply with its payload."""
-        first, handed_in = self._venue.first, json.dumps(card).encode()
-
-        def join() -> bool:
-            return self._join(handed_in, card.process_table)
+    def join(self) -> tuple[dict[str, Any], bytes]:
+        """Hand in `info`, and return the first rank's reply with its payload."""
+        first, slot, handed_in = self._address.first, self._address.rank, json.dumps(self.info).encode()
 
         def replied() -> bytes | None:
-            text = self.store.read(self._slot(self._venue.rank))
+            text = self.store.read(self._slot(slot))
             return None if text == handed_in else text
 
-        def look_around() -> None:
+        def check() -> None:
+            self._presence.post(self.info, waiting=True)
             # What we joined may have been left open by an attempt that was killed.
-            join()
-            if not replied():
-                self._check_processes()
-            self._reminder.tick(f"rank {first} to finish the rendezvous")
+            if self.token and (replied() or (self._hand_in(handed_in, rejoining=True) and replied())):
+                return
+            self._check_notice(first)
+            self._check_first_rank()
+            self._reminder.tick(
+                f"rank {first} to {'finish the rendezvous' if self.token else 'make the same call'}"
+            )
 
-        waiting_for = f"rank {first} to make the same call"
-        joined = self.poll(join, self._join_timeout, lambda: self._reminder.tick(waiting_for))
+        joined = self.poll(lambda: self._hand_in(handed_in), self.join_timeout, check)
         # The first rank's own deadline started no later than now, and only it can name the absent.
-        text = joined and self.poll(replied, self._join_timeout + STEP_TIMEOUT / 4, look_around)
+        text = joined and self.poll(replied, self.join_timeout + STEP_TIMEOUT / 4, check)
         if not text:
-            raise self._missed([first])
+            raise self._timed_out([first])
         head, _, payload = text.partition(b"\n")
         reply: dict[str, Any] = json.loads(head)
-        self.store.delete(self._slot(self._venue.rank))
-        self._watched.update(reply.get("watch", ()))
+        self.store.delete(self._slot(slot))
+        if "late" in reply:
+            self.token = ""
+            raise self._too_late(MissedCall(*reply["late"]), first)
+        self._note_meeting(reply["number"])
+        self.watched = dict(reply.get("watch", ()))
         if reply.get("last"):
             token, self.token = self.token, ""
             with contextlib.suppress(CoordinationError):
@@ -136,95 +166,148 @@ class Rendezvous:
         return reply, payload
 
     def leave(self, failure: Failure) -> None:
-        """Tell the ranks that still look at the store that this one is gone."""
+        """Tell the ranks that still look at the store, and those that have yet to, that this one is gone."""
+        self._leave_notice(failure)
         if self.token:
             with contextlib.suppress(CoordinationError):
                 self.store.write(f"{self.token}/left", json.dumps(failure).encode())
                 self.store.add(f"{self.token}/done", 1)
 
     def check(self) -> None:
-        """Raise if a rank has left, or has died on this machine."""
+        """Show that this rank lives, and raise if another has left or a `watched` one has died."""
+        if time.monotonic() - self._checked_at < 0.9 * check_interval(len(self._address.members)):
+            return
+        self._checked_at = time.monotonic()
+        self._check_first_rank()
+        self._presence.post(self.info, waiting=True, to_file=not self._met)
         if text := self.store.read(f"{self.token}/left"):
             raise Failure(*json.loads(text)).error()
-        self._check_processes()
+        for rank, pid in list(self.watched.items()):
+            if self._presence.is_gone(rank, pid):
+                self._presence.discard_file(rank)
+                raise lost(self._title, rank).error()
+
+    def close(self) -> None:
+        """Let go of the store. The notice of a rank that gave up stays."""
+        try:
+            with contextlib.suppress(CoordinationError):
+                if self._met:
+                    self._presence.withdraw()
+        finally:
+            self.store.close()
 
     def poll(
-        self, attempt: Callable[[], T | None], seconds: float, now_and_then: Callable[[], None]
+        self, attempt: Callable[[], T | None], seconds: float, check: Callable[[], None] = lambda: None
     ) -> T | None:
-        return poll(attempt, seconds=seconds, ranks=len(self._venue.members), now_and_then=now_and_then)
+        return poll(attempt, seconds=seconds, ranks=len(self._address.members), check=check)
+
+    def _hand_in(self, info: bytes, *, rejoining: bool = False) -> bool:
+        """Whether the first rank has opened this call's rendezvous, and has our `info`."""
+        try:
+            text = self.store.read("open") if self.store.connect() else None
+            token, fields = json.loads(text) if text else (self._passed_token, ())
+            if token in (self.token, self._passed_token):
+                return bool(token) and token == self.token
+            first = RankInfo(*fields)
+            self.store.write(f"{token}/rank/{self._address.rank}", info)
+        except CoordinationError:
+            # A temporary store of an earlier call, or of a group that was just destroyed, has closed.
+            if rejoining or not self._address.temporary:
+                raise
+            return False
+        if given_up(self.info, first):
+            # The first rank is late for a call that we have left. Our `info` tells it so.
+            self._passed_token = token
+            return False
+        if self.token:
+            self.store.delete(self._slot(self._address.rank))
+        self.token = token
+        pid = _visible_pid(first, self.info)
+        stale = store_survives_restarts() and not (pid and is_running(pid))
+        self.watched = {} if stale else {self._address.first: pid}
+        return True
+
+    def _admit_newcomers(self) -> None:
+        for rank in self._absent():
+            if text := self.store.read(self._slot(rank)):
+                self._admit(rank, text)
+
+    def _admit(self, rank: int, text: bytes) -> None:
+        """File a rank's info, or turn the rank away if it is late for an earlier call."""
+        if b"\n" in text:  # It has yet to read that it was turned away.
+            return
+        info = RankInfo(*json.loads(text))
+        if missed := given_up(self.info, info):
+            self.store.write(self._slot(rank), json.dumps({"late": missed}).encode() + b"\n")
+        else:
+            self.arrived[rank], self.watched[rank] = info, _visible_pid(info, self.info)
+
+    def _in_this_call(self) -> dict[int, RankInfo]:
+        return {rank: info for rank, info in self.arrived.items() if not given_up(info, self.info)}
+
+    def _agreed_number(self) -> int:
+        """A rank that has skipped calls takes on the others' number."""
+        return max(info.number for info in (self.info, *self._in_this_call().values()))
+
+    def _check_not_late(self, peers: Mapping[int, RankInfo]) -> None:
+        for rank, peer in peers.items():
+            if missed := given_up(peer, self.info):
+                raise self._too_late(missed, rank)
+
+    def _too_late(self, missed: MissedCall, peer: int) -> Exception:
+        self.info = self.info._replace(number=missed.number)
+        when = f"Rank {peer} had given up the call when rank {self._address.rank} came."
+        return Failure.coordination(f"{missed.reason} ({when})").error()
+
+    def _check_notice(self, rank: int) -> None:
+        """Raise if a rank that we wait for was here before us, and has left or died."""
+        if notice := self._presence.read(rank):
+            pid = _visible_pid(notice.info, self.info)
+            try:
+                self._check_not_late({rank: notice.info})
+                if (pid or notice.waiting) and self._presence.is_gone(rank, pid):
+                    raise lost(self._title, rank).error()
+            except CoordinationError:
+                if rank != self._address.first:  # Only the first rank reads the others' notices.
+                    self._presence.discard_file(rank)
+                raise
+
+    def _check_first_rank(self) -> None:
+        if (pid := self.watched.get(self._address.first)) and not is_running(pid):
+            raise lost(self._title, self._address.first).error()
+
+    def _record_as_missed(self, reason: str) -> None:
+        """Done in advance, and undone by `_note_meeting`, so that no interrupt can get in between."""
+        arguments = {} if self._per_node else self.info.arguments
+        self._history.miss(MissedCall(self.info.number, self.info.call, arguments, reason))
+
+    def _note_meeting(self, number: int) -> None:
+        self._met = True
+        self._history.meet(number)
+        self._presence.withdraw(earlier=bool(self.info.missed))
+
+    def _leave_notice(self, failure: Failure) -> None:
+        if self._met:
+            return
+        self.info = self.info._replace(number=self._agreed_number())
+        self._record_as_missed(failure.message.partition("\n")[0].partition(" (Rank ")[0])
+        if not self._address.temporary and not self.store.trouble:
+            self.store.connect()
+        self._presence.post(self.info._replace(missed=list(self._history.missed.values())), waiting=False)
 
     def _slot(self, rank: int) -> str:
         return f"{self.token}/rank/{rank}"
 
-    def _join(self, card: bytes, own_process_table: str) -> bool:
-        try:
-            text = self.store.read("open") if self.store.connect() else None
-        except CoordinationError:
-            # The server of a group that the user has just destroyed can outlive it by a moment.
-            if self.token or not self._venue.temporary:
-                raise
-            self.store.close()
-            return False
-        if text is None:
-            return False
-        token, process_table, pid = json.loads(text)
-        if token != self.token:
-            if self.token:
-                self.store.delete(self._slot(self._venue.rank))
-            self.token = token
-            self.store.write(self._slot(self._venue.rank), card)
-            visible = process_table == own_process_table and _exists(pid)
-            self._watched = {self._venue.first: pid} if visible else {}
-        return True
-
-    def _take_stock(self) -> None:
-        """File the cards that have come so far."""
-        for rank in self._absent():
-            if text := self.store.read(self._slot(rank)):
-                self._file(rank, text)
-
-    def _file(self, rank: int, text: bytes) -> None:
-        card = self.cards[rank] = RankInfo(*json.loads(text))
-        if card.process_table == self.cards[self._venue.rank].process_table:
-            self._watched[rank] = card.pid
-
-    def _check_processes(self) -> None:
-        if dead := self._dead():
-            raise lost(self._title, dead[0]).error()
-
-    def _dead(self) -> list[int]:
-        return [rank for rank, pid in self._watched.items() if not _exists(pid) or _is_zombie(pid)]
-
     def _absent(self) -> list[int]:
-        return [rank for rank in self._venue.members if rank not in self.cards]
+        return [rank for rank in self._address.members if rank not in self.arrived]
 
-    def _missed(self, absent: list[int]) -> Exception:
-        return Failure(
-            "coordination",
+    def _timed_out(self, absent: list[int]) -> Exception:
+        return Failure.coordination(
             f"{self._title}: {name_ranks(absent)} did not arrive within "
-            f"join_timeout={self._join_timeout:g} s. Every rank must make the call. "
-            "Use .local(...) for a call that only some ranks make, or raise join_timeout for a slow one.",
+            f"join_timeout={self.join_timeout:g} s. Every rank must make the call. "
+            "Use .local(...) for a call that only some ranks make, or raise join_timeout for a slow one."
         ).error()
 
 
-def rank_info(call: str, arguments: Mapping[str, str | None], problem: str | None = None) -> RankInfo:
-    compared = {name: digest for name, digest in arguments.items() if digest is not None}
-    where = identity.machine(), identity.node(), identity.process_table()
-    return RankInfo(call, compared, problem, *where, os.getpid())
-
-
-def _exists(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
-
-
-def _is_zombie(pid: int) -> bool:
-    import psutil
-
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+def _visible_pid(info: RankInfo, viewer: RankInfo) -> int | None:
+    return info.pid if info.process_table == viewer.process_table else None

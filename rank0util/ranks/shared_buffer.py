@@ -5,24 +5,27 @@ through /proc while its holder waits for them, so there is no name to leak when 
 """
 
 import contextlib
+import ctypes
+import functools
 import mmap
 import os
 import tempfile
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from rank0util.codec import Encoded, checksum_of
 from rank0util.ranks.identity import process_table
 
-Buffer = bytearray | mmap.mmap
+Buffer = bytearray | memoryview
 
-# A mapping holds a file descriptor for as long as the value lives, so a small value is copied instead.
+# A small value is copied, which is faster than mapping it.
 MAP_FROM_BYTES = 1 << 20
 
 
 class Handle(NamedTuple):
-    """How another process on this machine opens a parcel's file."""
+    """How another process on this machine opens a shared buffer's file."""
 
     process_table: str
     path: str
@@ -44,28 +47,28 @@ class SharedBuffer:
             with contextlib.suppress(OSError), contextlib.ExitStack() as on_error:
                 file = on_error.enter_context(nameless_file())
                 encoded.write_to(file)
-                parcel = cls.mapping(file)
+                shared = cls.mapping(file)
                 on_error.pop_all()
-                return parcel
+                return shared
         return cls(bytearray().join(encoded.pieces()))
 
     @classmethod
     def filled(cls, size: int, fill: Callable[[Buffer], None]) -> "SharedBuffer":
-        """A parcel of `size` bytes, which `fill` writes."""
+        """A buffer of `size` bytes, which `fill` writes."""
         if size >= MAP_FROM_BYTES:
             with contextlib.suppress(OSError), contextlib.ExitStack() as on_error:
                 file = on_error.enter_context(nameless_file())
                 file.truncate(size)
-                fill(mmap.mmap(file.fileno(), size))
-                parcel = cls.mapping(file)
+                fill(memoryview(mmap.mmap(file.fileno(), size)))
+                shared = cls.mapping(file)
                 on_error.pop_all()
-                return parcel
+                return shared
         fill(buffer := bytearray(size))
         return cls(buffer)
 
     @classmethod
     def mapping(cls, file: IO[bytes]) -> "SharedBuffer":
-        return cls(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), file)
+        return cls(map_file(file), file)
 
     @classmethod
     def opened(cls, handle: Handle) -> "SharedBuffer | None":
@@ -92,6 +95,33 @@ class SharedBuffer:
         """The mapping lives on for as long as any array uses it."""
         if self.file is not None:
             self.file.close()
+
+
+def map_file(file: IO[bytes]) -> memoryview:
+    """A copy-on-write mapping of a whole file, which lasts as long as any view of it.
+
+    Python's `mmap` keeps a descriptor open for that long, so a job that keeps many results would run out.
+    """
+    size = os.fstat(file.fileno()).st_size
+    if os.name != "posix" or not size:
+        file.seek(0)  # Windows cannot replace a file that is mapped.
+        return memoryview(bytearray(file.read()))
+    libc = _libc()
+    address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE, file.fileno(), 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(memory, libc.munmap, address, size).atexit = False
+    return memoryview(memory).cast("B")
+
+
+@functools.cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.mmap.argtypes = [*libc.munmap.argtypes, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    libc.mmap.restype = ctypes.c_void_p
+    return libc
 
 
 def nameless_file() -> IO[bytes]:

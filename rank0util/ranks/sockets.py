@@ -1,6 +1,6 @@
 """Care of the sockets that Gloo opens for us, so that a rank's death is always seen.
 
-A forked child would keep them open after its parent died, and a machine that loses power closes nothing.
+A child process would keep them open after its parent died, and a machine that loses power closes nothing.
 """
 
 import contextlib
@@ -8,7 +8,9 @@ import ipaddress
 import os
 import socket
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from rank0util.context import after_fork
 
 # A silent peer is given up after 30 + 6 × 10 seconds. Its kernel answers, however busy the process is.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
@@ -18,13 +20,20 @@ _guarded: dict[int, int] = {}
 
 @contextlib.contextmanager
 def guard_new_sockets() -> Iterator[None]:
-    """Sockets opened in this block get keep-alive probes, and are closed in any child forked later."""
+    """Sockets opened in this block get keep-alive probes, and are closed in any child started later."""
     before = _open_sockets()
-    yield
-    for descriptor, inode in _open_sockets().items() - before.items():
+    try:
+        yield
+    finally:
+        _guard(_open_sockets().items() - before.items())
+
+
+def _guard(sockets: Iterable[tuple[int, int]]) -> None:
+    for descriptor, inode in sockets:
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as view:
             if view.family in (socket.AF_INET, socket.AF_INET6) and view.type == socket.SOCK_STREAM:
                 _guarded[descriptor] = inode
+                os.set_inheritable(descriptor, False)  # os.system runs no fork handler.
                 view.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 for option, value in _KEEPALIVE.items():
                     if hasattr(socket, option):
@@ -91,4 +100,4 @@ def _close_in_child() -> None:
     _guarded.clear()
 
 
-os.register_at_fork(after_in_child=_close_in_child)
+after_fork(_close_in_child)

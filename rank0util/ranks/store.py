@@ -9,7 +9,7 @@ import functools
 import os
 import socket
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 from rank0util.errors import CoordinationError
 from rank0util.ranks.failure import Failure
 from rank0util.ranks.identity import default_group, launched_world
+from rank0util.ranks.waiting import BlockingCalls, silence_limit
 
 # A store server parses a long request in quadratic time, and drops a client that sends over 8 MiB.
 _KEYS_A_REQUEST = 256
@@ -27,7 +28,7 @@ _CONNECT_SECONDS = 10
 
 @dataclass(frozen=True)
 class StoreAddress:
-    """Who takes part in a call, and where they meet: at `address`, or else at `group`'s store.
+    """Who takes part in a call, and where they meet: at `server`, or else at `group`'s store.
 
     `group` is a weak reference, or None for the default group. To hold a group would keep its store alive.
     """
@@ -35,7 +36,7 @@ class StoreAddress:
     members: Sequence[int]
     rank: int
     group: Any = None
-    address: tuple[str, int] | None = None
+    server: tuple[str, int] | None = None
 
     @property
     def first(self) -> int:
@@ -44,10 +45,15 @@ class StoreAddress:
     @property
     def temporary(self) -> bool:
         """Whether the first rank starts a store server for the call."""
-        return self.address is not None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        return self.server is not None and not store_survives_restarts()
 
 
-def find_venue(reference: object) -> StoreAddress | None:
+def store_survives_restarts() -> bool:
+    """Whether torchrun's agent hosts the store, which then still holds the keys of earlier attempts."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def find_store(reference: object) -> StoreAddress | None:
     """None when there is no other rank, or none that can be reached. `reference` is to the group."""
     if reference is not None or default_group() is not None:
         import torch.distributed as dist
@@ -65,7 +71,7 @@ def find_venue(reference: object) -> StoreAddress | None:
         return None
     if not port.strip().isdecimal() or not 0 < int(port) < 65536:
         raise CoordinationError(f"MASTER_PORT={port!r} is not a port. Set it to a number from 1 to 65535.")
-    return StoreAddress(range(launched.size), launched.rank, address=(host.strip("[]"), int(port)))
+    return StoreAddress(range(launched.size), launched.rank, server=(host.strip("[]"), int(port)))
 
 
 def _own_group(reference: object) -> Any:
@@ -82,30 +88,47 @@ def _own_group(reference: object) -> Any:
 
 
 class Store:
-    """The few operations that we need. None of them waits for a key: `Store.wait` would defer Ctrl-C."""
+    """The few operations that we need. None waits for a key, and none waits long for the server.
 
-    def __init__(self, venue: StoreAddress, title: str) -> None:
-        self.host = venue.address[0] if venue.address else None
-        self._venue = venue
+    torch would wait for ever on a server that is stopped, or whose sockets a dead host's children keep open.
+    `check_host` is called while the server is slow to answer, and may raise.
+    """
+
+    def __init__(self, address: StoreAddress, title: str, check_host: Callable[[], None]) -> None:
+        self.host = address.server[0] if address.server else None
+        self._address = address
         self._title = title
-        self._prefix = f"rank0util/1/{venue.first}/"
+        self._check_host = check_host
+        self._silence_limit = silence_limit(len(address.members))
+        self._prefix = f"rank0util/2/{address.first}/"
         self._store: Any = None
+        self._calls: BlockingCalls | None = None
+        self.trouble: str | None = None
+        """Why the store was lost, if it was."""
+
+    @property
+    def connected(self) -> bool:
+        return self._store is not None
 
     def connect(self) -> bool:
         """Try once. False if nobody listens yet."""
-        if self._store is not None:
+        if self.connected:
             return True
-        if self._venue.address is None:
-            self._store, self.host = _borrow(self._venue.group)
+        calls = self._calls = self._calls or BlockingCalls()
+        if self._address.server is None:
+            self._store, self.host = _borrow(self._address.group)
             return True
-        host, port = self._venue.address
-        serve = self._venue.temporary and self._venue.rank == self._venue.first
+        host, port = self._address.server
+        serve = self._address.temporary and self._address.rank == self._address.first
+        if self._address.temporary:
+            opening = functools.partial(_open, host, port, serve=serve)
+        else:
+            opening = functools.partial(_agent_store, host, port, os.getpid())
         try:
-            if self._venue.temporary:
-                self._store = _open(host, port, serve=serve)
-            else:
-                self._store = _agent_store(host, port, os.getpid())
+            self._store = calls.run(opening, _CONNECT_SECONDS + self._silence_limit, self._check_host)
         except (RuntimeError, OSError) as error:
+            if isinstance(error, TimeoutError):
+                self.close()
             if not serve:
                 return False
             raise CoordinationError(
@@ -115,7 +138,9 @@ class Store:
         return True
 
     def close(self) -> None:
-        self._store = None
+        calls, self._store, self._calls = self._calls, None, None
+        if calls is not None:
+            calls.close()
 
     def read(self, key: str) -> bytes | None:
         # The one operation that returns a value if there is one, and neither waits nor writes if not.
@@ -152,16 +177,20 @@ class Store:
         self._call("delete_key", self._prefix + key)
 
     def _call(self, method: str, *arguments: object) -> Any:
-        reason = "it is closed"
+        calls, limit = self._calls, self._silence_limit
         try:
-            if self._store is not None:
-                return getattr(self._store, method)(*arguments)
-        except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
-        raise Failure(
-            "coordination",
-            f"{self._title}: rank {self._venue.rank} lost the job's store ({reason}). "
-            "The process that hosts it, rank 0 or the launcher, has probably died; see its log.",
+            if calls is not None and self.connected:
+                return calls.run(lambda: getattr(self._store, method)(*arguments), limit, self._check_host)
+        except (RuntimeError, TimeoutError, AttributeError) as error:
+            self.trouble = str(error).partition("\n")[0]
+            self.close()
+        except CoordinationError:
+            self.trouble = "the first rank has died"
+            self.close()
+            raise
+        raise Failure.coordination(
+            f"{self._title}: rank {self._address.rank} lost the job's store ({self.trouble or 'closed'}). "
+            "The process that hosts it, rank 0 or the launcher, has probably died or is stopped."
         ).error()
 
 

@@ -1,27 +1,29 @@
 """The ranks of one call, linked in a tree. The first failure anywhere spreads along the links to all."""
 
 import collections
+import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from rank0util.errors import CoordinationError
 from rank0util.ranks import sockets
 from rank0util.ranks.failure import Failure, lost, overdue
-from rank0util.ranks.rendezvous import STEP_TIMEOUT, Rendezvous
+from rank0util.ranks.presence import is_stopped
+from rank0util.ranks.rendezvous import Rendezvous
 from rank0util.ranks.shared_buffer import Buffer, SharedBuffer
 from rank0util.ranks.topology import TreeNode
-from rank0util.ranks.waiting import Reminder
+from rank0util.ranks.waiting import STEP_TIMEOUT, WAKE_SECONDS, BlockingCalls, Reminder, silence_limit
 
 if TYPE_CHECKING:
     from rank0util.ranks.link import Link, Message
 
-_WAKE_SECONDS = 0.2
 # The working rank reports its own timeout, with a traceback. The others give it this long to do so.
 _TIMEOUT_GRACE = 2.0
 _SECONDS_TO_REPORT = 0.5
+_WAKES_BETWEEN_LOOKS = 5
 _REPLIES = -1
 """The inbox for replies to `request`, beside one for each peer."""
 
@@ -33,10 +35,10 @@ class Tree:
     """
 
     def __init__(
-        self, title: str, rank: int, seat: TreeNode, source: int, on_failure: Callable[[Failure], None]
+        self, title: str, rank: int, place: TreeNode, source: int, on_failure: Callable[[Failure], None]
     ) -> None:
         self.rank = rank
-        self.seat = seat
+        self.place = place
         self.source = source
         self._title = title
         self._on_failure = on_failure
@@ -49,17 +51,23 @@ class Tree:
         """On the root: turns a `request` into its reply. It is called from the links' threads."""
         self._changed = threading.Condition()
         self._reminder = Reminder(title, rank)
+        self._wakes = 0
+        self._pids: dict[int, int] = {}
+        self._stopped_for: dict[int, float] = {}
+        self._longest_stop = math.inf
 
     def connect(self, rendezvous: Rendezvous) -> None:
         """Link to the parent and the children. When the root returns, no rank needs the store any more."""
-        parent = self.seat.parent
-        with sockets.guard_new_sockets():
-            self._open_links(rendezvous)
-        for child in self.seat.children:
+        parent = self.place.parent
+        self._pids = {peer: pid for peer, pid in rendezvous.watched.items() if pid}
+        self._longest_stop = rendezvous.join_timeout
+        with sockets.guard_new_sockets(), contextlib.closing(BlockingCalls()) as calls:
+            self._open_links(rendezvous, calls)
+        for child in self.place.children:
             theirs = self.receive(child, "the ranks to connect").fields["keys"]
             for key in (*theirs, *self._links[child].handshake.written):
                 rendezvous.store.delete(key)
-        rendezvous.store.close()
+        rendezvous.close()
         if parent is not None:
             self.send(parent, {"keys": list(self._links[parent].handshake.written)})
 
@@ -75,32 +83,33 @@ class Tree:
         """
         note = {"doing": doing, "rank": self.rank, "timeout": timeout}
         for sent in [self.send(peer, note) for peer in peers]:
-            while not sent.wait(_WAKE_SECONDS) and self._failure is None:
-                pass
+            while not sent.wait(WAKE_SECONDS) and self._failure is None:
+                self._look_for_stopped_peers()
 
     def report(self, activity: str) -> None:
         """Tell the neighbours what this rank works on, so that they can name it if the rank dies."""
         deadline = time.monotonic() + _SECONDS_TO_REPORT
-        for sent in [self.send(peer, {"activity": activity}) for peer in self.seat.neighbours]:
+        for sent in [self.send(peer, {"activity": activity}) for peer in self.place.neighbours]:
             sent.wait(max(0.0, deadline - time.monotonic()))
 
     def request(self, payload: Buffer) -> SharedBuffer:
         """Send `payload` to the root, through the ranks between, and wait for its `answer`."""
-        assert self.seat.parent is not None
-        self.send(self.seat.parent, {"request": [self.rank]}, payload)
-        return self.receive(_REPLIES, f"rank {self.source} to hand out work").parcel
+        assert self.place.parent is not None
+        self.send(self.place.parent, {"request": [self.rank]}, payload)
+        return self.receive(_REPLIES, f"rank {self.source} to hand out work").payload
 
     def receive(self, peer: int, waiting_for: str) -> "Message":
         """The next message from `peer`. Notes from `announce` are acted on and passed down."""
-        deadline, late = float("inf"), None
+        deadline, late = math.inf, None
         while True:
             message = self._next(peer)
             if message is None:
                 if late and time.monotonic() > deadline:
                     raise late.error()
+                self._look_for_stopped_peers()
                 self._reminder.tick(waiting_for)
             elif "doing" in (note := message.fields):
-                for child in self.seat.children:
+                for child in self.place.children:
                     self.send(child, note)
                 waiting_for = f"rank {note['rank']} to {note['doing']}"
                 late = overdue(self._title, note["rank"], note["timeout"]) if note["timeout"] else None
@@ -140,35 +149,58 @@ class Tree:
             self._inboxes.clear()
             sockets.release_sockets()
 
-    def _open_links(self, rendezvous: Rendezvous) -> None:
+    def _open_links(self, rendezvous: Rendezvous, calls: BlockingCalls) -> None:
         from rank0util.ranks.link import Handshake, Link, gloo_options
 
-        parent = self.seat.parent
+        def check() -> None:
+            self.check()
+            rendezvous.check()
+
+        parent, peer = self.place.parent, self.place.neighbours[0]
         try:
-            options = gloo_options(self.seat.one_machine, rendezvous.store.host)
-            for peer in self.seat.neighbours:
-                child = self.rank if peer == parent else peer
-                handshake = Handshake(rendezvous, child, lost(self._title, peer))
-                link = Link(handshake, options, is_parent=peer != parent)
+            choose = functools.partial(gloo_options, self.place.one_machine, rendezvous.store.host)
+            options = calls.run(choose, STEP_TIMEOUT, check)
+            for peer in self.place.neighbours:
+                handshake = Handshake(rendezvous, self.rank if peer == parent else peer)
+                link = calls.run(
+                    functools.partial(Link, handshake, options, is_parent=peer != parent), STEP_TIMEOUT, check
+                )
                 with self._changed:
                     self._links[peer] = link
-                link.start(functools.partial(self._take, peer))
+                link.start(functools.partial(self._on_message, peer))
+                del rendezvous.watched[peer]
                 self.check()
-        except RuntimeError as error:
-            raise CoordinationError(
-                f"{self._title}: rank {self.rank} could not connect to its neighbours within "
-                f"{STEP_TIMEOUT:g} s ({error}). If the nodes have several networks, set GLOO_SOCKET_IFNAME "
-                "to an interface on one that they share."
-            ) from None
+        except (RuntimeError, TimeoutError) as error:
+            # A peer's death looks the same to Gloo, and may take a moment to show.
+            rendezvous.poll(lambda: None, 1.0 if peer in self._pids else silence_limit(0) + 2, check)
+            raise Failure.coordination(
+                f"{self._title}: rank {self.rank} could not connect to rank {peer} ({error}). If the nodes "
+                "have several networks, set GLOO_SOCKET_IFNAME to an interface on one that they share."
+            ).error() from None
+
+    def _look_for_stopped_peers(self) -> None:
+        """Fail if a neighbour on this machine stays suspended. This is called at each wake-up."""
+        self._wakes += 1
+        for peer, pid in self._pids.items() if self._wakes % _WAKES_BETWEEN_LOOKS == 0 else ():
+            seconds = self._stopped_for.pop(peer, 0.0) + _WAKES_BETWEEN_LOOKS * WAKE_SECONDS
+            if is_stopped(pid):
+                self._stopped_for[peer] = seconds
+                if seconds > self._longest_stop:
+                    self.fail(
+                        Failure.coordination(
+                            f"{self._title}: rank {peer} has been stopped by a signal for longer than "
+                            f"join_timeout={self._longest_stop:g} s. Resume it sooner, or raise join_timeout."
+                        )
+                    )
 
     def _next(self, peer: int) -> "Message | None":
         with self._changed:
             inbox = self._inboxes[peer]
-            if self._changed.wait_for(lambda: inbox or self._failure, _WAKE_SECONDS) and not inbox:
+            if self._changed.wait_for(lambda: inbox or self._failure, WAKE_SECONDS) and not inbox:
                 self.check()
             return inbox.popleft() if inbox else None
 
-    def _take(self, peer: int, message: "Message | None") -> None:
+    def _on_message(self, peer: int, message: "Message | None") -> None:
         if message is not None and ("request" in message.fields or message.fields.get("reply")):
             self._forward(message)
             return
@@ -194,8 +226,8 @@ class Tree:
         try:
             if "reply" in fields:
                 self.send(fields["reply"][-1], {"reply": fields["reply"][:-1]}, shared.buffer)
-            elif self.seat.parent is not None:
-                self.send(self.seat.parent, {"request": [*fields["request"], self.rank]}, shared.buffer)
+            elif self.place.parent is not None:
+                self.send(self.place.parent, {"request": [*fields["request"], self.rank]}, shared.buffer)
             elif self.answer is not None:
                 self.send(fields["request"][-1], {"reply": fields["request"][:-1]}, self.answer(shared))
         except Exception as error:

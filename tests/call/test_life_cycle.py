@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 from rank0util import ComputeError, on_rank0, world
 from rank0util.call import Call, Options
-from rank0util.ranks.rendezvous import rank_info
+from rank0util.ranks.identity import machine
+from rank0util.ranks.topology import RankInfo
 from tests.call.scene import attempt, group_works, line_up, mark, marks, start_group, wait_for_marks
 from tests.launch import fork_ranks, free_port, rank_environments, values
 
@@ -158,14 +159,18 @@ def arrive_after_a_killed_attempt(rank):
 def test_what_a_killed_attempt_left_in_the_store_is_ignored():
     port = free_port()
     agent = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+    info = RankInfo("square", {"x": "another"}, None, "another machine", "", "", 1)
+    gave_up = info._replace(missed=[(0, "square", {}, "an old interrupt")])
     stale = {
-        "open": ["stale", "another machine", 1],
-        "stale/rank/1": rank_info("square", {"x": "another"}),
-        "stale/rank/2": {"failure": ["compute", "an old failure"], "last": True},
-        "stale/left": ["coordination", "an old farewell"],
+        "open": ["stale", gave_up],
+        "stale/rank/1": info,
+        "stale/rank/2": {"failure": [["rank0util:ComputeError"], "an old failure"], "last": True},
+        "stale/left": [["rank0util:CoordinationError"], "an old farewell"],
+        "notice/0": [gave_up, False, time.time()],
+        "notice/1": [gave_up._replace(machine=machine()), False, time.time()],
     }
     for key, value in stale.items():
-        agent.set(f"rank0util/1/0/{key}", json.dumps(value))
+        agent.set(f"rank0util/2/0/{key}", json.dumps(value))
     env = {"TORCHELASTIC_USE_AGENT_STORE": "True"}
     ranks = [{**own, "MASTER_PORT": port} for own in rank_environments(3)]
     assert values(fork_ranks(arrive_after_a_killed_attempt, ranks, env=env)) == [(36, 0)] * 3

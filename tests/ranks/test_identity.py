@@ -1,9 +1,9 @@
 import pytest
 
 from rank0util import CoordinationError, world
-from rank0util.ranks import World
-from rank0util.ranks.identity import RANK_VARIABLES, is_multi_rank
-from rank0util.ranks.store import find_venue
+from rank0util.ranks import JOB_VARIABLES, World
+from rank0util.ranks.identity import is_multi_rank
+from rank0util.ranks.store import find_store
 
 ALONE = World(0, 1, 0, "single process")
 SRUN = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_NTASKS=8 SLURM_LOCALID=1"
@@ -12,7 +12,7 @@ SRUN = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_NTASKS=8 SLURM_LOCALID=1"
 @pytest.fixture
 def environment(monkeypatch):
     def use(text):
-        for name in RANK_VARIABLES:
+        for name in JOB_VARIABLES:
             monkeypatch.delenv(name, raising=False)
         for assignment in text.split():
             monkeypatch.setenv(*assignment.split("="))
@@ -64,4 +64,4 @@ def test_a_lightning_child_is_multi_rank_and_a_batch_script_has_none(environment
 def test_impossible_variables_are_refused(environment, variables, words):
     environment(variables)
     with pytest.raises(CoordinationError, match=words):
-        find_venue(None)
+        find_store(None)
