@@ -4,13 +4,13 @@ A batch's cost in bytes is the rise of the process's peak resident size while it
 """
 
 import math
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from rank0util.batching.pending import Portion
 from rank0util.limits import memory_headroom, process_memory
+from rank0util.ranks import ranks_on_node
 
 _SHARE = 0.5
 """The part of the head-room that a batch may take. The rest is for batches that cost more than the last."""
@@ -19,7 +19,6 @@ _GROWTH = 4
 _DRIFT = 0.005
 """How much more than the one before it each item may take, as in a dataset that is sorted by size."""
 _HEADROOM_SECONDS = 0.1
-_LOCAL_SIZE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 
 
 class HostMeter:
@@ -90,12 +89,7 @@ class HostMeter:
             self._ceiling = resident + memory_headroom()
             self._ceiling_read_at = time.monotonic()
         self._resident = resident
-        self._allowance = _SHARE * max(0, self._ceiling - resident) / _ranks_on_node()
-
-
-def _ranks_on_node() -> int:
-    counts = (os.environ.get(name, "") for name in _LOCAL_SIZE)
-    return max(1, next((int(count) for count in counts if count.isdecimal()), 1))
+        self._allowance = _SHARE * max(0, self._ceiling - resident) / ranks_on_node()
 
 
 def _forget_peak() -> None:
