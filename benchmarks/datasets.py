@@ -11,14 +11,18 @@ from peer import each_frame
 from rank0util.atoms import Frames
 
 
-def write_extxyz(path: Path, frames: Frames) -> Path:
+def as_atoms(frames: Frames) -> list[ase.Atoms]:
     structures, names = [], np.array(frames.type_names)
     forces = np.split(frames.forces, frames.offsets[1:-1])
     for index, (positions, types, cell, pbc) in enumerate(each_frame(frames)):
         atoms = ase.Atoms(names[types], positions, cell=cell, pbc=pbc)
         atoms.calc = SinglePointCalculator(atoms, energy=frames.energies[index], forces=forces[index])
         structures.append(atoms)
-    ase.io.write(path, structures, format="extxyz")
+    return structures
+
+
+def write_extxyz(path: Path, frames: Frames) -> Path:
+    ase.io.write(path, as_atoms(frames), format="extxyz")
     return path
 
 

@@ -2,7 +2,7 @@
 
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,10 @@ def extxyz(folder: Path) -> None:
     for name in ("water", "crystals", "molecules"):
         frames = WORKLOADS[name]()
         path = write_extxyz(folder / f"{name}.xyz", frames)
-        ours, peer = partial(_cold, path, folder), partial(_ase_and_vesin, path, frames.type_names)
+        ours, peer = (
+            partial(cold_stats, path, folder),
+            partial(with_vesin, read_with_ase, path, frames.type_names),
+        )
         require_equal(name, [Answer.of(ours().neighbors[0]), peer()])
         mine, theirs = (1e6 * seconds / len(frames.types) for seconds in median_times(ours, peer))
         report(name, theirs / mine, f"{mine:.2f} against {theirs:.1f} µs an atom", least=6)
@@ -40,7 +43,7 @@ def many_systems(folder: Path) -> None:
 
     cached = partial(dataset_stats, data, CUTOFF, cache=folder / "cache")
     require_equal("frames", [cached().frames, load_all() // (2 * 3 * 192 + 9 + 1)])
-    cold, hit, bare = median_times(partial(_cold, data, folder), cached, load_all, rounds=3)
+    cold, hit, bare = median_times(partial(cold_stats, data, folder), cached, load_all, rounds=3)
     report("empty cache, one thread", cold / bare, f"{cold:.2f} against {bare:.2f} s", most=2)
     report("cache hit", hit / bare, f"{hit:.2f} s")
     opened = []
@@ -59,9 +62,11 @@ def growth(folder: Path) -> None:
     }
     for name, (*both, memory_limit) in cases.items():
         paths = [write_deepmd(folder / f"{name} {index}", frames) for index, frames in enumerate(both)]
-        require_equal(name, [_cold(paths[0], folder).atoms, sum(neighbor_stats(both[0], CUTOFF).histogram)])
+        require_equal(
+            name, [cold_stats(paths[0], folder).atoms, sum(neighbor_stats(both[0], CUTOFF).histogram)]
+        )
         scale = 10 * len(both[0].types) / len(both[1].types)  # 15 ** 3 is not quite ten times 7 ** 3
-        small, large = median_times(*(partial(_cold, path, folder) for path in paths))
+        small, large = median_times(*(partial(cold_stats, path, folder) for path in paths))
         report(f"{name}: time", scale * large / small, f"{large:.3f} against {small:.3f} s", most=11)
         command = [sys.executable, "-m", "rank0util", "stats", "--no-cache", "--threads=1"]
         small, large = (run_process(*command, path, "--cutoff", CUTOFF).mebibytes for path in paths)
@@ -70,16 +75,20 @@ def growth(folder: Path) -> None:
         )
 
 
-def _cold(path: Path, folder: Path) -> DatasetStats:
+def cold_stats(path: Path, folder: Path) -> DatasetStats:
     return dataset_stats(path, CUTOFF, threads=1, cache=tempfile.mkdtemp(dir=folder))
 
 
-def _ase_and_vesin(path: Path, names: tuple[str, ...]) -> Answer:
+def read_with_ase(path: Path) -> Iterator[tuple[Any, ...]]:
+    for atoms in ase.io.iread(path):
+        yield atoms.positions, atoms.numbers, atoms.cell.array, atoms.pbc
+
+
+def with_vesin(
+    read: Callable[[Path], Iterator[tuple[Any, ...]]], path: Path, names: tuple[str, ...]
+) -> Answer:
+    """`read` yields (positions, atomic numbers, cell, pbc) for each frame."""
     type_of = np.zeros(119, int)
     type_of[[atomic_numbers[name] for name in names]] = range(len(names))
-
-    def frames() -> Iterator[tuple[Any, ...]]:
-        for atoms in ase.io.iread(path):
-            yield atoms.positions, type_of[atoms.numbers], atoms.cell.array, atoms.pbc
-
-    return vesin_answer(frames(), names, CUTOFF)
+    typed = ((positions, type_of[numbers], cell, pbc) for positions, numbers, cell, pbc in read(path))
+    return vesin_answer(typed, names, CUTOFF)

@@ -12,12 +12,14 @@ from pathlib import Path
 
 import command
 import files
+import formats
 import kernel
 
 BENCHMARKS: dict[str, Callable[[Path], object]] = {
     "kernel": lambda folder: kernel.against_vesin(),
     "threads": lambda folder: kernel.two_threads(),
     "extxyz": files.extxyz,
+    "formats": formats.against_usual_readers,
     "growth": files.growth,
     "systems": files.many_systems,
     "command": command.against_deepmd,

@@ -37,7 +37,8 @@ class ArrayGroup:
     ) -> None:
         """`array` opens a key, whose dtype must be of one of the kinds that it is given."""
         self._where, self._fields, self._labels = where, fields, labels
-        keys = fields._asdict() | dict(zip(labels._fields[:4], labels, strict=False))
+        keys = fields._asdict() | labels._asdict()
+        del keys["others"]
         self.arrays = {role: array(key, _KINDS.get(role, "fiu")) for role, key in keys.items() if key}
         self.frames, self._atoms = frames_and_atoms(fields.positions, self.arrays["positions"].shape, where)
         self._per_frame: dict[str, Sliceable] = {}
