@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+PRECOMPUTING = "RANK0UTIL_PRECOMPUTE"
+"""The environment variable that `rank0util precompute` sets."""
 _INSIDE_CALL = "RANK0UTIL_INSIDE_CALL"
 """Holds the id of the process that is in a call, for the processes that it starts."""
 
@@ -57,6 +59,11 @@ def current_device() -> str | None:
     working = [scope for scope in list(_scopes) if scope.device]
     own = [scope for scope in working if scope.thread == threading.get_ident()]
     return (own or working)[-1].device if working else None
+
+
+def precomputing() -> bool:
+    """Whether this runs under `rank0util precompute`, where every accelerator's name means the CPU."""
+    return PRECOMPUTING in os.environ
 
 
 def after_fork(function: Callable[[], object]) -> None:

@@ -9,7 +9,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from rank0util import codec
 from rank0util.cache import Cache, Entry, cache_directory
@@ -42,6 +42,8 @@ class Call:
     """
 
     all_ranks_work = False
+    observer: ClassVar[Callable[["Call"], contextlib.AbstractContextManager[object]]] = contextlib.nullcontext
+    """Entered around every call. `precompute` replaces it, and reads `entry`, `stored` and `seconds`."""
 
     def __init__(
         self,
@@ -60,20 +62,27 @@ class Call:
         """`execute` clears this if it only put cached results together."""
         self.metadata: Mapping[str, Any] = {}
         """A JSON object that goes from the computing rank to the others, and is not stored."""
+        self.entry: Path | None = None
+        self.stored = False
+        self.seconds = 0.0
+        """That the work took, now or when it was stored."""
         self._agree = agree or {}
 
     def run(self, *, local: bool = False, refresh: bool = False) -> Outcome:
         self.refresh = refresh
-        with coordinate(
-            self.title,
-            self.compared,
-            join_timeout=self.options.join_timeout,
-            group=self.options.group,
-            per_node=self.options.per_node,
-            all_work=self.all_ranks_work,
-            accelerator=self.accelerator,
-            local=local,
-        ) as coordinator:
+        with (
+            Call.observer(self),
+            coordinate(
+                self.title,
+                self.compared,
+                join_timeout=self.options.join_timeout,
+                group=self.options.group,
+                per_node=self.options.per_node,
+                all_work=self.all_ranks_work,
+                accelerator=self.accelerator,
+                local=local,
+            ) as coordinator,
+        ):
             if coordinator.computes:
                 with coordinator.alarm.armed():
                     result = self._obtain(coordinator)
@@ -175,7 +184,8 @@ class Call:
         )
         if entry is None:
             return None
-        logger.info("%s: cache hit, saving %.3g s", self.title, entry.header.get("seconds", 0))
+        self.entry, self.seconds = entry.path, entry.header.get("seconds", 0)
+        logger.info("%s: cache hit, saving %.3g s", self.title, self.seconds)
         return _Result(entry.value, _shared(entry, key.digest), cached=True)
 
     @contextlib.contextmanager
@@ -189,21 +199,22 @@ class Call:
         coordinator.check()
         if timeout:
             coordinator.alarm.set(timeout, late)
-        start, seconds = time.monotonic(), 0.0
+        start = time.monotonic()
 
         def finished() -> None:
-            nonlocal seconds
             coordinator.alarm.cancel()
-            seconds = time.monotonic() - start
+            self.seconds = time.monotonic() - start
             coordinator.begin("store and send the result")
 
         yield self.execute(coordinator, header, finished)
-        if timeout and seconds > timeout:
+        if timeout and self.seconds > timeout:
             raise late.error()
 
     def _stored(self, cache: Cache, key: CallKey, encoded: codec.Encoded) -> _Result | None:
         """Store the result. A large one is then returned as a mapping of its entry."""
-        if entries.store(cache, key, encoded, self.changed_inputs(key)) and encoded.nbytes >= MAP_FROM_BYTES:
+        self.entry = entries.store(cache, key, encoded, self.changed_inputs(key))
+        self.stored = self.entry is not None
+        if self.stored and encoded.nbytes >= MAP_FROM_BYTES:
             entry = cache.load(key.digest, home=self.function)
             if entry is not None:
                 return _Result(entry.value, _shared(entry, key.digest), cached=not self.computed)

@@ -17,6 +17,7 @@ _COMMANDS = {
     "stats": "neighbor, energy and force statistics of an atomistic dataset",
     "neighbor-stat": "neighbor statistics with DeePMD-kit's flags and result lines",
     "array-stats": "per-channel statistics of arrays in npy, npz or HDF5 files",
+    "precompute": "run a training script on the CPU up to its first step, so that the job finds its results",
     "run": "call a decorated function, so that a training job finds its result",
     "cache": "list, show, verify, prune or clear cache entries",
     "explain-oom": "find the out-of-memory error in a log and say what to try",

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 
+from rank0util.context import precomputing
 from rank0util.devices.names import DeviceError, split_device
 from rank0util.ranks import world
 
@@ -12,6 +13,8 @@ _BACKENDS = ("cuda", "xpu", "npu", "mps")
 
 def local_device() -> str:
     """The accelerator of this process's local rank. A launcher may show each rank only its own."""
+    if precomputing():
+        return "cpu"
     import torch
 
     for kind in _BACKENDS:

@@ -3,6 +3,7 @@
 import re
 import socket
 
+from rank0util.context import precomputing
 from rank0util.errors import Rank0Error
 
 _NAME = re.compile(r"([a-z][a-z_]*)(?::([0-9]{1,3}))?")
@@ -27,7 +28,7 @@ def parse_device(device: object) -> str:
             f"device {kind!r} has no index, which is how every rank lands on the same GPU. "
             'Use "cpu", or a type and an index such as "cuda:0".'
         )
-    return f"{kind}:{int(index)}"
+    return "cpu" if precomputing() else f"{kind}:{int(index)}"
 
 
 def split_device(device: str) -> tuple[str, int]:
