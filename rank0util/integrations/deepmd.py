@@ -1,8 +1,8 @@
-"""DeePMD-kit's `dp` command, with its neighbor statistics computed once, on rank 0, through the cache.
+"""DeePMD-kit's `dp` command, with its data statistics computed once, on rank 0, through the cache.
 
     torchrun --nproc-per-node 2 -m rank0util.integrations.deepmd --pt train input.json
 
-DeePMD-kit still chooses the systems, judges the result and derives `sel`.
+DeePMD-kit still chooses the systems, judges the neighbor statistics and derives `sel`.
 """
 
 import os
@@ -10,51 +10,40 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rank0util.errors import Rank0Error
+from rank0util import Rank0Error, world
+from rank0util.context import precomputing
+from rank0util.integrations.deepmd_data_stat import replace_data_stat
 from rank0util.integrations.deepmd_scan import Request, shared_extremes
+from rank0util.integrations.launcher import keep_ranks_on_the_cpu, launch, require_version
 from rank0util.log import logger
-from rank0util.ranks import world
 
 __all__ = ["main"]
-
-_SUPPORTED = "3.2"
-"""The release whose internals this module and `deepmd_scan` rely on."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `dp` with these arguments, and return its exit status."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    try:
-        _check_version()
-        import deepmd.main
+    return launch(_dp, argv)
 
-        args = deepmd.main.parse_args(words)
-        if args.command is None:  # it has printed the help
-            return 0
-        if args.backend != "pytorch":
-            raise Rank0Error(f"this launcher supports only DeePMD-kit's --pt backend, not {args.backend}")
-        _replace_scan()
-        if args.command == "train" and "LOCAL_RANK" in os.environ:
+
+def _dp(words: list[str]) -> None:
+    require_version("DeePMD-kit", "deepmd", "deepmd-kit", ["3.0", "3.1", "3.2"])
+    import deepmd.main
+
+    args = deepmd.main.parse_args(words)
+    if args.command is None:  # it has printed the help
+        return
+    if args.backend != "pytorch":
+        raise Rank0Error(f"this launcher supports only DeePMD-kit's --pt backend, not {args.backend}")
+    if precomputing() and args.command != "train":
+        raise Rank0Error(f"precompute takes DeePMD-kit's train command, not {args.command}")
+    _replace_scan()
+    if args.command == "train":
+        replace_data_stat()
+        if precomputing():
+            _write_no_files(words)
+        elif "LOCAL_RANK" in os.environ:
             _allow_ranks_without_gpus()
-        deepmd.main.main(words)
-    except Rank0Error as error:
-        print(f"rank0util: error: {error}", file=sys.stderr)
-        return 1
-    return 0
-
-
-def _check_version() -> None:
-    install = f'pip install "deepmd-kit=={_SUPPORTED}.*"'
-    try:
-        import deepmd
-    except ImportError as error:
-        raise Rank0Error(f"DeePMD-kit cannot be imported ({error}). Install it with: {install}") from None
-    version = str(getattr(deepmd, "__version__", "of unknown version"))
-    if version.split(".")[:2] != _SUPPORTED.split("."):
-        raise Rank0Error(
-            f"DeePMD-kit {version} is not supported; this launcher needs {_SUPPORTED}.x ({install}). With "
-            "another version, use `rank0util stats --export deepmd`"
-        )
+    deepmd.main.main(words)
 
 
 def _replace_scan() -> None:
@@ -87,20 +76,22 @@ def _replace_scan() -> None:
     BaseUpdateSel.get_nbor_stat = get_nbor_stat
 
 
+def _write_no_files(words: list[str]) -> None:
+    from deepmd.pt.entrypoints import main as entry_points
+
+    stock_update = entry_points.update_deepmd_input
+    entry_points.update_deepmd_input = lambda config, warning, dump: stock_update(config, warning, None)
+    words += ["--output", os.devnull, "--log-path", ""]
+
+
 def _allow_ranks_without_gpus() -> None:
     """Under torchrun DeePMD-kit asks for NCCL, a CUDA device and device ids, even when it runs on the CPU."""
-    import torch
-    from deepmd.pt.train import training
     from deepmd.pt.utils import env
 
-    if env.DEVICE.type != "cpu":
-        return
-    if world().rank == 0:
-        logger.warning("DeePMD-kit is not using a GPU, so the ranks train on the CPU, over Gloo")
-    stock_init, stock_ddp = torch.distributed.init_process_group, training.DDP
-    torch.distributed.init_process_group = lambda backend=None, **options: stock_init("gloo", **options)
-    torch.cuda.set_device = lambda device: None
-    training.DDP = lambda module, device_ids, output_device, **options: stock_ddp(module, **options)
+    if env.DEVICE.type == "cpu":
+        if world().rank == 0:
+            logger.warning("DeePMD-kit is not using a GPU, so the ranks train on the CPU, over Gloo")
+        keep_ranks_on_the_cpu()
 
 
 if __name__ == "__main__":

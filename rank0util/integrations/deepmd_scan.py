@@ -14,14 +14,20 @@ from typing import Any
 
 import numpy as np
 
-from rank0util.atoms import DatasetStats, Frames, NeighborStats, dataset_stats
-from rank0util.atoms.dataset import is_cached
-from rank0util.atoms.readers import Source, find_sources
-from rank0util.atoms.readers.chunks import frames_per_block
+from rank0util.atoms import (
+    DatasetStats,
+    Frames,
+    NeighborStats,
+    Source,
+    dataset_stats,
+    find_sources,
+    is_cached,
+)
 from rank0util.call import Call, Options
 from rank0util.errors import DatasetError
 from rank0util.log import logger
 
+_BLOCK_ATOMS = 100_000
 _WIDER_CUTOFFS = (3.0, 10.0)
 """DeePMD-kit's smallest distance is not limited by the cutoff, but is never more than 10."""
 
@@ -130,7 +136,7 @@ def _loaded_frames(data: Any, types: int) -> Iterator[Frames]:
     names = [str(number) for number in range(types)]
     for system in data.data_systems:
         atoms = system.get_natoms()
-        step = frames_per_block(atoms)
+        step = max(1, _BLOCK_ATOMS // atoms)
         for folder in system.dirs:
             arrays = system._load_set(folder)
             for start in range(0, len(arrays["coord"]), step):

@@ -2,6 +2,8 @@
 
 import json
 
+RELEASES = ["deepmd", "deepmd31", "deepmd30"]
+"""The environments of 3.2, 3.1 and 3.0."""
 SE_E2_A = {"type": "se_e2_a", "neuron": [2, 4], "axis_neuron": 2}
 SE_ATTEN = {"type": "se_atten", "neuron": [2, 4], "axis_neuron": 2, "attn_layer": 0}
 
@@ -31,6 +33,7 @@ def multi_task(**tasks):
             "data_dict": {
                 name: {"training_data": task["training"]["training_data"]} for name, task in tasks.items()
             },
+            "model_prob": dict.fromkeys(tasks, 1.0),
             "numb_steps": 3,
         },
     }

@@ -25,3 +25,29 @@ def ask(trainer, script, *arguments, cwd):
     answer = cwd / "answer.json"
     run(trainer, "python", SCRIPTS / script, answer, *arguments, cwd=cwd)
     return json.loads(answer.read_text())
+
+
+def ask_each(trainer, script, steps, root):
+    """Run the steps that `scripts/forked.py` describes, with one cache, and return their outcomes by name."""
+    (root / "steps.json").write_text(json.dumps(steps, default=str))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RANK0UTIL_CACHE_DIR", str(root / "cache"))
+        outcomes = ask(trainer, script, "steps.json", cwd=root)
+    failed = {name: outcome["log"] for name, outcome in outcomes.items() if outcome.get("failed")}
+    assert not failed, "\n".join(f"--- {name} ---\n{log[-3000:]}" for name, log in failed.items())
+    return outcomes
+
+
+def check_equal(ours, stock, where="figures"):
+    if isinstance(stock, dict):
+        assert ours.keys() == stock.keys(), where
+        for name in stock:
+            check_equal(ours[name], stock[name], f"{where}.{name}")
+    elif isinstance(stock, list) and not all(isinstance(item, float) for item in stock):
+        assert len(ours) == len(stock), where
+        for own, theirs in zip(ours, stock, strict=True):
+            check_equal(own, theirs, where)
+    elif isinstance(stock, float | list):
+        assert ours == pytest.approx(stock, rel=1e-9, abs=1e-11, nan_ok=True), where
+    else:
+        assert ours == stock, where

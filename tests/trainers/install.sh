@@ -9,15 +9,21 @@ torch="${TORCH:-torch==2.13.0}"
 
 add() { "$venv/bin/pip" install --quiet --no-compile "$torch" "$@"; }
 
-install_deepmd() {
-    add deepmd-kit==3.2.0 mpich e3nn --editable .
-    # This optional library is built for torch 2.11, and `dp --pt` stops when it cannot load it.
+add_deepmd() {
+    add "$@" mpich --editable .
+    # This optional library is built for another torch, and `dp --pt` stops when it cannot load it.
     rm -f "$venv"/lib/python*/site-packages/deepmd/lib/libdeepmd_op_pt.so
 }
 
-install_mace() { add mace-torch==0.3.17; }
+install_deepmd() { add_deepmd deepmd-kit==3.2.0 e3nn; }
 
-install_nequip() { add nequip==0.19.1; }
+install_deepmd31() { add_deepmd deepmd-kit==3.1.3; }
+
+install_deepmd30() { add_deepmd deepmd-kit==3.0.1; }
+
+install_mace() { add mace-torch==0.3.17 --editable .; }
+
+install_nequip() { add nequip==0.19.1 ase-db-backends --editable .; }
 
 install_sevennet() { add sevenn==0.13.0; }
 
@@ -28,16 +34,15 @@ install_fairchem() {
     add --no-deps fairchem-core==2.24.0
 }
 
-[ $# -gt 0 ] || set -- deepmd mace nequip sevennet fairchem
+[ $# -gt 0 ] || set -- deepmd deepmd31 deepmd30 mace nequip sevennet fairchem
 for trainer in "$@"; do
     if ! recipe="$(declare -f "install_$trainer")"; then
         echo "install.sh: no trainer is called $trainer" >&2
         exit 2
     fi
     venv=".venv-$trainer"
-    # Only DeePMD-kit's environment holds rank0util, and with it the requirements in setup.cfg.
-    [ "$trainer" != deepmd ] || recipe+="$(cat setup.cfg)"
-    wanted="$(cksum <<<"$torch $PWD $recipe")"
+    # The environment of a trainer with a launcher holds rank0util, and with it the requirements in setup.cfg.
+    wanted="$(cksum <<<"$torch $PWD $recipe $(declare -f add_deepmd) $(cat setup.cfg)")"
     if [ "$(cat "$venv/.ready" 2>/dev/null)" != "$wanted" ]; then
         echo "Installing $trainer in $venv"
         "${PYTHON:-python3}" -m venv "$venv"

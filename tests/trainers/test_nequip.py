@@ -9,6 +9,7 @@ STATISTICS = {
     "per_type_energy_shifts": "per_atom_energy_mean",
     "per_type_energy_scales": "forces_rms",
 }
+COMMON = [*STATISTICS.values(), "per_type_num_neighbors_mean", "per_type_forces_rms"]
 TYPES = "${training_module.model.type_names}"
 
 
@@ -30,7 +31,7 @@ def small_config(data):
             "train_file_path": str(data),
             "val_file_path": str(data),
             "transforms": transforms,
-            "train_dataloader": loader,
+            "train_dataloader": loader.copy(),
             "val_dataloader": loader,
         },
         "trainer": {
@@ -51,6 +52,21 @@ def small_config(data):
     }
 
 
+def with_statistics(data, type_names, statistics):
+    """`statistics` maps settings of the model to the statistics that they take."""
+    config = small_config(data)
+    config["data"]["stats_manager"] = {
+        "_target_": "nequip.data.CommonDataStatisticsManager",
+        "type_names": TYPES,
+    }
+    config["training_module"]["model"].update(
+        {key: f"${{training_data_stats:{name}}}" for key, name in statistics.items()},
+        type_names=type_names,
+        r_max=CUTOFF,
+    )
+    return config
+
+
 def trained(folder, config):
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     run("nequip", "nequip-train", "--config-name=config", cwd=folder)
@@ -64,17 +80,7 @@ def test_it_trains_from_the_export_with_the_figures_of_a_stock_run(train_file, t
     exported(train_file, "nequip", tmp_path / "ours" / "stats.yaml")
     ours = trained(tmp_path / "ours", {"defaults": ["_self_", "stats"], **small_config(train_file)})
 
-    config = small_config(train_file)
-    config["data"]["stats_manager"] = {
-        "_target_": "nequip.data.CommonDataStatisticsManager",
-        "type_names": TYPES,
-    }
-    config["training_module"]["model"].update(
-        {key: f"${{training_data_stats:{name}}}" for key, name in STATISTICS.items()},
-        type_names=ours["type_names"],
-        r_max=CUTOFF,
-    )
-    stock = trained(tmp_path, config)
+    stock = trained(tmp_path, with_statistics(train_file, ours["type_names"], STATISTICS))
     assert ours["r_max"] == CUTOFF
     for key in STATISTICS:
         assert ours[key] == pytest.approx(stock[key], rel=1e-9), key
