@@ -15,10 +15,10 @@ class Progress:
         self._title, self._total, self._unit = title, total, unit
         self._done, self._start, self._next_line = 0, time.monotonic(), _FIRST_LINE_SECONDS
         self._bar: Any = None
-        if total != 1 and sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        if sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules):
             from tqdm import tqdm
 
-            self._bar = tqdm(total=total, desc=title, unit=f" {unit}", leave=False)
+            self._bar = tqdm(total=total, desc=f"{title}: scanning", unit=f" {unit}", leave=False)
 
     def advance(self, count: int) -> None:
         self._done += count

@@ -6,8 +6,8 @@ from typing import Any
 
 from rank0util.atoms.finalize import finalize
 from rank0util.atoms.frames import Frames
-from rank0util.atoms.neighbors import Engine
-from rank0util.atoms.neighbors.lattice import checked_cutoff
+from rank0util.atoms.neighbors import Engine, checked_cutoff
+from rank0util.atoms.per_frame import FrameResults
 from rank0util.atoms.readers import ReadOptions, paths_or_objects, read_objects, source_name
 from rank0util.atoms.report import DatasetStats
 from rank0util.atoms.scan.call import Scan
@@ -51,7 +51,26 @@ def dataset_stats(
         cache: True, False or a directory, as for `on_rank0`.
         distributed: Share the scan between all ranks, which must all see the files.
     """
-    job = Job(_cutoffs(cutoff), ReadOptions(type_map, energy_key, forces_key))
+    options = ReadOptions(type_map, energy_key, forces_key)
+    return scan(
+        paths, cutoff, options, frames, device=device, threads=threads, cache=cache, distributed=distributed
+    )
+
+
+def scan(
+    paths: Any,
+    cutoff: object,
+    reading: ReadOptions,
+    frames: FrameChoice | None,
+    *,
+    device: object,
+    threads: int | None,
+    cache: bool | str | os.PathLike[str],
+    distributed: bool,
+    per_frame: FrameResults | None = None,
+) -> DatasetStats:
+    """`dataset_stats`, which on rank 0 also fills `per_frame`."""
+    job = Job(_cutoffs(cutoff), reading)
     cpus = Engine.chosen("cpu", threads).threads
     names = job.options.type_map
     if names is not None and len(set(names)) < len(names):
@@ -67,7 +86,15 @@ def dataset_stats(
     call: Call
     if files is not None:
         dataset = Dataset(files, frames, job.options, cache_directory(cache))
-        call = Scan(dataset, job, device=device, threads=cpus, distributed=distributed, agree=agree)
+        call = Scan(
+            dataset,
+            job,
+            device=device,
+            threads=cpus,
+            distributed=distributed,
+            agree=agree,
+            per_frame=per_frame,
+        )
     elif distributed:
         raise DatasetError("distributed=True shares out files; frames in memory are scanned by rank 0")
     else:
@@ -97,8 +124,8 @@ def _scan_objects(
     chunks = read_objects(objects, job.options)
     if frames is not None:
         chunks = chosen_chunks(chunks, parse_choice(frames))
-    summary = job.summarize(chunks, None, engine, progress=True)
-    return {"report": finalize(summary, job.cutoffs, job.options), "relatives": ""}
+    summaries = job.summaries(chunks, None, engine, progress=True)
+    return {"report": finalize(summaries, job.cutoffs, job.options, ["the frames"]), "relatives": ""}
 
 
 _scan_objects.__qualname__ = "dataset_stats"  # as logs call it, and as the ranks that pass None do

@@ -1,5 +1,6 @@
 """From an index into a `Frames` to the place in the dataset that a user can look up."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,3 +27,10 @@ class Places:
         return np.column_stack(
             [self.source[frame], self.index[frame], pairs - self.frames.offsets[frame, None]]
         )
+
+
+def with_sources(rows: NDArray[np.void], sources: Sequence[int]) -> NDArray[np.void]:
+    """A copy of structured `rows` in which source i is called `sources[i]`."""
+    renumbered = rows.copy()
+    renumbered["source"] = np.array(sources, np.int64)[rows["source"]]
+    return renumbered

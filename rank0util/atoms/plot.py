@@ -1,6 +1,7 @@
 """A report's distributions in one picture. Importing this module needs matplotlib."""
 
 import os
+from collections.abc import Sequence
 
 import matplotlib
 import numpy as np
@@ -17,6 +18,8 @@ _CURVES = 8
 """The most types that get a histogram each; more cannot be told apart."""
 _LABELLED_CELLS = 10
 """The most types for which the distances fit into the cells of their table."""
+_TYPES_IN_A_PANEL = 28
+"""With more, that table gets the figure's whole width, so that the names can be read."""
 
 
 def image_format(path: str) -> str:
@@ -34,15 +37,20 @@ def save_plot(report: DatasetStats, path: str) -> None:
 def draw(report: DatasetStats) -> Figure:
     """A row of neighbor histograms for each cutoff, then closest distances, energies and forces."""
     rows = len(report.neighbors) + 1
-    figure = Figure(figsize=(15, 4.2 * rows + 0.4), layout="constrained")
+    heights = [4.2] * rows + [13.0] * (many := len(report.types) > _TYPES_IN_A_PANEL)
+    figure = Figure(figsize=(15, sum(heights) + 0.4), layout="constrained")
     figure.suptitle(f"{report.frames:,} frames, {report.atoms:,} atoms")
-    grid = figure.add_gridspec(rows, 6)
+    grid = figure.add_gridspec(len(heights), 6, height_ratios=heights)
     for row, neighbors in enumerate(report.neighbors):
         _totals(figure.add_subplot(grid[row, :3]), neighbors)
         _per_type(figure.add_subplot(grid[row, 3:]), neighbors, report.atoms_per_type)
-    _distances(figure.add_subplot(grid[-1, :2]), max(report.neighbors, key=lambda item: item.cutoff))
-    _energies(figure.add_subplot(grid[-1, 2:4]), report)
-    _forces(figure.add_subplot(grid[-1, 4:]), report)
+    places = (
+        (grid[-1, :], grid[-2, :3], grid[-2, 3:]) if many else (grid[-1, :2], grid[-1, 2:4], grid[-1, 4:])
+    )
+    distances, energies, forces = map(figure.add_subplot, places)
+    _distances(distances, max(report.neighbors, key=lambda item: item.cutoff))
+    _energies(energies, report)
+    _forces(forces, report)
     return figure
 
 
@@ -64,13 +72,34 @@ def _per_type(axes: Axes, neighbors: NeighborStats, atoms: dict[str, int]) -> No
 
 
 def _count_histogram(axes: Axes, histogram: list[int], *, filled: bool) -> StepPatch:
-    first = int(np.flatnonzero(histogram)[0])
-    patch = axes.stairs(
-        histogram[first:], np.arange(first, len(histogram) + 1) - 0.5, fill=filled, linewidth=1.5
-    )
+    first, end = int(np.flatnonzero(histogram)[0]), _end_of_bulk(histogram)
+    patch = axes.stairs(histogram[first:end], np.arange(first, end + 1) - 0.5, fill=filled, linewidth=1.5)
+    if filled:
+        _left_out(axes, sum(histogram[end:]), "atoms with more")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     _count_axis(axes, "atoms")
     return patch
+
+
+def _end_of_bulk(counts: Sequence[float]) -> int:
+    """Where to cut a histogram whose last twentieth lies beyond a gap that is longer than all before it."""
+    filled, total = np.flatnonzero(counts), np.cumsum(counts)
+    wide = np.diff(filled) > np.maximum(filled[:-1] - filled[0], 10)
+    cuts = filled[:-1][wide & (total[filled[:-1]] >= 0.95 * total[-1])]
+    return int(cuts[0]) + 1 if len(cuts) else len(counts)
+
+
+def _left_out(axes: Axes, count: float, what: str) -> None:
+    if count:
+        axes.annotate(
+            f"not shown: {what} ({count:,})",
+            (1, 0.99),
+            xycoords="axes fraction",
+            ha="right",
+            va="top",
+            color="firebrick",
+        )
+        axes.margins(y=0.12)
 
 
 def _distances(axes: Axes, neighbors: NeighborStats) -> None:
@@ -80,7 +109,7 @@ def _distances(axes: Axes, neighbors: NeighborStats) -> None:
     names = [_literal(name) for name in neighbors.min_distance_per_pair]
     table = np.array([list(row.values()) for row in neighbors.min_distance_per_pair.values()], np.float64)
     image = axes.imshow(table, cmap="YlGnBu_r", vmin=0, aspect="auto")
-    size = min(10, 230 / len(names))
+    size = min(10, (800 if len(names) > _TYPES_IN_A_PANEL else 230) / len(names))
     axes.set_xticks(range(len(names)), names, fontsize=size, rotation=90 * (len(names) > _LABELLED_CELLS))
     axes.set_yticks(range(len(names)), names, fontsize=size)
     if len(names) > _LABELLED_CELLS:
@@ -100,6 +129,7 @@ def _energies(axes: Axes, report: DatasetStats) -> None:
     histogram = report.energy._histogram
     axes.stairs(histogram["counts"], histogram["edges"], fill=True)
     axes.set_xlabel(f"energy per atom (RMS {report.energy.residual_rms:.3g})")
+    _left_out(axes, report.energy.frames - sum(histogram["counts"]), "frames far from the fit")
     axes.xaxis.set_major_locator(MaxNLocator(5))
     return _count_axis(axes, "frames")
 
@@ -108,8 +138,10 @@ def _forces(axes: Axes, report: DatasetStats) -> None:
     axes.set_title("Force on an atom")
     if report.forces is None or not report.forces._histogram["counts"]:
         return _nothing(axes, "no frame has forces" if report.forces is None else "every force is zero")
-    histogram = report.forces._histogram
-    axes.stairs(histogram["counts"], histogram["edges"], fill=True)
+    counts, edges = report.forces._histogram["counts"], report.forces._histogram["edges"]
+    end = _end_of_bulk(counts)
+    axes.stairs(counts[:end], edges[: end + 1], fill=True)
+    _left_out(axes, sum(counts[end:]), "larger forces")
     axes.set(xscale="log", xlabel=f"magnitude, where not zero (RMS of components {report.forces.rms:.3g})")
     return _count_axis(axes, "atoms")
 

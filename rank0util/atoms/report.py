@@ -49,6 +49,7 @@ class NeighborStats(_Result):
     mean_nonisolated: float | None
     histogram: list[int] = field(repr=False)
     histogram_per_type: dict[str, list[int]] = field(repr=False)
+    max_frame_edges: int = 0
 
     def truncated(self, sel: int, neighbor_type: str | None = None) -> float:
         """The share of atoms that have more than `sel` neighbors: in all, or of one type."""
@@ -92,6 +93,8 @@ class EnergyStats:
     residual_mean: float
     residual_rms: float
     isolated: IsolatedAtoms | None
+    key: str | None
+    rival_keys: list[str]
     _histogram: dict[str, list[float]] = field(repr=False)
 
     @classmethod
@@ -113,11 +116,22 @@ class ForceStats:
     rms_per_type: dict[str, float | None]
     rms_free: float | None
     rms_nonisolated: float | None
+    key: str | None
+    rival_keys: list[str]
     _histogram: dict[str, list[float]] = field(repr=False)
 
     @classmethod
     def _restore(cls, data: Mapping[str, Any], types: Sequence[str]) -> "ForceStats":
         return cls(**{**data, "rms_per_type": _for_all(types, data["rms_per_type"], None)})
+
+
+@dataclass(frozen=True)
+class TensorStats:
+    """Of stress or virial labels."""
+
+    frames: int
+    missing: int
+    rms: float
 
 
 @dataclass(frozen=True)
@@ -163,6 +177,9 @@ class DatasetStats(_Result):
     notes: list[str]
     _type_map: list[str] = field(repr=False)
     """`types`, and in their places any that a DeePMD type map lists and no atom has."""
+    max_frame_atoms: int = 0
+    stress: TensorStats | None = None
+    virial: TensorStats | None = None
 
     @classmethod
     def _restore(
@@ -179,6 +196,7 @@ class DatasetStats(_Result):
             "neighbors": [NeighborStats._restore(item, types, file_of) for item in data["neighbors"]],
             "energy": data["energy"] and EnergyStats._restore(data["energy"], types),
             "forces": data["forces"] and ForceStats._restore(data["forces"], types),
+            **{label: data[label] and TensorStats(**data[label]) for label in ("stress", "virial")},
             "problems": [Finding(**_named(item, file_of)) for item in data["problems"]],
             "outliers": [Finding(**_named(item, file_of)) for item in data["outliers"]],
             "unlabelled": [UnlabelledFrames(**_named(item, file_of)) for item in data["unlabelled"]],

@@ -44,6 +44,8 @@ class Call:
     all_ranks_work = False
     observer: ClassVar[Callable[["Call"], contextlib.AbstractContextManager[object]]] = contextlib.nullcontext
     """Entered around every call. `precompute` replaces it, and reads `entry`, `stored` and `seconds`."""
+    reuses_whole = True
+    """False if `execute` is needed for more than its value. Stored shards are still used."""
 
     def __init__(
         self,
@@ -179,7 +181,7 @@ class Call:
     def _look_up(self, cache: Cache, key: CallKey) -> _Result | None:
         entry = (
             None
-            if self.refresh
+            if self.refresh or not self.reuses_whole
             else entries.look_up(cache, key, self.function, per_node=self.options.per_node)
         )
         if entry is None:

@@ -1,19 +1,23 @@
 """`rank0util stats`: scan a dataset, or find its cached statistics, and report them."""
 
 import argparse
+import contextlib
 import io
 import os
 import sys
 from pathlib import Path
 
-from rank0util.atoms import DatasetStats, NeighborStats, dataset_stats
+from rank0util.atoms import DatasetStats, NeighborStats
+from rank0util.atoms.dataset import scan
 from rank0util.atoms.exports import TRAINERS, export
-from rank0util.atoms.readers import dataset_format, names
+from rank0util.atoms.per_frame import FrameResults, is_frame_file
+from rank0util.atoms.readers import ReadOptions, dataset_format
 from rank0util.cli.cache_flags import add_cache_arguments, chosen_cache
 from rank0util.cli.json_text import json_text
 from rank0util.cli.stats_table import stats_table
 from rank0util.errors import DatasetError, Rank0Error
 from rank0util.extras import require
+from rank0util.log import logger
 from rank0util.ranks import world
 
 
@@ -39,6 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--export", choices=TRAINERS, help="write what this trainer reads; say how to pass it"
     )
     output.add_argument("--plot", metavar="FILE", help="draw the distributions in a .png, .pdf or .svg file")
+    output.add_argument(
+        "--per-frame", metavar="FILE", help="write each frame's figures to a .csv or .npz file"
+    )
+    output.add_argument(
+        "--clean-frames", metavar="FILE", help="write the frames with no problem or outlier, for --frames"
+    )
     output.add_argument(
         "--sel",
         nargs="+",
@@ -70,9 +80,15 @@ def run(args: argparse.Namespace) -> int:
     speaks = world().rank == 0
     if speaks:
         _check_outputs(args)
-    report = _scan(args)
-    if not speaks:
-        return 0
+    with contextlib.closing(FrameResults()) as results:
+        report = _scan(args, results if args.per_frame or args.clean_frames else None)
+        if not speaks:
+            return 0
+        if args.per_frame:
+            results.write_table(args.per_frame)
+        if args.clean_frames:
+            clean = results.write_clean(args.clean_frames)
+            logger.info("%s lists %s of the %s frames", args.clean_frames, f"{clean:,}", f"{report.frames:,}")
     _present(report, args)
     if args.strict and report.problems:
         first = report.problems[0]
@@ -83,14 +99,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _scan(args: argparse.Namespace) -> DatasetStats:
-    return dataset_stats(
+def _scan(args: argparse.Namespace, per_frame: FrameResults | None) -> DatasetStats:
+    return scan(
         args.paths,
         args.cutoff,
-        type_map=args.type_map,
-        energy_key=args.energy_key,
-        forces_key=args.forces_key,
-        frames=args.frames,
+        ReadOptions(args.type_map, args.energy_key, args.forces_key),
+        args.frames,
+        per_frame=per_frame,
         device=args.device,
         threads=args.threads,
         cache=chosen_cache(args),
@@ -106,15 +121,18 @@ def _check_outputs(args: argparse.Namespace) -> None:
         raise Rank0Error(
             "--export and --json would both be printed; name a file for the export with --output"
         )
-    for path in filter(None, (args.output, args.plot)):
+    outputs = list(filter(None, (args.output, args.plot, args.per_frame, args.clean_frames)))
+    for path in outputs:
         if os.path.isdir(path):
             raise Rank0Error(f"cannot write {path}: it is a folder")
         if not os.access(path if os.path.exists(path) else os.path.dirname(path) or ".", os.W_OK):
             raise Rank0Error(f"cannot write {path}: its folder is missing or read-only")
         if os.path.isfile(path) and _holds_data(path, args):
             raise Rank0Error(f"will not write over {path}: it holds data")
-    if args.output and args.output == args.plot:
-        raise Rank0Error("--output and --plot name the same file")
+    if len(set(map(os.path.realpath, outputs))) < len(outputs):
+        raise Rank0Error("two of --output, --plot, --per-frame and --clean-frames name the same file")
+    if args.per_frame and not args.per_frame.lower().endswith((".csv", ".npz")):
+        raise Rank0Error(f"cannot tell a format from the name {args.per_frame}; end it in .csv or .npz")
     if args.plot:
         require("matplotlib", extra="plot", purpose="--plot")
         from rank0util.atoms.plot import image_format
@@ -127,6 +145,8 @@ def _holds_data(path: str, args: argparse.Namespace) -> bool:
     name = os.path.basename(path)
     given = filter(os.path.exists, [*args.paths, args.frames or ""])
     by_name = dataset_format(name) or name.endswith((".npy", ".raw"))
+    if path in (args.per_frame, args.clean_frames) and is_frame_file(path):
+        by_name = False
     return bool(by_name) or any(os.path.samefile(path, other) for other in given)
 
 

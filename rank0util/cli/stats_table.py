@@ -8,6 +8,8 @@ from rank0util.cli.columns import aligned
 
 _SHOWN = 5
 """Findings of each sort. The JSON lists more."""
+_FEW_TYPES = 20
+"""With more, only the largest cutoff gets a row for each type, and the labels go in the same rows."""
 _Data = dict[str, Any]
 
 
@@ -32,8 +34,10 @@ def stats_table(data: _Data) -> str:
 
 def _neighbors(item: _Data, data: _Data) -> Iterator[str]:
     yield f"Neighbors within {item['cutoff']:g}"
-    rows = [["type", "atoms", "mean neighbors", "max of this type", "closest"]]
-    for name in data["types"]:
+    many, largest = len(data["types"]) > _FEW_TYPES, max(data["neighbors"], key=lambda other: other["cutoff"])
+    labels = _label_columns(data) if many and item is largest else {}
+    rows = [["type", "atoms", "mean neighbors", "max of this type", "closest", *labels]]
+    for name in data["types"] if item is largest or not many else ():
         distances = [d for d in item["min_distance_per_pair"][name].values() if d is not None]
         rows.append(
             [
@@ -42,16 +46,19 @@ def _neighbors(item: _Data, data: _Data) -> Iterator[str]:
                 _number(item["mean_per_type"][name], ".2f"),
                 str(item["max_per_type"][name]),
                 _number(min(distances, default=None), ".6f"),
+                *(_number(values.get(name), ".6f") for values in labels.values()),
             ]
         )
     mean, least = _number(item["mean"], ".2f"), _number(item["min_distance"], ".6f")
-    rows.append(["all", f"{data['atoms']:,}", mean, str(item["max_total"]), least])
+    rows.append(["all", f"{data['atoms']:,}", mean, str(item["max_total"]), least, *[""] * len(labels)])
     yield from _columns(rows)
     if pair := item["closest"]:
         atoms = " and ".join(
             f"{atom} ({name})" for atom, name in zip(pair["atoms"], pair["types"], strict=True)
         )
         yield f"  Minimum distance {least}: atoms {atoms} in {_place(pair)}"
+    most = _counted(data["max_frame_atoms"], "atom"), _counted(item["max_frame_edges"], "edge")
+    yield f"  Most in one frame: {', '.join(most)}"
     if alone := item["histogram"][0]:
         rest = f"; the others have {item['mean_nonisolated']:.2f} on average" if pair else ""
         yield f"  Atoms with no neighbor: {alone:,}{rest}"
@@ -60,35 +67,54 @@ def _neighbors(item: _Data, data: _Data) -> Iterator[str]:
         yield f"  sel {limit['sel']} {which} truncates {100 * limit['share']:.3g}% of atoms"
 
 
-def _labels(data: _Data) -> Iterator[str]:
-    energy, forces = data["energy"], data["forces"]
-    if not (energy or forces):
-        return
-    yield "Labels"
-    columns = {}
+def _label_columns(data: _Data) -> dict[str, _Data]:
+    energy, forces, columns = data["energy"], data["forces"], {}
     if energy:
         columns["reference energy"] = energy["reference"]
         if energy["isolated"]:
             columns["isolated atom"] = energy["isolated"]["reference"]
     if forces:
         columns["force RMS"] = forces["rms_per_type"]
-    rows = [
-        [name, *(_number(values.get(name), ".6f") for values in columns.values())] for name in data["types"]
-    ]
-    yield from _columns([["type", *columns], *rows])
+    return columns
+
+
+def _labels(data: _Data) -> Iterator[str]:
+    energy, forces, columns = data["energy"], data["forces"], _label_columns(data)
+    if any(data[label] for label in ("energy", "forces", "stress", "virial")):
+        yield "Labels"
+    if columns and len(data["types"]) <= _FEW_TYPES:
+        rows = [
+            [name, *(_number(values.get(name), ".6f") for values in columns.values())]
+            for name in data["types"]
+        ]
+        yield from _columns([["type", *columns], *rows])
     if energy:
-        mean, std, residual = (energy[key] for key in ("per_atom_mean", "per_atom_std", "residual_rms"))
-        yield f"  Energy per atom: mean {mean:.6f}, standard deviation {std:.6g} ({_coverage(energy)})"
-        yield f"  Left by the reference energies: {residual:.6g} per atom (RMS)"
-    if forces:
-        yield f"  Force RMS: {forces['rms']:.6f} ({_coverage(forces)})"
+        mean, std, residual = (
+            _number(energy[key], form)
+            for key, form in (("per_atom_mean", ".6f"), ("per_atom_std", ".6g"), ("residual_rms", ".6g"))
+        )
+        yield f"  Energy per atom: mean {mean}, standard deviation {std} ({_coverage(energy)})"
+        yield f"  Left by the reference energies: {residual} per atom (RMS)"
+    for label, title in ("forces", "Force"), ("stress", "Stress"), ("virial", "Virial"):
+        if section := data[label]:
+            yield f"  {title} RMS: {_number(section['rms'], '.6f')} ({_coverage(section)})"
+    for label, section in ("energy", energy), ("forces", forces):
+        if section and section["key"]:
+            rivals = f"; not from {', '.join(section['rival_keys'])} (see --{label}-key)" * bool(
+                section["rival_keys"]
+            )
+            yield from _wrapped(f"{label.capitalize()} read from the key {section['key']}{rivals}")
     if energy and energy["undetermined"]:
         text = (
             f"The data cannot determine the reference energies of {', '.join(energy['undetermined'])} "
             f"(rank {energy['rank']} for {_counted(len(data['types']), 'type')}). The values above are the "
             "smallest that fit, and hold for these compositions only."
         )
-        yield from textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="  ")
+        yield from _wrapped(text)
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
 
 
 def _findings(title: str, findings: list[_Data], count: int) -> Iterator[str]:
@@ -132,7 +158,8 @@ def _columns(rows: list[list[str]]) -> Iterator[str]:
 
 
 def _number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
+    """One wild label must not make a column forty digits wide."""
+    return "-" if value is None else format(value, form if abs(value) < 1e8 else ".4g")
 
 
 def _counted(count: int, noun: str) -> str:

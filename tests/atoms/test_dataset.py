@@ -6,7 +6,7 @@ import ase
 import numpy as np
 import pytest
 from ase.constraints import FixAtoms
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from rank0util import DatasetError
@@ -14,6 +14,7 @@ from rank0util.atoms import Frames, dataset_stats, read_frames
 from rank0util.atoms.readers import chunks
 from tests.atoms.brute_force import expected_stats
 from tests.atoms.samples import REFERENCE, content, labelled, structures, write_system, write_xyz
+from tests.atoms.test_format_1 import holds
 
 
 def test_every_figure_equals_direct_arithmetic(tmp_path):
@@ -64,7 +65,10 @@ def test_atoms_and_frames_in_memory_give_the_numbers_of_the_file(tmp_path, cache
     expected = dataset_stats(path, 4.0, cache=False).to_dict()
     expected["neighbors"][0]["closest"]["file"] = None
     for data in (frames, iter(frames), read_frames(path), next(read_frames(path))):
-        assert dataset_stats(data, 4.0, type_map=expected["types"]).to_dict() == expected
+        found = dataset_stats(data, 4.0, type_map=expected["types"]).to_dict()
+        for label in "energy", "forces":
+            found[label]["key"] = label  # Frames have no keys.
+        assert found == expected
     assert not list(cache_dir.iterdir())
 
 
@@ -257,3 +261,52 @@ def test_named_types_beside_numbered_ones_are_noted(tmp_path):
     (write_system(tmp_path / "data/numbered") / "type_map.raw").unlink()
     assert "only numbers" in " ".join(dataset_stats(tmp_path / "data", 4.0).notes)
     assert not dataset_stats(tmp_path / "data", 4.0, type_map=["O", "H"]).notes
+
+
+def test_blocks_of_frames_give_the_report_of_one_block(tmp_path, monkeypatch):
+    frames = structures(90)
+    frames[70].calc.results["energy"] += 100
+    for atoms in frames[5:40]:
+        atoms.calc = None
+    path = write_xyz(tmp_path / "a.xyz", frames)
+    whole = content(dataset_stats(path, 4, cache=False))
+    monkeypatch.setattr("rank0util.atoms.finalize.BLOCK_FRAMES", 16)
+    in_blocks = content(dataset_stats(path, 4, cache=False))
+    assert holds(in_blocks, whole) and [item["frame"] for item in whole["outliers"]] == [70]
+    monkeypatch.setattr("rank0util.atoms.scan.shards.SHARD_BYTES", 3000)
+    assert content(dataset_stats(path, 4, cache=False)) == in_blocks
+
+
+@given(st.integers(0, 10**6), st.integers(1, 7), st.integers(1, 7), st.sampled_from([1.0, 1e6]))
+def test_the_fit_equals_numpys_least_squares(seed, kinds, formulas, scale):
+    rng = np.random.default_rng(seed)
+    counts = rng.integers(0, 3, (12, formulas)) @ rng.integers(0, 4, (formulas, kinds))
+    counts = counts[counts.any(axis=1)][:, counts.any(axis=0)]
+    assume(counts.size)
+    energies = counts @ rng.normal(-scale, scale, counts.shape[1]) + rng.normal(size=len(counts))
+    types = np.concatenate([np.repeat(np.arange(len(row)), row) for row in counts])
+    positions, offsets = np.arange(len(types))[:, None] * [2, 0, 0], [0, *np.cumsum(counts.sum(axis=1))]
+    frames = Frames(
+        positions,
+        types,
+        offsets,
+        None,
+        None,
+        ["a", "b", "c", "d", "e", "f", "g"][: counts.shape[1]],
+        energies=energies,
+    )
+    fit = dataset_stats(frames, 1).energy
+    reference, _, rank, _ = np.linalg.lstsq(counts, energies, rcond=1e-11)
+    assert (list(fit.reference.values()), fit.rank) == (
+        pytest.approx(reference, rel=1e-10, abs=1e-10 * scale),
+        rank,
+    )
+
+
+def test_a_file_whose_parts_use_different_keys_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("rank0util.atoms.scan.shards.SHARD_BYTES", 400)
+    frame = "1\nProperties=species:S:1:pos:R:3 {}=1\nH 0 0 0\n"
+    for first in range(8, 20):
+        (tmp_path / "a.xyz").write_text(frame.format("energy") * first + frame.format("REF_energy") * 30)
+        with pytest.raises(DatasetError, match="could be the energy"):
+            dataset_stats(tmp_path / "a.xyz", 3)

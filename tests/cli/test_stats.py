@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from rank0util.atoms import dataset_stats
+from rank0util.cache import Cache
 from rank0util.cli import main
 from tests.atoms.samples import structures, write_system, write_xyz
 
@@ -91,7 +92,7 @@ def truncate(system):
         (None, ["data", "--cutoff", "4", "--plot", "a.png", "--output", "a.png"], "the same file"),
     ],
 )
-def test_a_mistake_gets_one_line_and_leaves_no_entry(
+def test_a_mistake_gets_one_line_and_leaves_no_report(
     command, system, tmp_path, cache_dir, monkeypatch, spoil, words, cause
 ):
     write_system(tmp_path / "data" / "a sound one", seed=1)
@@ -102,7 +103,8 @@ def test_a_mistake_gets_one_line_and_leaves_no_entry(
     status, out, error = command("stats", *words)
     assert (status, out, error.count("\n")) == (1, "", 1)
     assert cause in error
-    assert not list(cache_dir.glob("*.r0"))
+    stored = [Cache(cache_dir).load(path.stem).header["name"] for path in cache_dir.glob("*.r0")]
+    assert stored == ["shard of dataset_stats"] * bool(spoil)  # that of the sound system
 
 
 def test_cache_flags(command, system, tmp_path, cache_dir):

@@ -1,145 +1,145 @@
-"""Energy statistics and the reference-energy fit.
+"""Energy statistics: the reference energies, what they leave, and the fit that outliers are judged by."""
 
-The frames are first sorted by composition and energy. Every sum then runs in the same order however the
-frames were read, so chunk size, file order and the number of ranks do not change a bit.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.atoms.labels.outliers import FEWEST_FRAMES, SPREADS, spread_of
-from rank0util.atoms.labels.table import ISOLATED, FrameTable, type_codes
+from rank0util.atoms.labels.fit import EnergyBlock, Fit, Floats, per_row
+from rank0util.atoms.labels.outliers import FEWEST_FRAMES, SPREADS, gathered, median_and_spread
+from rank0util.atoms.labels.table import Flag, FrameTable
 
-_Floats = NDArray[np.float64]
-_BLOCK = 4096
-"""Compositions that the fit holds as a dense matrix at once."""
+_BINS = 60
 
 
 @dataclass(frozen=True)
-class _Fit:
-    reference: _Floats
-    rank: int
-    undetermined: NDArray[np.bool_]
+class _Usual:
+    """A fit that outliers do not drag, and the median and spread of what it leaves."""
+
+    reference: Floats
+    median: float = 0.0
+    spread: float = np.inf
+
+    def deviation(self, block: EnergyBlock) -> Floats:
+        return block.residual(self.reference) - self.median
+
+    def weights(self, block: EnergyBlock) -> Floats:
+        with np.errstate(over="ignore"):
+            return ~block.isolated / (1 + (self.deviation(block) / self.spread) ** 2)
+
+    def far(self, deviation: Floats, isolated: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Isolated atoms are expected to stand out, and are left alone."""
+        return ~isolated & (np.abs(deviation) > SPREADS * self.spread)
 
 
 class Energies:
-    """The frames of a table that have an energy, grouped by composition."""
+    """Statistics of `blocks`, which are read many times. Memory holds one number a frame."""
 
-    def __init__(self, table: FrameTable, type_names: Sequence[str]) -> None:
-        rows = table.rows
-        labelled = np.flatnonzero(~np.isnan(rows["energy"]))
-        self.rows = labelled[np.lexsort((rows["energy"][labelled], rows["composition"][labelled]))]
-        self._energy: _Floats = rows["energy"][self.rows]
-        self._isolated = rows["flags"][self.rows] & ISOLATED > 0
-        compositions, self._first, self._frames = np.unique(
-            rows["composition"][self.rows], return_index=True, return_counts=True
+    def __init__(self, blocks: Iterable[EnergyBlock], names: Sequence[str]) -> None:
+        self._blocks, self._names = blocks, names
+        self.frames = int(self._sum(lambda block: len(block.energy)))
+        self._isolated = int(self._sum(lambda block: block.isolated.sum()))
+        self._fit = Fit(blocks, len(names))
+        self._reference = self._fit.solved(
+            np.zeros(len(names)), lambda block: np.ones(len(block.energy)), steps=3
         )
-        # The counts of each type in each composition, as a sparse matrix in row order.
-        parts = _distinct(table.parts)
-        used, self._column = np.unique(parts["type"], return_inverse=True)
-        name_of = dict(zip(type_codes(type_names).tolist(), type_names, strict=True))
-        self._names = [name_of[code] for code in used.tolist()]
-        self._row, self._count = np.searchsorted(compositions, parts["composition"]), parts["count"]
-        self._atoms = self._each_frame(np.ones(len(used)))
+        self._usual = self._robust_fit()
 
-    def fields(self) -> dict[str, Any] | None:
-        """The energy statistics as plain data, or None where no frame has an energy."""
-        if not len(self.rows):
-            return None
-        fit = self._fit(np.ones(len(self.rows)))
-        per_atom, residual = self._energy / self._atoms, self._residual(fit.reference)
-        counts, edges = np.histogram(residual, 60, _range(residual))
+    def fields(self) -> dict[str, Any]:
+        """The energy statistics as plain data."""
+        mean = self._mean(lambda block: block.energy / block.atoms)
+        free = np.linalg.norm(self._fit.free, axis=0) > 1e-7
         return {
-            "per_atom_mean": float(per_atom.mean()),
-            "per_atom_std": float(per_atom.std()),
+            "frames": self.frames,
+            "per_atom_mean": mean,
+            "per_atom_std": self._mean(lambda block: (block.energy / block.atoms - mean) ** 2) ** 0.5,
             "ddof": 0,
-            "reference": dict(zip(self._names, fit.reference.tolist(), strict=True)),
-            "rank": fit.rank,
-            "undetermined": [name for name, free in zip(self._names, fit.undetermined, strict=True) if free],
-            "residual_mean": float(residual.mean()),
-            "residual_rms": float(np.sqrt(np.mean(residual**2))),
-            "isolated": self._isolated_fields(),
-            "_histogram": {"edges": edges.tolist(), "counts": counts.tolist()},
+            "reference": dict(zip(self._names, self._reference.tolist(), strict=True)),
+            "rank": len(self._fit.determined),
+            "undetermined": [name for name, is_free in zip(self._names, free, strict=True) if is_free],
+            "residual_mean": self._mean(lambda block: block.residual(self._reference)),
+            "residual_rms": self._mean(lambda block: block.residual(self._reference) ** 2) ** 0.5,
+            "isolated": self._isolated_fields() if self._isolated else None,
+            "_histogram": self._histogram(),
         }
 
-    def outliers(self) -> tuple[NDArray[np.int64], _Floats]:
-        """The table's rows whose energy per atom is far from the fit, and by how much.
+    def residuals(self, table: FrameTable) -> Floats:
+        """Each row's energy per atom less the reference energies, or NaN."""
+        return self._left_by(self._reference, table)
 
-        One wrong energy drags a least-squares fit, and so every frame, with it. The fit is therefore made
-        again with less weight on the frames that stand out, for as long as that narrows the spread. Isolated
-        atoms are expected to stand out, and are left alone.
+    def outliers(self, table: FrameTable) -> tuple[NDArray[np.bool_], Floats]:
+        """Which rows' energies per atom are far from the usual, and by how much each row's is."""
+        deviation = self._left_by(self._usual.reference, table) - self._usual.median
+        return self._usual.far(deviation, table.has(Flag.ISOLATED)), deviation
+
+    def _robust_fit(self) -> _Usual:
+        """One wrong energy drags a least-squares fit, and so every frame, with it.
+
+        The fit is therefore made again with less weight on the frames that stand out, for as long as that
+        narrows the spread or wins frames back.
         """
-        judged = ~self._isolated
-        if np.count_nonzero(judged) < FEWEST_FRAMES:
-            return self.rows[:0], self._energy[:0]
+        usual, judged = _Usual(self._reference), self.frames - self._isolated
+        if judged < FEWEST_FRAMES:
+            return usual
         # Labels that were kept in float32 differ by this much through rounding alone.
-        resolution = max(1e-6 * float(np.median(np.abs(self._energy / self._atoms))), 1e-12)
-        weights, spread = judged.astype(np.float64), np.inf
-        for _ in range(20):
-            residual = self._residual(self._fit(weights).reference)
-            residual -= np.median(residual[judged])
-            before, spread = spread, max(spread_of(residual[judged]), resolution)
-            if spread > 0.9 * before:
+        typical = np.median(
+            gathered((np.abs(b.energy / b.atoms) for b in self._blocks), self.frames), overwrite_input=True
+        )
+        resolution = max(1e-6 * float(typical), 1e-12)
+        far = judged
+        for turn in range(40):
+            reference = (
+                self._fit.solved(usual.reference, usual.weights)
+                if turn or self._isolated
+                else usual.reference
+            )
+            left = (block.residual(reference)[~block.isolated] for block in self._blocks)
+            median, spread = median_and_spread(distances := gathered(left, judged))
+            before, usual = usual.spread, _Usual(reference, median, max(spread, resolution))
+            far, far_before = int(np.count_nonzero(distances > SPREADS * usual.spread)), far
+            del distances
+            if usual.spread > 0.9 * before and far >= 0.99 * far_before:
                 break
-            weights = judged / np.minimum(1 + (residual / spread) ** 2, 1e12)
-        far = judged & (np.abs(residual) > SPREADS * spread)
-        return self.rows[far], residual[far]
+        return usual
 
-    def _fit(self, weights: _Floats) -> _Fit:
-        """Minimum-norm least squares of total energy on type counts, by QR over blocks of compositions."""
-        kinds = len(self._names)
-        frames = np.add.reduceat(weights, self._first)
-        means = np.add.reduceat(self._energy * weights, self._first) / np.where(frames > 0, frames, 1)
-        triangle = np.zeros((kinds + 1, kinds + 1))
-        for start in range(0, len(frames), _BLOCK):
-            rows = slice(start, start + _BLOCK)
-            entries = slice(*np.searchsorted(self._row, [rows.start, rows.stop]))
-            block = np.zeros((len(means[rows]), kinds + 1))
-            block[self._row[entries] - start, self._column[entries]] = self._count[entries]
-            block[:, kinds] = means[rows]
-            triangle[:] = np.linalg.qr(np.vstack([triangle, block * np.sqrt(frames[rows, None])]), mode="r")
-        left, singular, right = np.linalg.svd(triangle[:kinds, :kinds])
-        rank = int(np.count_nonzero(singular > 1e-11 * singular[0]))
-        reference = (triangle[:kinds, kinds] @ left[:, :rank] / singular[:rank]) @ right[:rank]
-        return _Fit(reference, rank, np.linalg.norm(right[rank:], axis=0) > 1e-7)
-
-    def _isolated_fields(self) -> dict[str, Any] | None:
-        if not self._isolated.any():
-            return None
-        kind = self._column[np.searchsorted(self._row, np.arange(len(self._first)))]
-        kind = np.repeat(kind, self._frames)[self._isolated]
-        frames = np.bincount(kind, minlength=len(self._names))
+    def _isolated_fields(self) -> dict[str, Any]:
+        size = len(self._names)
+        frames = self._sum(lambda block: block.by_type(block.isolated.astype(np.float64), size))
         with np.errstate(invalid="ignore"):
-            reference = np.bincount(kind, self._energy[self._isolated], len(self._names)) / frames
-        rest = self._residual(reference)[~self._isolated]
+            reference = self._sum(lambda block: block.by_type(block.energy * block.isolated, size)) / frames
+        rest = self._sum(lambda block: block.residual(reference)[~block.isolated].sum())
+        others = self.frames - self._isolated
         return {
-            "frames": len(kind),
-            "reference": {self._names[index]: float(reference[index]) for index in np.flatnonzero(frames)},
-            "residual_mean": float(rest.mean()) if len(rest) and not np.isnan(rest).any() else None,
+            "frames": self._isolated,
+            "reference": {
+                self._names[index]: float(reference[index]) for index in np.flatnonzero(frames).tolist()
+            },
+            "residual_mean": float(rest) / others if others and not np.isnan(rest) else None,
         }
 
-    def _residual(self, reference: _Floats) -> _Floats:
-        return (self._energy - self._each_frame(reference)) / self._atoms
+    def _histogram(self) -> dict[str, list[Any]]:
+        """Of what the robust fit leaves, without the outliers: one of them would put all else in one bin."""
+        usual = self._usual
 
-    def _each_frame(self, per_type: _Floats) -> _Floats:
-        """The sum of a value for each type over each frame's atoms."""
-        sums = np.bincount(self._row, self._count * per_type[self._column], len(self._first))
-        return np.repeat(sums, self._frames).astype(np.float64, copy=False)
+        def shown(block: EnergyBlock) -> Floats:
+            deviation = usual.deviation(block)
+            return deviation[np.abs(deviation) <= SPREADS * usual.spread] + usual.median
 
+        ends = [(values.min(), values.max()) for values in map(shown, self._blocks) if len(values)]
+        low, high = float(np.min(ends)), float(np.max(ends))
+        pad = 1e-6 * max(abs(low), abs(high), 1.0)  # so that the range can be divided when all are alike
+        edges = np.linspace(low - pad, high + pad, _BINS + 1)
+        counts = self._sum(lambda block: np.histogram(shown(block), _BINS, (edges[0], edges[-1]))[0])
+        return {"edges": edges.tolist(), "counts": counts.tolist()}
 
-def _distinct(parts: NDArray[np.void]) -> NDArray[np.void]:
-    parts = parts[np.lexsort((parts["type"], parts["composition"]))]
-    new = np.ones(len(parts), np.bool_)
-    new[1:] = parts[1:] != parts[:-1]
-    return parts[new]
+    def _left_by(self, reference: Floats, table: FrameTable) -> Floats:
+        left = table.rows["energy"] - per_row(table, reference, self._names)
+        return np.asarray(left / np.maximum(table.rows["atoms"], 1))
 
+    def _sum(self, of: Callable[[EnergyBlock], Any]) -> Any:
+        return sum(map(of, self._blocks))
 
-def _range(values: _Floats) -> tuple[float, float]:
-    """Limits for a histogram that are far enough apart to divide, also when all values are alike."""
-    low, high = float(values.min()), float(values.max())
-    pad = 1e-6 * max(abs(low), abs(high), 1.0)
-    return low - pad, high + pad
+    def _mean(self, of: Callable[[EnergyBlock], Floats]) -> float:
+        return float(self._sum(lambda block: of(block).sum())) / self.frames

@@ -63,9 +63,9 @@ class ForceSums:
     @classmethod
     def merged(cls, parts: Sequence["ForceSums"]) -> "ForceSums":
         return cls(
-            _added([part.atoms for part in parts]),
-            _added([part.squares for part in parts]),
-            _added([part.exponents for part in parts]),
+            added([part.atoms for part in parts]),
+            added([part.squares for part in parts]),
+            added([part.exponents for part in parts]),
         )
 
     def fields(self) -> dict[str, Any] | None:
@@ -92,8 +92,17 @@ class ForceSums:
         keys = [key for key in self.atoms if wanted(*key)]
         if not keys:
             return None
-        components = 3 * sum(self.atoms[key] for key in keys)
-        return math.sqrt(sum(self.squares[key] for key in keys) / (components << _UNIT))
+        return root_mean(sum(self.squares[key] for key in keys), 3 * sum(self.atoms[key] for key in keys))
+
+
+def exact_sum(values: NDArray[np.float64]) -> int:
+    """In multiples of 2 ** -_UNIT."""
+    sums = _exact_sums(np.zeros(len(values), np.int32), values)
+    return sum(total << (exponent + _UNIT - 53) for _, exponent, _, total in sums)
+
+
+def root_mean(exact: int, count: int) -> float:
+    return math.sqrt(exact / (count << _UNIT))
 
 
 def _exact_sums(groups: NDArray[np.int32], values: NDArray[np.float64]) -> list[tuple[int, int, int, int]]:
@@ -118,7 +127,7 @@ def _exact_sums(groups: NDArray[np.int32], values: NDArray[np.float64]) -> list[
     ]
 
 
-def _added(mappings: Sequence[dict[Any, int]]) -> dict[Any, int]:
+def added(mappings: Sequence[dict[Any, int]]) -> dict[Any, int]:
     total: Counter[Any] = Counter()
     for mapping in mappings:
         total.update(mapping)

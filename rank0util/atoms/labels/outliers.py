@@ -1,7 +1,11 @@
 """What counts as an outlier. The measures are quantiles, which the outliers themselves cannot inflate."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
+
+from rank0util.atoms.labels.table import FrameTable
 
 SPREADS = 10
 """An outlier lies more than this many spreads from the median."""
@@ -9,18 +13,29 @@ FEWEST_FRAMES = 8
 """Fewer say too little about what is usual."""
 
 
-def spread_of(deviations: NDArray[np.float64]) -> float:
-    """Of deviations from the median. It estimates the standard deviation of a normal distribution."""
-    return float(np.quantile(np.abs(deviations), 0.8, method="lower")) / 1.28
+def gathered(pieces: Iterable[NDArray[np.float64]], most: int) -> NDArray[np.float64]:
+    """The pieces end to end. Unlike `np.concatenate`, this never holds them twice."""
+    values, end = np.empty(most), 0
+    for piece in pieces:
+        values[end : end + len(piece)] = piece
+        end += len(piece)
+    return values[:end]
 
 
-def force_outliers(largest: NDArray[np.float32]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-    """The frames whose largest force is far above the usual, and those forces. 0 and NaN are not judged."""
-    judged = np.flatnonzero(largest > 0)
-    forces = largest[judged].astype(np.float64)
-    if len(judged) < FEWEST_FRAMES:
-        return judged[:0], forces[:0]
-    with np.errstate(invalid="ignore"):
-        usual = float(np.median(forces))
-        far = forces - usual > SPREADS * max(spread_of(forces - usual), 0.2 * usual)
-    return judged[far], forces[far]
+def median_and_spread(values: NDArray[np.float64]) -> tuple[float, float]:
+    """The spread estimates the standard deviation of a normal distribution.
+
+    `values` is overwritten with the distances from the median, in no order.
+    """
+    median = float(np.median(values, overwrite_input=True))
+    np.abs(np.subtract(values, median, out=values), out=values)
+    return median, float(np.quantile(values, 0.8, method="lower", overwrite_input=True)) / 1.28
+
+
+def force_limit(tables: Iterable[FrameTable], frames: int) -> float:
+    """A frame whose largest force is above this is an outlier. 0 and NaN say nothing about what is usual."""
+    forces = gathered((table.rows["force"][table.rows["force"] > 0] for table in tables), frames)
+    if len(forces) < FEWEST_FRAMES:
+        return np.inf
+    usual, spread = median_and_spread(forces)
+    return usual + SPREADS * max(spread, 0.2 * usual)

@@ -1,71 +1,127 @@
-"""One small row for each frame.
+"""One row for each frame.
 
 An outlier can be told only after the reference energies are fitted, and the fit needs every frame. So these
-rows, 29 bytes each, and each distinct composition are all that the scan keeps of the frames it has passed.
+rows are kept of every frame: in the shards' entries, and in a spool while the report is made.
 """
 
+import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from rank0util.atoms.frames import PADDING, Frames, atoms_of
-from rank0util.atoms.places import Places
+from rank0util.atoms.frames import PADDING, Frames
+from rank0util.atoms.neighbors import Counts
+from rank0util.atoms.places import Places, with_sources
 
-LACKS_ENERGY, LACKS_FORCES, ISOLATED = 1, 2, 4
+
+class Flag(enum.IntEnum):
+    LACKS_ENERGY = 1
+    LACKS_FORCES = 2
+    ISOLATED = 4
+    OVERLAP = 8
+    NON_FINITE_ENERGY = 16
+    NON_FINITE_FORCE = 32
+    NON_FINITE_STRESS = 64
+    NON_FINITE_VIRIAL = 128
+
 
 ROW = np.dtype(
     [
         ("source", "<u4"),
         ("frame", "<u4"),
-        ("composition", "<u8"),  # the sum of its atoms' `type_codes`, modulo 2 ** 64
-        ("energy", "<f8"),  # NaN where there is none to use
-        ("force", "<f4"),  # the largest on any atom; NaN likewise
+        ("atoms", "<u4"),
+        ("kinds", "<u2"),  # how many types it holds
         ("flags", "u1"),
+        ("energy", "<f8"),  # NaN where there is none to use
+        ("force", "<f8"),  # the largest on any atom; NaN likewise
     ]
 )
-PART = np.dtype([("composition", "<u8"), ("type", "<u8"), ("count", "<u4")])
-"""That a composition has `count` atoms of the type with this code."""
-
-
-def type_codes(names: Sequence[str]) -> NDArray[np.uint64]:
-    """A 64-bit code for each type name, the same in every chunk, process and run."""
-    return np.array(
-        [xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) for name in names], np.uint64
-    )
+COUNT = np.dtype([("type", "<u2"), ("count", "<u4")])
 
 
 @dataclass(frozen=True, eq=False)
 class FrameTable:
+    names: tuple[str, ...]
+    """Sorted."""
     rows: NDArray[np.void]
-    parts: NDArray[np.void]
-    """The compositions of the frames that have an energy. One may be listed more than once."""
+    compositions: NDArray[np.void]
+    """For each row in turn, one item for each of its `kinds`, by rising type."""
+    edges: NDArray[np.int64]
+    """[F, cutoffs] directed pairs of neighbors."""
+    closest: NDArray[np.float64]
+    """[F] the smallest squared distance within the largest cutoff, or infinity."""
 
     @classmethod
-    def of(cls, places: Places, largest_forces: NDArray[np.float64]) -> "FrameTable":
+    def of(
+        cls,
+        places: Places,
+        counts: Sequence[Counts],
+        largest_forces: NDArray[np.float64],
+        problems: NDArray[np.uint8],
+    ) -> "FrameTable":
         frames = places.frames
-        codes = np.append(
-            type_codes(frames.type_names), np.uint64(0)
-        )  # padding is the last, and adds nothing
+        names, kinds = sorted(frames.type_names), len(frames.type_names)
+        real = frames.types != PADDING
+        owner = np.repeat(np.arange(len(frames)), np.diff(frames.offsets))[real]
+        rank = np.argsort(np.argsort(np.array(frames.type_names, object)))
+        cells, atoms = _tally(owner * kinds + rank[frames.types[real]], len(frames) * kinds)
+        compositions = np.empty(len(cells), COUNT)
+        owner, compositions["type"] = np.divmod(cells, max(kinds, 1))
+        compositions["count"] = atoms
+
         rows = np.empty(len(frames), ROW)
-        rows["source"], rows["frame"] = places.source, places.index
-        rows["composition"] = per_frame(np.add, codes[frames.types], frames)
-        with np.errstate(over="ignore"):
-            rows["force"] = largest_forces
-        rows["flags"] = LACKS_ENERGY * ~frames.has_energy + LACKS_FORCES * ~frames.has_forces
+        rows["source"], rows["frame"], rows["force"] = places.source, places.index, largest_forces
+        rows["atoms"], rows["kinds"] = (np.bincount(owner, each, len(frames)) for each in (atoms, None))
+        rows["flags"] = (
+            problems + Flag.LACKS_ENERGY * ~frames.has_energy + Flag.LACKS_FORCES * ~frames.has_forces
+        )
         if frames.isolated is not None:
-            rows["flags"][frames.isolated] |= ISOLATED
+            rows["flags"][frames.isolated] |= Flag.ISOLATED.value
         rows["energy"] = np.nan
         if frames.energies is not None:
-            usable = frames.has_energy & usable_label(frames.energies) & (rows["composition"] != 0)
+            usable = frames.has_energy & usable_label(frames.energies) & (rows["atoms"] > 0)
             rows["energy"][usable] = frames.energies[usable]
-        return cls(rows, _parts(frames, rows, codes))
+        edges = np.column_stack([each.frame_edges for each in counts])
+        return cls(
+            tuple(names), rows, compositions, edges, np.min([each.frame_d2 for each in counts], axis=0)
+        )
 
     @classmethod
     def merged(cls, tables: Sequence["FrameTable"]) -> "FrameTable":
-        return cls(np.concatenate([t.rows for t in tables]), np.concatenate([t.parts for t in tables]))
+        names = tuple(sorted({name for table in tables for name in table.names}))
+        compositions = np.concatenate([table.compositions for table in tables])
+        compositions["type"] = np.concatenate([table.types_among(names) for table in tables])
+        rows, edges, closest = (
+            np.concatenate([vars(table)[name] for table in tables]) for name in ("rows", "edges", "closest")
+        )
+        return cls(names, rows, compositions, edges, closest)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def split(self, at: int) -> tuple["FrameTable", "FrameTable"]:
+        items = int(self.rows["kinds"][:at].sum())
+        first, rest = (
+            FrameTable(
+                self.names, self.rows[rows], self.compositions[kinds], self.edges[rows], self.closest[rows]
+            )
+            for rows, kinds in ((slice(at), slice(items)), (slice(at, None), slice(items, None)))
+        )
+        return first, rest
+
+    def renumbered(self, sources: Sequence[int]) -> "FrameTable":
+        return replace(self, rows=with_sources(self.rows, sources))
+
+    def types_among(self, names: Sequence[str]) -> NDArray[np.intp]:
+        """The types of `compositions` as indices into `names`, and -1 for one that it lacks."""
+        index = {name: number for number, name in enumerate(names)}
+        return np.array([index.get(name, -1) for name in self.names], np.intp).take(self.compositions["type"])
+
+    def has(self, flags: int) -> NDArray[np.bool_]:
+        return np.asarray(self.rows["flags"] & int(flags) > 0)
 
 
 def usable_label(values: NDArray[np.float64]) -> NDArray[np.bool_]:
@@ -81,14 +137,10 @@ def per_frame(operation: np.ufunc, values: NDArray[np.generic], frames: Frames) 
     return result
 
 
-def _parts(frames: Frames, rows: NDArray[np.void], codes: NDArray[np.uint64]) -> NDArray[np.void]:
-    labelled = np.flatnonzero(~np.isnan(rows["energy"]))
-    compositions, first = np.unique(rows["composition"][labelled], return_index=True)
-    atoms, sizes = atoms_of(frames, labelled[first])
-    types = frames.types[atoms]
-    cells = (np.repeat(np.arange(len(first)), sizes) * len(codes) + types)[types != PADDING]
-    cells, counts = np.unique(cells, return_counts=True)
-    parts = np.empty(len(cells), PART)
-    parts["composition"], parts["type"] = compositions[cells // len(codes)], codes[cells % len(codes)]
-    parts["count"] = counts
-    return parts
+def _tally(values: NDArray[np.int64], limit: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The distinct values, all below `limit`, and their counts. Counting is faster than sorting."""
+    if limit > 8 * len(values):
+        return np.unique(values, return_counts=True)
+    counts = np.bincount(values)
+    distinct = np.flatnonzero(counts)
+    return distinct, counts[distinct]

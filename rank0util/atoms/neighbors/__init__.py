@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rank0util.atoms.frames import Frames
-from rank0util.atoms.neighbors.counts import Counts
+from rank0util.atoms.neighbors.counts import OVERLAP, Counts
 from rank0util.atoms.neighbors.lattice import checked_cutoff, prepare
 from rank0util.atoms.neighbors.tally import Tally
 from rank0util.atoms.places import Places
@@ -13,6 +13,8 @@ from rank0util.atoms.report import NeighborStats
 from rank0util.devices import parse_device, require_device
 from rank0util.errors import DatasetError, Rank0Error
 from rank0util.limits import usable_cpus
+
+__all__ = ["OVERLAP", "Counts", "Engine", "Tally", "checked_cutoff", "neighbor_stats"]
 
 MAX_TYPES = 1024
 """The tables of closest pairs grow with the square of this."""

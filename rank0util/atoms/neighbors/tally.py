@@ -1,7 +1,7 @@
 """Neighbor counts that merge. They are integers and minima, so no order or chunking changes a bit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ class Tally:
     closest: NDArray[np.float64]
     closest_at: NDArray[np.int64]
     """[T, T, 4] source, frame, centre and neighbor."""
+    most_edges: int
+    """Of one frame."""
 
     @classmethod
     def of(cls, counts: Counts, places: Places) -> "Tally":
@@ -38,6 +40,7 @@ class Tally:
             counts.by_type[:rows].copy(),
             counts.closest.copy(),
             closest_at,
+            int(counts.frame_edges.max(initial=0)),
         )
 
     @classmethod
@@ -53,6 +56,7 @@ class Tally:
             np.zeros((rows, kinds), np.int64),
             np.full((kinds, kinds), np.inf),
             np.zeros((kinds, kinds, 4), np.int64),
+            max((tally.most_edges for tally in tallies), default=0),
         )
         for tally in tallies:
             at = np.array([column[name] for name in tally.names], np.int64)
@@ -66,6 +70,11 @@ class Tally:
             total.closest[grid] = np.where(better, tally.closest, closest)
             total.closest_at[grid] = np.where(better[..., None], tally.closest_at, closest_at)
         return total
+
+    def renumbered(self, sources: Sequence[int]) -> "Tally":
+        places = self.closest_at.copy()
+        places[..., 0] = np.array(sources, np.int64)[places[..., 0]]
+        return replace(self, closest_at=places)
 
     def fields(self, cutoff: float) -> dict[str, Any]:
         """The plain data that `NeighborStats` is restored from."""
@@ -88,6 +97,7 @@ class Tally:
             },
             "max_per_type": {name: len(histogram) - 1 for name, histogram in histograms.items()},
             "max_total": len(self.totals) - 1,
+            "max_frame_edges": self.most_edges,
             "mean": pairs / atoms if atoms else None,
             "mean_per_type": {name: int(self.pairs[i]) / int(self.atoms[i]) for i, name in present},
             "mean_nonisolated": pairs / connected if connected else None,

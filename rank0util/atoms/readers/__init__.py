@@ -6,6 +6,7 @@ into blocks, and `read_chunks` joins the blocks into chunks of a steady size. On
 
 from rank0util.atoms.readers.chunks import Chunk
 from rank0util.atoms.readers.discovery import find_sources
+from rank0util.atoms.readers.elements import ATOMIC_NUMBERS
 from rank0util.atoms.readers.formats import dataset_format
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.sources import Source, source_name
@@ -19,6 +20,7 @@ from rank0util.atoms.readers.stream import (
 )
 
 __all__ = [
+    "ATOMIC_NUMBERS",
     "Chunk",
     "ReadOptions",
     "Source",

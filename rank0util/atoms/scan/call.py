@@ -1,5 +1,6 @@
 """The scan of files as one sharded call."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from rank0util.atoms.finalize import finalize
-from rank0util.atoms.neighbors import Engine
+from rank0util.atoms.neighbors import OVERLAP, Engine
+from rank0util.atoms.per_frame import FrameResults
 from rank0util.atoms.readers import read_chunks
 from rank0util.atoms.scan.files import Dataset
 from rank0util.atoms.scan.job import VERSION, Job
@@ -28,7 +30,9 @@ def _scan_shard(shard: Shard, threads: int, alone: bool) -> dict[str, Any] | Non
     chunks = read_chunks(shard.sources, shard.job.options, shard.selections)
     engine = Engine(current_device() or "cpu", threads)
     names = [source.name for source in shard.sources]
-    summary = shard.job.summarize(chunks, names, engine, progress=alone and shard.size > 2 * SHARD_BYTES)
+    summary = Summary.merged(
+        shard.job.summaries(chunks, names, engine, progress=alone and shard.size > 4 * SHARD_BYTES)
+    )
     return None if summary is None else summary.to_data()
 
 
@@ -53,6 +57,7 @@ class Scan(ShardedCall):
         threads: int,
         distributed: bool,
         agree: Mapping[str, Any],
+        per_frame: FrameResults | None = None,
     ) -> None:
         key = {"shard": Shard.identity, "threads": None, "alone": None}
         options = Options(
@@ -61,19 +66,47 @@ class Scan(ShardedCall):
         super().__init__(_scan_shard, (None,), {"threads": threads, "alone": True}, options, agree)
         self.all_ranks_work = distributed
         self.metadata = {"paths": dataset.paths, "type_map": job.options.type_map}
-        self._dataset, self._job = dataset, job
+        self.reuses_whole = per_frame is None
+        self._dataset, self._job, self._per_frame = dataset, job, per_frame
 
     @cached_property
     def shards(self) -> Sequence[Shard]:
-        return list(shards_of(self._dataset, self._job))
+        return list(shards_of(self._dataset, dataclasses.replace(self._job, cutoffs=self._counted_cutoffs)))
+
+    @cached_property
+    def _counted_cutoffs(self) -> tuple[float, ...]:
+        """Those of an earlier scan of this data, if they include all that are asked for now."""
+        wanted = self._job.cutoffs
+        if self.cache is None or max(wanted) < OVERLAP:  # Overlaps are found within the largest cutoff.
+            return wanted
+        return next((cutoffs for cutoffs in self._earlier_cutoffs() if set(wanted) <= set(cutoffs)), wanted)
+
+    def _earlier_cutoffs(self) -> list[tuple[float, ...]]:
+        entry = self.cache and self.cache.load(self._key_at(()).digest)
+        return entry.value if entry else []
+
+    def _note_cutoffs(self) -> None:
+        cutoffs = self._counted_cutoffs
+        if (
+            self.cache is not None
+            and len(cutoffs) > 1
+            and cutoffs not in (earlier := self._earlier_cutoffs())
+        ):
+            self.cache.save(
+                self._key_at(()).digest, [cutoffs, *earlier], name="cutoffs of dataset_stats", seconds=0
+            )
+
+    def _key_at(self, cutoffs: tuple[float, ...]) -> CallKey:
+        return call_key(
+            _report, (self._dataset, cutoffs), {}, key={"dataset": Dataset.identity}, version=VERSION
+        )
 
     def compared(self) -> dict[str, str | None]:
         return Call.compared(self)
 
     def key(self, directory: Path) -> CallKey:
         """Made without cutting up any file, so that a hit opens none."""
-        arguments = self._dataset, self._job.cutoffs
-        return call_key(_report, arguments, {}, key={"dataset": Dataset.identity}, version=VERSION)
+        return self._key_at(self._job.cutoffs)
 
     def changed_inputs(self, key: CallKey) -> list[str]:
         return self._dataset.changed()
@@ -93,14 +126,22 @@ class Scan(ShardedCall):
         return {"threads": self.options.workers // workers, "alone": workers == 1}
 
     def reduce(self, results: Sequence[Any]) -> dict[str, Any]:
+        dataset, cutoffs = self._dataset, self._job.cutoffs
+        chosen = [self._counted_cutoffs.index(cutoff) for cutoff in cutoffs]
         summaries = (
-            Summary.from_data(data).renumbered(shard.numbers)
+            Summary.from_data(data).renumbered(shard.numbers).at_cutoffs(chosen, max(cutoffs))
             for shard, data in zip(self.shards, results, strict=True)
             if data is not None
         )
-        sources = self._dataset.sources
+        sources = dataset.sources
+        names = [source.name for source in sources]
+        each_block = (
+            self._per_frame.collector(cutoffs, names, dataset.first_frames) if self._per_frame else None
+        )
+        report = finalize(summaries, cutoffs, self._job.options, names, each_block)
+        self._note_cutoffs()
         return {
-            "report": finalize(Summary.merged(summaries), self._job.cutoffs, self._job.options),
+            "report": report,
             "arguments": np.array([source.argument for source in sources], np.int64),
             "relatives": "\0".join(source.relative for source in sources),
         }

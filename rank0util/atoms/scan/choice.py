@@ -15,6 +15,7 @@ from rank0util.atoms.readers import Chunk
 from rank0util.atoms.readers.npy import open_npy
 from rank0util.atoms.readers.selection import Indices, as_array, within
 from rank0util.errors import DatasetError
+from rank0util.text import decode_text
 
 FrameChoice: TypeAlias = slice | str | os.PathLike[str] | Iterable[int]
 Choice: TypeAlias = slice | NDArray[np.int64]
@@ -101,9 +102,8 @@ def _read_indices(path: Path) -> NDArray[Any]:
     try:
         if path.suffix.lower() == ".npy":
             return open_npy(os.fspath(path))[:]
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
+        text = decode_text(path.read_bytes())
+    except OSError as error:
         raise DatasetError(f"{path} cannot be read as frame indices: {error}") from None
     indices = []
     for number, line in enumerate(text.splitlines(), start=1):

@@ -31,7 +31,16 @@ class Dataset:
     def selections(self) -> Sequence[Selection]:
         if self._choice is None:
             return [None] * len(self.sources)
-        return in_each_source(self._choice, [count_frames(source) for source in self.sources])
+        return in_each_source(self._choice, self._counts)
+
+    @property
+    def first_frames(self) -> list[int] | None:
+        """The dataset's number for each source's first frame. Known only where there is a selection."""
+        return None if self._choice is None else [0, *itertools.accumulate(self._counts)]
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        return [count_frames(source) for source in self.sources]
 
     @cached_property
     def sizes(self) -> list[int]:

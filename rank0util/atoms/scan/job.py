@@ -20,16 +20,11 @@ class Job:
     cutoffs: tuple[float, ...]
     options: ReadOptions
 
-    def summarize(
+    def summaries(
         self, chunks: Iterable[Chunk], names: Sequence[str] | None, engine: Engine, *, progress: bool
-    ) -> Summary | None:
-        """The summary of `chunks`, whose sources have these `names`."""
-        return Summary.merged(self._summaries(_with_progress(chunks) if progress else chunks, names, engine))
-
-    def _summaries(
-        self, chunks: Iterable[Chunk], names: Sequence[str] | None, engine: Engine
     ) -> Iterator[Summary]:
-        for chunk in chunks:
+        """One for each of `chunks`, whose sources have these `names`."""
+        for chunk in _with_progress(chunks) if progress else chunks:
             try:
                 yield Summary.of(chunk, self.cutoffs, engine)
             except FrameError as error:

@@ -14,6 +14,7 @@ from rank0util import Rank0Error
 from rank0util.atoms import dataset_stats
 from rank0util.atoms.scan import call, shards
 from rank0util.cli import main
+from rank0util.devices import Worker
 from tests.atoms.samples import content, structures, write_system, write_xyz
 from tests.launch import fork_ranks, launch, values, wait_for
 
@@ -149,3 +150,33 @@ def stats_of_objects(rank):
 
 def test_only_rank_0_need_hold_frames_in_memory():
     assert values(fork_ranks(stats_of_objects, 2)) == [stats_of_objects(0)] * 2
+
+
+def stats_of_first_ranks_files(rank, path, distributed):
+    if rank:
+        return dataset_stats(None if rank == 1 else path, 4, distributed=distributed)
+    return dataset_stats(path, 4, type_map=["O", "C", "N", "H"], distributed=distributed)
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_only_rank_0_need_give_the_paths_and_the_type_map(data, distributed):
+    first, *others = values(fork_ranks(stats_of_first_ranks_files, 3, data, distributed))
+    assert others == [first] * 2
+    assert first.types == ["O", "C", "N", "H"] and first.neighbors[0].closest.file.startswith(str(data))
+
+
+def test_ranks_that_cannot_meet_scan_every_frame(data, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert dataset_stats(data, 4, distributed=True).frames == 81
+
+
+def test_workers_share_one_file_and_small_data_starts_none(data, monkeypatch):
+    started, submit = set(), Worker.submit
+    monkeypatch.setattr(Worker, "submit", lambda worker, task: started.add(worker) or submit(worker, task))
+    monkeypatch.setattr(shards, "SHARD_BYTES", 4000)
+    alone = dataset_stats(data / "big.xyz", 4, threads=2, cache=False)
+    assert not started
+    monkeypatch.setattr(call, "_BYTES_WORTH_A_WORKER", 1000)
+    assert dataset_stats(data / "big.xyz", 4, threads=2) == alone
+    assert len(started) == 2
