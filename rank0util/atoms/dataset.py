@@ -17,6 +17,7 @@ from rank0util.atoms.scan.job import Job
 from rank0util.cache import cache_directory
 from rank0util.call import Call, Options
 from rank0util.errors import DatasetError
+from rank0util.ranks import ranks_on_node
 
 
 def dataset_stats(
@@ -38,8 +39,8 @@ def dataset_stats(
     result for files with these contents, and every rank gets the report.
 
     Args:
-        paths: A file or folder, or several. Or any iterable of `ase.Atoms` or `Frames`, which is not cached.
-            Ranks other than the first may pass None.
+        paths: A file or folder, or several. Or an iterable of `ase.Atoms` or `Frames`, or a torch or PyG
+            dataset, which is not cached. Ranks other than the first may pass None.
         cutoff: One neighbor cutoff, or several.
         type_map: The types of the report, in order. It also names the types of files that only number them.
         energy_key: The name of the energy label, matched exactly. By default the usual names are tried.
@@ -47,7 +48,8 @@ def dataset_stats(
         frames: The frames to use, numbered from 0 through all files: a slice, indices, or a file of indices.
         device: "cpu"; or, for the torch engine, an indexed device such as "cuda:0" or with `distributed`
             "local", each rank's own.
-        threads: The CPUs of this rank's scan, reading included. The default is those that it may use.
+        threads: The CPUs of this rank's scan, reading included. The default is those that it may use, and
+            with `distributed` at most its share of the node's.
         cache: True, False or a directory, as for `on_rank0`.
         distributed: Share the scan between all ranks, which must all see the files.
     """
@@ -72,6 +74,8 @@ def scan(
     """`dataset_stats`, which on rank 0 also fills `per_frame`."""
     job = Job(_cutoffs(cutoff), reading)
     cpus = Engine.chosen("cpu", threads).threads
+    if threads is None and distributed:
+        cpus = max(1, min(cpus, (os.cpu_count() or 1) // ranks_on_node()))
     names = job.options.type_map
     if names is not None and len(set(names)) < len(names):
         raise DatasetError(f"the type map {list(names)} holds a name twice")
