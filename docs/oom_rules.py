@@ -13,8 +13,8 @@ These are the rules of [`classify_oom`](oom.md). The first that matches decides.
 expressions and ignore case; names in capitals stand for the [shared wordings](#shared-wordings) below. A
 source shows one of a rule's wordings. No device message has been reproduced on an accelerator.
 
-| Rule | Vendor | Memory | Certain | Retryable | Patterns | Source |
-| --- | --- | --- | --- | --- | --- | --- |"""
+| Rule | Vendor | Memory | Certain | Retryable | Patterns | Example | Source |
+| --- | --- | --- | --- | --- | --- | --- | --- |"""
 
 SHARED = {name: value for name, value in vars(vocabulary).items() if name.isupper() and name[0] != "_"}
 
@@ -44,15 +44,16 @@ def row(rule: OomRule) -> str:
     if source.startswith("https://github.com/"):
         source = f"[{'/'.join(source.split('/')[3:5])}]({source})"
     flags = ["yes" if flag else "no" for flag in (rule.certain, rule.retryable)]
-    return (
-        f"| {' | '.join([f'`{rule.name}`', rule.vendor, rule.memory or 'none', *flags, patterns, source])} |"
-    )
+    example = f"`` {rule.example} ``" if "`" in rule.example else f"`{rule.example}`"
+    cells = [f"`{rule.name}`", rule.vendor, rule.memory or "none", *flags, patterns, example, source]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     print(INTRODUCTION, *map(row, RULES), sep="\n")
     print("\n## Shared wordings\n")
-    print("A message that holds one of DEVICE_DEAD or PROCESS_ENDED is never retryable.\n")
+    print("A message that holds one of DEVICE_DEAD or PROCESS_ENDED is never retryable.")
+    print("A line that holds LOCKED_MEMORY or RECOVERED matches no rule.\n")
     print("| Name | Patterns |\n| --- | --- |")
     for name, value in SHARED.items():
         print(f"| {name} | {', '.join(map(code, value if isinstance(value, tuple) else (value,)))} |")

@@ -59,7 +59,7 @@ def _adaptive(function: Callable[..., R], start: int) -> Callable[..., R]:
                 functools.partial(function, *args[:place], size, *args[place:], **kwargs),
                 size=size,
                 device=None,
-                last=f"{name} with a batch size of 1" if size == 1 else None,
+                last=(lambda: f"{name} with a batch size of 1") if size == 1 else None,
                 fixed=bool(fixed),
             )
             if done:

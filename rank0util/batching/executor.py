@@ -134,7 +134,7 @@ class BatchExecutor:
             portion = pending.portion(budget)
             if not portion.count:
                 return []
-            done = trial.attempt(partial(_apply, fn, pending, portion), portion, pending.describe_first())
+            done = trial.attempt(partial(_apply, fn, pending, portion), portion, pending.describe_first)
         pending.finish(portion)
         if not fixed:
             meter.end(portion)

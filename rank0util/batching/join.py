@@ -23,11 +23,8 @@ def join(
         raise ValueError(f"BatchExecutor.run: {where} differs in type or fields from one batch to another")
     if first is None:
         return None
-    if (
-        isinstance(first, Mapping | tuple)
-        or dataclasses.is_dataclass(first)
-        or _are_heads(parts, rows, warn, where)
-    ):
+    is_record = isinstance(first, Mapping | tuple) or dataclasses.is_dataclass(first)
+    if (is_record and _concatenation(first) is None) or _are_heads(parts, rows, warn, where):
         fields = list(map(fields_of, parts))
         joined = {
             key: join([each[key] for each in fields], rows, warn, f"{where}[{key!r}]") for key in fields[0]
@@ -75,7 +72,7 @@ def _concatenation(first: Any) -> Callable[[Any], Any] | None:
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if isinstance(first, list):
         return lambda parts: [element for part in parts for element in part]
-    if torch and isinstance(first, torch.Tensor) and first.ndim:
+    if torch and hasattr(type(first), "__torch_function__") and getattr(first, "ndim", 0):
         return lambda parts: torch.cat(list(parts))
     if numpy and isinstance(first, numpy.ndarray) and first.ndim:
         return lambda parts: (numpy.ma if hasattr(first, "mask") else numpy).concatenate(parts)
@@ -84,5 +81,5 @@ def _concatenation(first: Any) -> Callable[[Any], Any] | None:
 
 def _structure(part: Any) -> object:
     if isinstance(part, Mapping):
-        return set(part)
+        return set(part.keys())
     return (type(part), len(part)) if isinstance(part, tuple) else type(part)

@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 from rank0util.batching.sizing import FIXED_SIZE
 from rank0util.errors import BatchTooLargeError
 from rank0util.log import logger
-from rank0util.oom import RETRYING, classify_oom, group_members
+from rank0util.oom import classify_oom, group_members
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def attempt(
     *,
     size: float,
     device: str | None,
-    last: str | None,
+    last: Callable[[], str] | None,
     fixed: bool,
     on_unknown: Callable[[Exception], None] | None = None,
     collective_free: bool = False,
@@ -54,7 +54,7 @@ def attempt(
             for link in _chain(error, callers_error):
                 traceback.clear_frames(link.__traceback__)
             raise BatchTooLargeError(
-                f"{last} runs out of {match.memory or 'available'} memory, and no smaller batch exists. "
+                f"{last()} runs out of {match.memory or 'available'} memory, and no smaller batch exists. "
                 "Free some memory, make the item smaller, or leave it out"
             ) from error
         if last is not None:
@@ -74,7 +74,7 @@ def attempt(
         what = "ran out of memory" if match.certain else "may have been too large"
         risk = ". If this work runs collectives, the other ranks will hang"
         risk = risk if _has_peers() and not collective_free else ""
-        logger.info("a batch of %.12g %s (%s); %s%s", size, what, match.rule, RETRYING, risk)
+        logger.info("a batch of %.12g %s (%s); retrying with a smaller batch%s", size, what, match.rule, risk)
     return None
 
 

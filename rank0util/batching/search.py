@@ -51,7 +51,9 @@ class Trial:
     def on_accelerator(self) -> bool:
         return bool(active_backends(None)) if self.device is None else self.device != "cpu"
 
-    def attempt(self, work: Callable[[], T], portion: Portion, first_item: str) -> Done[T] | None:
+    def attempt(
+        self, work: Callable[[], T], portion: Portion, first_item: Callable[[], str]
+    ) -> Done[T] | None:
         """The result of `work` on `portion`; or None, with a smaller budget, if it should be tried again."""
         worked = self._sizing.worked
         ramps_up = not (self._training or self.on_accelerator)

@@ -21,8 +21,9 @@ from rank0util.batching.sizing import fixed_size
 class _Part:
     span: range
     portion: Portion
-    name: str
-    """Of its first item, for an error message."""
+
+    def describe(self) -> str:
+        return f"item {self.span.start}"
 
 
 def accumulate(
@@ -50,7 +51,7 @@ def accumulate(
             losses = []
             for part, share in zip(parts, _shares(rows, parts, weight), strict=True):
                 if share:  # The mean over no tokens is NaN.
-                    done = trial.attempt(partial(backward, part.span, share), part.portion, part.name)
+                    done = trial.attempt(partial(backward, part.span, share), part.portion, part.describe)
                     if done is None:
                         return []
                     losses.append(done.value)
@@ -99,7 +100,7 @@ def _split(rows: Rows, cost: Callable[[Any], float] | None, budget: float) -> li
             portion = Portion(count, count, full=len(rows) >= budget)
         else:
             portion = pending.portion(budget)
-        parts.append(_Part(pending.batch(portion), portion, pending.describe_first()))
+        parts.append(_Part(pending.batch(portion), portion))
         pending.finish(portion)
         left -= portion.count
     return parts

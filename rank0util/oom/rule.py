@@ -28,6 +28,8 @@ class OomRule:
     vendor: str = ""
     source: str = ""
     """Where the wording can be seen."""
+    example: str = ""
+    """A message that the rule matches."""
     advice: str = ""
     """What to try, beyond what helps with this memory in general."""
 

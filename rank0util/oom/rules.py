@@ -8,6 +8,7 @@ from rank0util.oom.vocabulary import (
     ACCELERATORS,
     COLLECTIVE_WORDS,
     DEVICE_WORDS,
+    ENOMEM_TRANSLATED,
     EXHAUSTED,
     HOST_WORDS,
     NOT_ABOUT_BATCHES,
@@ -30,6 +31,7 @@ _KILLED = (
          r"(?:state[:=]? ?|failed, | )out_of_me(?:mory|\+)(?: \(exit|, exit| {1,20}\d+:\d+|$)"),
         memory="host", retryable=False,
         vendor="Slurm", source=f"{_GITHUB}hafs-community/HAFS/issues/101",
+        example="slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.",
         advice="Raise --mem or --mem-per-cpu. `sacct -j JOB -o JobID,MaxRSS,ReqMem` shows the use.",
     ),
     OomRule(
@@ -40,11 +42,13 @@ _KILLED = (
          r"killed [^\n]{0,40}for exceeding (?:physical )?memory limit"),
         memory="host", retryable=False,
         vendor="LSF, PBS, HTCondor, YARN", source=f"{_GITHUB}marbl/canu/issues/530",
+        example="TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.",
     ),
     OomRule(
         "container-kill", (r"\boomkilled\b(?!\W{1,4}false)", r"low on resource: \[?memory"),
         memory="host", retryable=False,
         vendor="Kubernetes, Docker", source=f"{_GITHUB}kubernetes/kubernetes/issues/112927",
+        example="Reason: OOMKilled",
         advice="Raise the container's memory request and limit.",
     ),
     OomRule(
@@ -56,6 +60,7 @@ _KILLED = (
          r"\boom[ -]killed"),
         memory="host", retryable=False,
         vendor="Linux", source=f"{_GITHUB}equinor/ert/issues/7797",
+        example="Out of memory: Killed process 4242 (python)",
     ),
     OomRule(
         "worker-kill",
@@ -64,14 +69,18 @@ _KILLED = (
          r"crashed after using all available ram"),
         memory="host", retryable=False,
         vendor="Ray, Dask, Colab", source=f"{_GITHUB}ray-project/ray/pull/30312",
+        example="Task was killed due to the node running low on memory.",
         advice="Run fewer tasks at once on each node.",
     ),
 )
 
 _PYTORCH_ON_THE_CPU = OomRule(
-    "cpu-allocator", r"cpuallocator: (?:can't allocate|not enough) memory",
+    "cpu-allocator",
+    (r"cpuallocator: (?:can't allocate|not enough) memory", r"c10 out of memory",
+     r"failed to allocate \d+ bytes[^\n]{0,40} on device 'cpu'"),
     memory="host",
-    vendor="PyTorch", source=f"{_GITHUB}JingyunLiang/VRT/issues/49",
+    vendor="PyTorch, Warp", source=f"{_GITHUB}JingyunLiang/VRT/issues/49",
+    example="DefaultCPUAllocator: can't allocate memory: you tried to allocate 4096 bytes.",
 )
 
 _SHARED = (
@@ -80,88 +89,117 @@ _SHARED = (
         (r"killed by signal: bus error", r"unexpected bus error encountered in worker"),
         memory="shm", retryable=False,
         vendor="PyTorch", source=f"{_GITHUB}pytorch/pytorch/issues/5040",
+        example="DataLoader worker (pid 42) is killed by signal: Bus error.",
     ),
     OomRule(
         "collective-shm", (r"no space left on device", r"failed to extend /dev/shm"),
         near=r"ccl-", memory="shm", retryable=False,
         vendor="NCCL, RCCL", source=f"{_GITHUB}pytorch/ci-infra/pull/490",
+        example="NCCL WARN Error: failed to extend /dev/shm/nccl-x to 5967876 bytes",
         advice="NCCL_SHM_DISABLE=1 avoids shared memory, at some cost in speed.",
     ),
     OomRule(
         "tensor-shm",
         (r"unable to (?:write to|resize) file </torch_", r"unable to allocate shared memory",
-         r"shared file mapping: [^\n]{0,200}<1455>", r"</torch_\w{1,60}>: cannot allocate memory",
+         r"shared file mapping: [^\n]{0,200}<1455>", r"allocate shared memory segment: no space",
          r"no space left on device: '/(?:dev/shm/|psm_)", r"objectstorefullerror:",
          r"object store (?:because it )?is full"),
         unless=r"permission denied|not supported|disk is full", memory="shm",
         vendor="PyTorch, Ray", source="libtorch_cpu.so in torch 2.13",
+        example="unable to write to file </torch_1_2_0>: No space left on device (28)",
     ),
 )
 
 _DEVICE = (
     OomRule(
-        "collective", (*EXHAUSTED, *REFUSED, *STATUS_CODES),
+        "collective-host", (r"failed to (?:cuda|hip) host alloc", r"failed to (?:m|re)alloc \d"),
+        near=COLLECTIVE_WORDS, memory="host", retryable=False,
+        vendor="NCCL, RCCL", source="include/alloc.h in NCCL",
+        example="NCCL WARN Failed to CUDA host alloc 4096 bytes",
+    ),
+    OomRule(
+        "collective", (*EXHAUSTED, *REFUSED, *STATUS_CODES, r"allocator\] allocation failed"),
         near=COLLECTIVE_WORDS, retryable=False,
         vendor="NCCL, RCCL, HCCL and the like", source=f"{_GITHUB}NVIDIA/nccl/issues/962",
-        advice="Collectives allocate outside PyTorch's cache: empty that cache before the first of them.",
+        example="NCCL WARN Failed to CUDA calloc 6291456 bytes",
+    ),
+    OomRule(
+        "search-exhausted", r"out-of-memory \(oom\) error even when batch size is 1",
+        retryable=False,
+        vendor="DeePMD-kit", source="deepmd/utils/batch_size.py in DeePMD-kit",
+        example="The callable still throws an out-of-memory (OOM) error even when batch size is 1!",
     ),
     OomRule(
         "device-allocator",
         (rf"\b(?:{ACCELERATORS})(?: backend)? out of memory\b", r"(?<!cpu) out of memory\. tried to allocate",
-         r"would exceed allowed memory", r"(?:^|error: )allocation on device ?$"),
+         r"would exceed allowed memory", r"(?:^|error: )allocation on device ?$",
+         r"would exceed per_process_memory_fraction", r"not enough memory for workspace",
+         r"can not allocate memory block with size larger", r"\ballocate failed to allocate \d"),
         vendor="PyTorch on any accelerator", source=f"{_GITHUB}opendatalab/MinerU/issues/1725",
+        example="CUDA out of memory. Tried to allocate 2.00 GiB.",
         advice="If much is reserved but unallocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
     ),
     OomRule(
         "on-chip-memory", r"out of memory in memory space [vs]mem",
         certain=False,
         vendor="XLA on TPUs", source=f"{_GITHUB}pytorch/xla/issues/9524",
+        example="RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem",
         advice="This is a kernel's scratch memory. Smaller blocks may matter more than a smaller batch.",
     ),
     OomRule(
         "host-side-of-device", (*EXHAUSTED, *STATUS_CODES, r"\b207001\b"),
         near=HOST_WORDS, memory="host",
         vendor="Any accelerator runtime", source=f"{_GITHUB}heterodb/pg-strom/issues/215",
+        example="cudaHostAlloc failed: out of memory",
         advice="If the memory was pinned, try pin_memory=False.",
     ),
     OomRule(
-        "library-status", STATUS_CODES,
-        vendor="cuBLAS, cuDNN, cuFFT, hipBLAS, MIOpen, OpenCL and the like",
+        "library-status", (*STATUS_CODES, r"error memory allocation failed"),
+        vendor="cuBLAS, cuDNN, cuFFT, CUTLASS, hipBLAS, MIOpen, OpenCL and the like",
         source=f"{_GITHUB}QwenLM/Qwen3/issues/873",
+        example="CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
     ),
     OomRule(
         "numeric-status",
-        r"\b(?:cuda|curesult|hip) (?:runtime )?(?:error|failure)"
-        r"(?:(?: at \S{1,200})? code| +result)?\W{1,3}2\b",
+        (r"\b(?:cuda|curesult|hip) (?:runtime |driver )?(?:error|failure)"
+         r"(?:(?: at \S{1,200})? code| +result)?\W{1,3}2\b",
+         r"triton error \[hip\]: +code: 2\b", r"triton error \[ze\]: (?:0x70000003|1879048195)\b",
+         r"\bcl(?:create|enqueue)\w{1,20} \(-4\)"),
         unless=OTHER_CAUSES,
-        vendor="CUDA, HIP", source=f"{_GITHUB}fzyzcjy/torch_memory_saver/issues/4",
+        vendor="CUDA, HIP, Triton, OpenCL", source=f"{_GITHUB}fzyzcjy/torch_memory_saver/issues/4",
+        example="CUresult error  result=2 file=csrc/saver.cpp",
     ),
     OomRule(
         "allocator-assert", r"(?:nvml_success == r|handles_\.at\(i\)) internal assert failed",
         near=r"cachingallocator",
         vendor="PyTorch on MIG and Jetson, or with expandable segments",
         source=f"{_GITHUB}pytorch/pytorch/issues/185240",
+        example="NVML_SUCCESS == r INTERNAL ASSERT FAILED at c10/cuda/CUDACachingAllocator.cpp:995",
     ),
     OomRule(
         "metal",
         (r"invalid buffer size: [\d.]{1,20} ?[kmgt]i?b", r"greater than the maximum allowed buffer size",
          r"metal buffer\. the max buffer length", r"\[(?:metal::)?malloc(?:_or_wait)?\] unable to allocate"),
         vendor="Apple MPS, MLX", source=f"{_GITHUB}ml-explore/mlx/issues/63",
+        example="Invalid buffer size: 9.75 GB",
     ),
     OomRule(
         "ascend",
         (r"(?:code|result|ret)\W{0,3}(?:is )?207001\b", r"\bel0004\b", r"failed to apply for memory"),
         vendor="Huawei Ascend", source=f"{_GITHUB}PKU-YuanGroup/Helios/issues/62",
+        example="aclrtMalloc failed, error code is 207001",
     ),
     OomRule(
         "neuron", (r"status=4,? message=\W?allocation failure", r"\bn(?:rt|err)_resource\b"),
         vendor="AWS Neuron", source=f"{_GITHUB}aws-neuron/aws-neuron-sdk/issues/369",
+        example="nrt_execute returned NRT_RESOURCE",
     ),
     OomRule(
         "xla",
         (r"attempting to (?:allocate|reserve) [^\n]{1,60}that was not possible", r"exceeded hbm capacity",
          r"resource.?exhausted[^\n]{0,80}(?:failed to allocate|allocation of)"),
         vendor="XLA, JAX, TensorFlow", source=f"{_GITHUB}pytorch/xla/issues/1735",
+        example="Attempting to reserve 9.00G at the bottom of memory. That was not possible.",
     ),
     OomRule(
         "device-pool",
@@ -171,18 +209,21 @@ _DEVICE = (
          r"exceeded max size of memory object"),
         vendor="PaddlePaddle, MIOpen, RMM, vLLM, ONNX Runtime, OpenVINO",
         source=f"{_GITHUB}PaddlePaddle/Paddle/issues/8992",
+        example="No available memory for the cache blocks.",
     ),
     OomRule(
         "device-exhausted", EXHAUSTED,
         near=DEVICE_WORDS, unless=rf"{NOT_ABOUT_BATCHES}|{NOT_SCHEDULED}",
         vendor="CUDA, HIP, Level Zero, Vulkan, Metal and any other runtime",
         source=f"{_GITHUB}ggml-org/llama.cpp/issues/5441",
+        example="CUDA error: out of memory",
     ),
     OomRule(
         "device-refused", REFUSED,
         near=rf"{DEVICE_WORDS}|devmem", unless=rf"{OTHER_CAUSES}|{HOST_WORDS}",
         vendor="Gaudi, Kokkos, ggml and any other allocator",
         source=f"{_GITHUB}ggml-org/llama.cpp/issues/18160",
+        example="Failed to allocate 1024 bytes on device 'cuda:0'",
     ),
 )
 
@@ -192,29 +233,37 @@ _HOST = (
          r"\bbad allocation\b(?! [a-z])"),
         memory="host",
         vendor="Python, NumPy, C++", source=f"{_GITHUB}Akegarasu/lora-scripts/issues/170",
+        example="MemoryError: std::bad_alloc",
     ),
     OomRule(
-        "enomem", (r"\[errno 12\]", r"\(os error 12\)", r"\benomem\b", r"\b(?:z|bz|lzma)_mem_error\b"),
-        memory="host",
+        "enomem",
+        (r"\[errno 12\]", r"\(os error 12\)", r"\benomem\b", r"\b(?:z|bz|lzma)_mem_error\b",
+         r"unable to mmap [^\n]{1,400}\(12\)", *ENOMEM_TRANSLATED),
+        unless=r"\btls\b", memory="host",
         vendor="POSIX, zlib", source="errno.ENOMEM in Python",
+        example="OSError: [Errno 12] Cannot allocate memory",
     ),
     OomRule(
         "windows-import", _WINDOWS_COMMIT,
         near=r"error loading|dll load failed", memory="host", retryable=False,
         vendor="Windows", source=f"{_GITHUB}pytorch/pytorch/issues/59904",
+        example="[WinError 1455] The paging file is too small. Error loading cudnn64_8.dll",
         advice="Enlarge the paging file. Each DataLoader worker loads PyTorch's libraries again.",
     ),
     OomRule(
         "windows-commit", _WINDOWS_COMMIT,
         memory="host",
         vendor="Windows", source=f"{_GITHUB}Comfy-Org/ComfyUI/issues/8065",
+        example="The paging file is too small for this operation to complete. (os error 1455)",
         advice="Enlarge the paging file.",
     ),
     OomRule(
         "host-exhausted",
-        (*EXHAUSTED, *REFUSED, r"could not allocate \w{1,12} object!", r"unable to mmap memory"),
+        (*EXHAUSTED, *REFUSED, r"could not allocate (?:[a-z ]{1,20} object|weak reference)",
+         r"unable to mmap memory", r"\binit_\w{3,8} failed init", r"not enough mem\. for"),
         unless=rf"{NOT_ABOUT_BATCHES}|{OTHER_CAUSES}", memory="host",
         vendor="OpenCV, MKL, HDF5, pybind11 and any other library", source="libtorch_python.so in torch 2.13",
+        example="Could not allocate bytes object!",
     ),
 )
 
@@ -229,12 +278,14 @@ _UNCERTAIN = (
         unless=r"time limit|preempt|closing signal|forcefully exiting|memory is an unlikely cause",
         memory="host", certain=False, retryable=False,
         vendor="PyTorch, Python, shells", source="multiprocessing/spawn.py in torch 2.13",
+        example="DataLoader worker (pid 42) is killed by signal: Killed.",
         advice="`dmesg` or the scheduler's accounting says whether the kill was for memory.",
     ),
     OomRule(
         "collective-shm-opaque", r"error while creating shared memory segment",
         memory="shm", certain=False, retryable=False,
         vendor="NCCL", source=f"{_GITHUB}NVIDIA/nccl/issues/1518",
+        example="NCCL WARN Error while creating shared memory segment /dev/shm/nccl-x (size 5967872)",
     ),
     OomRule(
         "collective-opaque",
@@ -242,12 +293,14 @@ _UNCERTAIN = (
          r"proxy call to rank \d+ failed"),
         unless=rf"(?:cuda|hip) failure|{OTHER_CAUSES}", certain=False, retryable=False,
         vendor="NCCL, RCCL", source=f"{_GITHUB}NVIDIA/nccl/issues/425",
+        example="NCCL error in: ProcessGroupNCCL.cpp:3384, unhandled cuda error",
         advice="Run again with NCCL_DEBUG=WARN to see the cause.",
     ),
     OomRule(
         "device-lost", (r"(?:_result|vk)_error_device_lost", r"vk::devicelosterror"),
         certain=False, retryable=False,
         vendor="Level Zero, Vulkan", source=f"{_GITHUB}intel/intel-extension-for-pytorch/issues/780",
+        example="level_zero backend failed with error: 20 (UR_RESULT_ERROR_DEVICE_LOST)",
     ),
     OomRule(
         "library-opaque",
@@ -259,6 +312,7 @@ _UNCERTAIN = (
         certain=False,
         vendor="cuBLAS, cuDNN, cuFFT, cuSOLVER and their ROCm twins",
         source=f"{_GITHUB}EleutherAI/lm-evaluation-harness/issues/1689",
+        example="cuDNN error: CUDNN_STATUS_EXECUTION_FAILED",
     ),
     OomRule(
         "no-algorithm",
@@ -267,6 +321,7 @@ _UNCERTAIN = (
          r"failed to (?:get|determine best cudnn) convolution algorithm"),
         certain=False,
         vendor="cuDNN", source=f"{_GITHUB}marqo-ai/marqo/issues/101",
+        example="Unable to find a valid cuDNN algorithm to run convolution",
     ),
     OomRule(
         "runtime-opaque",
@@ -277,16 +332,19 @@ _UNCERTAIN = (
         unless=r"nvmlinit", certain=False,
         vendor="Level Zero, OpenCL, ROCm, CUDA, MLX, TensorFlow, AOTInductor",
         source=f"{_GITHUB}intel/compute-runtime/issues/957",
+        example="UR backend failed. UR backend returns:40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)",
     ),
     OomRule(
         "launch-limit", r"invalid configuration argument",
         memory=None, certain=False,
         vendor="CUDA, HIP", source=f"{_GITHUB}pytorch/pytorch/issues/164048",
+        example="CUDA error: invalid configuration argument",
     ),
     OomRule(
         "search-failed", r"no executable batch size found",
         certain=False, retryable=False,
         vendor="accelerate", source=f"{_GITHUB}d8ahazard/sd_dreambooth_extension/issues/1282",
+        example="No executable batch size found, reached zero.",
     ),
     OomRule(
         "host-opaque",
@@ -294,6 +352,7 @@ _UNCERTAIN = (
          r"libgomp: thread creation failed", r"failed to map segment from shared object", r"winerror 1450\]"),
         memory="host", certain=False,
         vendor="oneDNN, Python, the loader", source="libtorch_cpu.so in torch 2.13",
+        example="could not create a primitive",
     ),
     OomRule(
         "size-limit",
@@ -302,9 +361,11 @@ _UNCERTAIN = (
          r"integer multiplication overflow", r"array is too big",
          r"maximum allowed (?:size|dimension) exceeded", r"(?:of ndarray|dimension sizes) > 2",
          r"vector larger than max_size", r"input tensor is too large", r"\bcapacity overflow\b",
-         r"(?:than|exceeds?) 2(?:\*\*|\^)3[12]\b", r"<=? std::numeric_limits<int(?:32_t)?>::max"),
+         r"(?:than|exceeds?) 2(?:\*\*|\^)3[12]\b", r"<=? std::numeric_limits<int(?:32_t)?>::max",
+         r"batch size exceeds \(?65535", r"buffer larger than kint32max"),
         memory=None, certain=False,
         vendor="PyTorch, NumPy, TensorFlow, Rust", source="libc10.so in torch 2.13",
+        example="numel: integer multiplication overflow",
     ),
 )
 # fmt: on

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import islice
 
 from rank0util.oom.rule import OomRule, phrases
+from rank0util.oom.vocabulary import LOCKED_MEMORY, RECOVERED
 
 _NEAR = 300
 """Characters on either side of a pattern in which a rule's `near` and `unless` are looked for."""
@@ -18,6 +19,7 @@ _ADVICE = re.compile(
     r"|(?:may|might|can|could) (?!be |not )|not an?\b)[^.:;,\n]*\Z"
     r"|\b(?:no|reduces?|without) (?:cuda |gpu )?\Z"
 )
+_HARMLESS = re.compile(f"{LOCKED_MEMORY}|{RECOVERED}")
 _GUESS = re.compile(r"\b(?:possibl[ey]|probably|perhaps|likely|maybe|(?:may|might|could) be)\b[^.:;\n]*\Z")
 _PATH_BEFORE = re.compile(r"(?:^|\s)\.{0,2}/[\w./-]*\Z")
 _PATH_AFTER = re.compile(r"[\w-]*(?:/\w|\.(?!tried)[a-z])")
@@ -47,7 +49,16 @@ def occurrences(pattern: str, text: str) -> Iterator[re.Match[str]]:
 def _mentions(pattern: str, text: str) -> list[re.Match[str]]:
     matches = occurrences(pattern, text)
     ends = [*islice(matches, _MENTIONS), *deque(matches, maxlen=_MENTIONS)]
-    return [match for match in ends if not (_ADVICE.search(_before(match)) or _in_path(match))]
+    return [
+        match
+        for match in ends
+        if not (_ADVICE.search(_before(match)) or _in_path(match) or _HARMLESS.search(_line_around(match)))
+    ]
+
+
+def _line_around(match: re.Match[str]) -> str:
+    before = match.string[max(0, match.start() - _NEAR) : match.start()].rpartition("\n")[2]
+    return before + match.string[match.start() : match.end() + _NEAR].partition("\n")[0]
 
 
 def _before(match: re.Match[str]) -> str:

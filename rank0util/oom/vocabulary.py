@@ -20,13 +20,13 @@ EXHAUSTED = (
     rf"(?:allocation|request)[^\n]{{0,40}} exceeds? (?:the )?(?:(?:{_WHOSE}) ){{0,2}}memory\b"
     r"(?! bound| range)",
     r"8007000e\b",
-    r"\boom (?:when|while|on (?:device|gpu)|during|error:)",
+    r"\boom (?:when|while|trying to|on (?:device|gpu)|during|error:)",
     r"(?:cuda|gpu|error:|due to) oom(?:[.:!]| \(|$)",
 )
 """Memory is named as the cause."""
 
 _ALLOCATE = r"(?:re|m|c)?alloc(?:ate)?"
-_STORAGE = r"[^\n:]{0,60}?(?:memory|buffer|bytes|array|tensor|workspace|region|\d ?[kmgtpe]i?b?\b)"
+_STORAGE = r"[^\n:]{0,60}?(?:memory|buffer|bytes|array|tensor|workspace|region|storage|\d ?[kmgtpe]i?b?\b)"
 
 REFUSED = (
     rf"(?:fail(?:ed|s|ure)?|unable) to {_ALLOCATE} {_STORAGE}",
@@ -40,9 +40,50 @@ REFUSED = (
     r"(?:_alloc_\w{0,8}mem|get_temporary_buffer) failed",
     r"memory error in (?:m|re)?alloc",
     r"failed to (?:cuda|hip) ?(?:host )?\w{0,8}alloc",
+    r"(?:memalloc|memcreate|_malloc)\w{0,12}(?:\(\))? failed(?:[.!]?$| to allocate)",
+    r"allocation of \d+ bytes failed",
     r"posix_memalign\([^\n]{0,80}\b12 vs 0",
 )
 """An allocation failed. Memory is the cause unless the message gives another."""
+
+# ruff: noqa: RUF001
+ENOMEM_TRANSLATED = (
+    "немагчыма разьмеркаваць памяць",
+    "не може да се задели памет",
+    "no s.ha pogut reservar memòria",
+    "nelze alokovat paměť",
+    "kan ikke tildele hukommelse",
+    "nicht genügend hauptspeicher verfügbar",
+    "δεν είναι δυνατό να δεσμευτεί μνήμη",
+    "mankas sufiĉa memoro",
+    "no se pudo asignar memoria",
+    "muistin varaaminen ei onnistu",
+    "ne peut allouer de la mémoire",
+    "non se pode reservar memoria",
+    "nema dovoljno memorije",
+    "nem foglalható memória",
+    "tidak dapat mengalokasikan memori",
+    "impossibile allocare memoria",
+    "メモリを確保できません",
+    "메모리를 할당할 수 없습니다",
+    "nepavyko išskirti atminties",
+    "kan ikke tildele minne",
+    "onvoldoende geheugen beschikbaar",
+    "nie można przydzielić pamięci",
+    "impossível alocar memória",
+    "não foi possível alocar memória",
+    "невозможно выделить память",
+    "nie je možné prideliť pamäť",
+    "pomnilnika ni mogoče dodeliti",
+    "не могу да доделим меморију",
+    "kan inte allokera minne",
+    "bellek ayrılamadı",
+    "не вдалося розподілити пам.ять",
+    "không thể cấp phát bộ nhớ",
+    "无法分配内存",
+    "無法配置記憶體",
+)
+"""What glibc says for "Cannot allocate memory" in other languages."""
 
 STATUS_CODES = (
     r"[a-z]_alloc(?:ation|ator)?_fail(?:ed|ure)\b",
@@ -64,12 +105,16 @@ DEVICE_WORDS = (
     rf"(?<![a-z])(?:{ACCELERATORS}|cu[a-z]{{0,8}}_|cupy|cumem|cnrt|acl|device|vram|hbm|video|vulkan|vk|metal"
     r"|opencl|cl_|sycl|level.zero|rmm|tensorrt|trt|xla|miopen|resource.?exhausted)|outofdevice"
     r"|torch\.outofmemoryerror|error code \d: |\[op:|dmlexecution|8007000e|\bdram\b|on tile"
-    r"|bfcarena|dmlalloc|mtlbuffer|\brtmalloc|\bcn_|when allocating tensor|get_temporary_buffer|_gmem"
+    r"|cu(?:blas|dnn|fft|solver|sparse|tlass|tensor|equivariance|mem)|roc(?:blas|fft|solver|sparse)"
+    r"|nvshmem|nvrtc|ncclmemalloc|triton error|onnx ?runtime|via uvm|warp error"
+    r"|for tensor\(torch\.size|allocated so far"
+    r"|bfcarena|dmlalloc|kiogpu|mtlbuffer|\brtmalloc|\bcn_|when allocating tensor|get_temporary_buffer|_gmem"
 )
 
 HOST_WORDS = (
     r"hostalloc|hostmalloc|mallochost|allochost|hostregister|pinned (?:host )?memory|page-locked"
-    r"|host[ _]?(?:memory|alloc)|allocator (?:mkl)?cpu|(?:gpu|cuda)_host|on host|pin memory thread"
+    r"|host[ _]?(?:memory|alloc)|allocator (?:mkl)?cpu|(?:gpu|cuda)_host|on host|pin memory"
+    r"|host out of memory"
     r"|alloc memory of \d+ size"  # PaddlePaddle's CPU allocator.
 )
 
@@ -99,6 +144,16 @@ OTHER_CAUSES = "|".join(
         NOT_SCHEDULED,
     )
 )
+
+LOCKED_MEMORY = r"\bibv_\w|\bmlock|memlock|virtuallock|ulimit -l|locked memory limit|max locked memory"
+"""The limit on pages that a process may lock, which RDMA meets however much memory is free."""
+
+RECOVERED = (
+    r"\brecovered from|(?:[,;.:!)]|\band| -) +(?:will |now |so )?"
+    r"(?:fall(?:ing|s)? ?back (?:to|on)|retrying|trying again|will retry|will try again)"
+    r"(?![^\n]{0,80}\b(?:failed|did not|didn't))"
+)
+"""A notice that the program has got over the failure."""
 
 NOT_ABOUT_BATCHES = r"out of resource: |hardware limit|this is not a failure|skipping tactic"
 """Triton's on-chip shared memory, and warnings from a search for a faster algorithm."""

@@ -43,18 +43,54 @@ def rebuilt(row):
     return error
 
 
-def test_every_collected_message_gets_its_label(real_data):
-    rows = [json.loads(line) for line in (real_data / "oom/messages.jsonl").read_text("utf-8").splitlines()]
+@pytest.mark.parametrize("name", ["messages.jsonl", "more.jsonl"])
+def test_every_collected_message_gets_its_label(real_data, name):
+    rows = [json.loads(line) for line in (real_data / "oom" / name).read_text("utf-8").splitlines()]
     assert rows
     for row in rows:
         match = classify_oom(rebuilt(row))
         label = "not" if match is None else "oom" if match.certain else "maybe"
-        assert (label, bool(match and match.retryable)) == (row["label"], row["retry"]), row
+        assert label == row["label"], row
+        if name == "messages.jsonl" or row["kind"] == "exception":
+            assert bool(match and match.retryable) == row["retry"], row
+        if match and "BFCArena" not in row["message"]:  # That arena has one wording for every memory.
+            assert match.memory == row["memory"] or row["memory"] is None, row
 
 
 # Model-labelled. Some are real wordings with other figures, and some follow a vendor's naming scheme.
 MESSAGES = {
     "oom device": [
+        "CUDA out of memory. Giving up after retrying 3 times",
+        "CUDA out of memory, retrying with half the batch also failed",
+        "Allocation was preemptively rejected because it would exceed per_process_memory_fraction limit",
+        "Allocation on device 0 would exceed allowed memory. (out of memory)",
+        "expandable_segments: memory mapping failed with OOM on device 0 while trying to map 20971520 bytes",
+        "CUDA driver error: out of memory",
+        "Not enough memory for workspace!",
+        "OOM trying to allocate workspace for hipblaslt",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "cuFFT error: CUFFT_ALLOC_FAILED",
+        "HIPRAND_STATUS_ALLOCATION_FAILED",
+        "NVRTC_ERROR_OUT_OF_MEMORY",
+        "cutlass cannot initialize: Error Memory Allocation failed",
+        "ncclMemAlloc failed",
+        "device memory allocation fail",
+        "XPU out of memory. Tried to allocate 4.66 GiB. GPU 0 has a total capacity of 5.65 GiB.",
+        "Current platform can NOT allocate memory block with size larger than 4GB! Tried to allocate 6.85 "
+        "GiB",
+        "level_zero backend failed with error: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)",
+        "MPS backend out of memory (MPS allocated: 9.06 GB, other allocations: 1 GB, max allowed: 9.07 GB).",
+        "Insufficient Memory (00000008:kIOGPUCommandBufferCallbackErrorOutOfMemory)",
+        "Triton Error [CUDA]: out of memory",
+        "Triton Error [HIP]:  Code: 2, Messsage: hipErrorOutOfMemory",
+        "Triton Error [ZE]: 1879048195",
+        "torch._inductor.exc.InductorError: OutOfMemoryError: CUDA out of memory.",
+        "Kernel launch failed for 'segmented_polynomial': CUDA_ERROR_OUT_OF_MEMORY - out of memory",
+        "Warp CUDA error 2: out of memory (in function alloc_device_async, warp.cu:588)",
+        "Warp error: failed to allocate texture staging buffer (4096 bytes)",
+        "Memory allocation failed on device: cuda for 120 bytes",
+        "Failed to allocate grid buffer on the device",
+        "Out of memory allocating 1,024 bytes (allocated so far: 0 bytes).",
         "MUSA out of memory. Tried to allocate 896.00 MiB.",
         "ZPU out of memory. Tried to allocate 1.00 GiB (ZPU 0; 8.00 GiB total capacity)",
         "CNNL error: CNNL_STATUS_ALLOC_FAILED",
@@ -91,6 +127,18 @@ MESSAGES = {
         f"-- Process 1 terminated with the following error:\nRuntimeError: {OOM}",
     ],
     "oom host": [
+        "C10 Out of Memory. Trying to allocate 4096 bytes",
+        "Failed to allocate 4096 bytes on device 'cpu'",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED",
+        "Native API returns: -6 (PI_ERROR_OUT_OF_HOST_MEMORY)",
+        "Could not allocate weak reference!",
+        "cpp_function::cpp_function(): Could not allocate instance method object",
+        "failed to allocate 256 bytes for Sigmoid lookup table",
+        "*** Error in PARDISO memory allocation: BEFORE_REORDERING, allocation of 4096 bytes failed",
+        "init_dgelsd failed init",
+        "fork: Невозможно выделить память",
+        "mmap: 无法分配内存",
+        "unable to mmap 4096 bytes from file <a.pt>: a language that glibc lacks (12)",
         "failed to alloc 4096 bytes on host: CUDA_ERROR_OUT_OF_MEMORY",
         "Error tokenizing data. C error: out of memory",
         "Out of Memory Error: failed to allocate data of size 2.0 GiB",
@@ -110,7 +158,8 @@ MESSAGES = {
         "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.",
         "State: OUT_OF_MEMORY (exit code 0)",
         "forrtl: severe (41): insufficient virtual memory",
-        "UCX  ERROR ibv_reg_mr(length=26400) failed: Cannot allocate memory",
+        "UCX  ERROR mmap(length=26400) failed: Cannot allocate memory",
+        "NCCL WARN Failed to malloc 4096 bytes",
         "python invoked oom-killer: gfp_mask=0x6200ca",
         "2 Workers (tasks / actors) killed due to memory pressure (OOM)",
         "memory allocation of 8000000000 bytes failed",
@@ -129,6 +178,19 @@ MESSAGES = {
     "maybe host final": ["job.sh: line 9: 4242 Killed    python train.py", "  exitcode  : -9 (pid: 12)"],
     "maybe None": ["CUDA error: invalid configuration argument", "numel: integer multiplication overflow"],
     "not": [
+        "UCX  ERROR ibv_reg_mr(length=26400) failed: Cannot allocate memory",
+        "NCCL WARN Call to ibv_create_cq failed with error Cannot allocate memory",
+        "warning: failed to mlock 4096-byte buffer: Cannot allocate memory",
+        "Ran out of memory when regular VAE decoding, retrying with tiled VAE decoding.",
+        "cudaMallocAsync failed to allocate 2 GiB. Falling back to cudaMalloc",
+        "Recovered from CUDA out of memory at step 7",
+        "libgomp.so.1: ne peut allouer de la mémoire dans un bloc statique TLS",
+        "out of resource: shared memory, Required: 131072, Hardware limit: 101376.",
+        "Triton Error [CUDA]: invalid argument",
+        "Triton Error [HIP]:  Code: 209, Messsage: no kernel image is available",
+        "Kernel launch failed for 'segmented_polynomial': CUDA_ERROR_INVALID_HANDLE",
+        "cuMemAlloc failed: invalid device context",
+        "unable to mmap 12 bytes from file <a.pt>: Kein passendes Gerät gefunden (19)",
         "Reduce the batch size to avoid CUDA out of memory errors",
         "If you run out of memory, set --low-memory",
         "could not convert string to float: 'out of memory'",
@@ -314,6 +376,11 @@ def test_users_add_and_replace_rules():
 def test_a_faulty_rule_is_refused(fields):
     with pytest.raises(ValueError, match="OomRule 'acme'"):
         register_oom_rule(OomRule(**{"name": "acme", "patterns": "a"} | fields))
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+def test_each_rule_decides_its_own_example(rule):
+    assert classify_oom(rule.example) == OomMatch(rule.certain, rule.retryable, rule.memory, rule.name)
 
 
 def test_each_rule_has_its_own_name_a_vendor_and_a_source():
