@@ -14,6 +14,7 @@ import command
 import files
 import formats
 import kernel
+import steps
 
 BENCHMARKS: dict[str, Callable[[Path], object]] = {
     "kernel": lambda folder: kernel.against_vesin(),
@@ -23,6 +24,7 @@ BENCHMARKS: dict[str, Callable[[Path], object]] = {
     "growth": files.growth,
     "systems": files.many_systems,
     "command": command.against_deepmd,
+    "accumulate": steps.against_plain,
     "delivery": lambda folder: subprocess.run(
         [sys.executable, Path(__file__).with_name("delivery.py")], check=True
     ),

@@ -31,6 +31,12 @@ def test_channel_statistics_normalise_a_sample_and_are_cached(tmp_path):
     assert ("cache hit" in first, "cache hit" in second) == (False, True)
 
 
+def test_a_rank_that_is_short_of_memory_trains_in_step_with_the_other(tmp_path):
+    free, short = launch([EXAMPLES / "accumulate_ddp.py"], 2, cwd=tmp_path)
+    assert ("ran out of memory" in free.output, "ran out of memory" in short.output) == (False, True)
+    assert len({re.search(r"sum of weights (\S+)", rank.output)[1] for rank in (free, short)}) == 1
+
+
 def test_inference_covers_every_item(tmp_path):
     output = run_alone("inference.py", cwd=tmp_path)
     assert "50,000 rows" in output

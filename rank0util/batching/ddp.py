@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rank0util.batching.gradients import StepGradients
 from rank0util.errors import BatchTooLargeError, ComputeError
 
-RETRY_ALONE = "A rank that splits its batch or retries alone would leave the others waiting"
+_RETRY_ALONE = "A rank that splits its batch or retries alone would leave the others waiting"
 
 _SHARDED = {
     "FullyShardedDataParallel": "FSDP gathers parameters in every forward pass",
@@ -42,14 +42,18 @@ def ddp_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
         modules = dict(model.named_modules())
         for module in modules.values():
             if reason := _why_it_communicates(module):
-                raise TypeError(f"BatchExecutor.accumulate cannot train this model: {reason}. {RETRY_ALONE}")
+                raise TypeError(f"BatchExecutor.accumulate cannot train this model: {reason}. {_RETRY_ALONE}")
         _names_of_wrappers[model] = [
             name for name, module in modules.items() if isinstance(module, DistributedDataParallel)
         ]
     wrappers: list[Any] = [model.get_submodule(name) for name in _names_of_wrappers[model]]
     if any(wrapper._join_config.enable for wrapper in wrappers):
-        raise TypeError(f"BatchExecutor.accumulate cannot run inside DDP's join(). {RETRY_ALONE}")
+        raise TypeError(f"BatchExecutor.accumulate cannot run inside DDP's join(). {_RETRY_ALONE}")
     return wrappers
+
+
+def refusal_of(collective: str) -> Exception:
+    return TypeError(f"BatchExecutor.accumulate cannot split a step that runs {collective}. {_RETRY_ALONE}")
 
 
 def _why_it_communicates(module: nn.Module) -> str | None:

@@ -38,7 +38,7 @@ def _names(store: Any) -> set[str]:
 def _added_later(store: Any, name: str, chosen: range, graphs: int) -> Any:
     """The chosen graphs' share of an attribute that was set on the batch, and so belongs to no graph."""
     value = store[name]
-    if not (isinstance(value, list) or getattr(value, "ndim", 0)):
+    if not (isinstance(value, list) or getattr(value, "ndim", 0) > 0):
         return value
     if len(value) == graphs:
         return value[chosen.start : chosen.stop]

@@ -72,7 +72,7 @@ def _concatenation(first: Any) -> Callable[[Any], Any] | None:
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if isinstance(first, list):
         return lambda parts: [element for part in parts for element in part]
-    if torch and hasattr(type(first), "__torch_function__") and getattr(first, "ndim", 0):
+    if torch and hasattr(type(first), "__torch_function__") and getattr(first, "ndim", 0) > 0:
         return lambda parts: torch.cat(list(parts))
     if numpy and isinstance(first, numpy.ndarray) and first.ndim:
         return lambda parts: (numpy.ma if hasattr(first, "mask") else numpy).concatenate(parts)

@@ -39,11 +39,11 @@ def _mapping(record: Mapping[Any, Any], fields: dict[Any, Any]) -> Mapping[Any, 
         return fields
     if isinstance(record, defaultdict):
         return defaultdict(record.default_factory, fields)
-    for make in (lambda: kind(fields), lambda: kind(**fields)):
+    for by_keyword in (False, True):
         with suppress(
             Exception
         ):  # A mapping that neither call rebuilds, such as an open file, becomes a dict.
-            other: Mapping[Any, Any] = make()
+            other: Mapping[Any, Any] = kind(**fields) if by_keyword else kind(fields)
             if all(other[key] is value for key, value in fields.items()):
                 return other
     return fields

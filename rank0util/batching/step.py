@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rank0util.batching.ddp import DdpStep, ddp_wrappers
+from rank0util.batching.ddp import DdpStep, ddp_wrappers, refusal_of
 from rank0util.batching.gradients import StepGradients
 from rank0util.batching.pending import Portion, pending_rows
 from rank0util.batching.rows import Rows
 from rank0util.batching.search import SizeSearch, Trial
 from rank0util.batching.sizing import fixed_size
+from rank0util.ranks import forbid_collectives
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ def _all_or_nothing(model: nn.Module) -> Iterator[StepGradients]:
         gradients = StepGradients(model.parameters())
         try:
             try:
-                yield gradients
+                with forbid_collectives(refusal_of):
+                    yield gradients
             except Exception as error:
                 gradients.discard()
                 with suppress(Exception):  # With a dead device or peer, this rank's own error says the most.

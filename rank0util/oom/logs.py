@@ -129,7 +129,8 @@ def _rank(text: str) -> int:
 
 def _traceback(printed: list[str], texts: list[str], index: int) -> str:
     """The frames above an error's line, without those of other ranks that are printed in between."""
-    rank, frames = _rank(printed[index]), []
+    rank = _rank(printed[index])
+    frames: list[str] = []
     for above in range(index - 1, max(-1, index - _LONGEST_TRACEBACK), -1):
         if _rank(printed[above]) != rank:
             continue

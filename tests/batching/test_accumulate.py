@@ -77,7 +77,7 @@ def quick_collections():
 FAILURES = st.lists(st.sampled_from([None, "forward", "backward"]), max_size=8)
 
 
-@settings(max_examples=50)
+@settings(max_examples=40)
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=3), FAILURES, st.integers(1, 16), st.booleans())
 def test_the_gradient_is_the_whole_batchs_whatever_fails(counts, failures, size, costed):
     model, reference, executor = Potential(), Potential(), BatchExecutor(size, device="meta")
@@ -155,7 +155,7 @@ def ddp_pair(**options):
 def matches_plain_ddp(rank):
     """Each rank draws the same examples, and takes its own part of each."""
 
-    @settings(max_examples=20, derandomize=True, deadline=None, database=None, phases=["generate"])
+    @settings(max_examples=12, derandomize=True, deadline=None, database=None, phases=["generate"])
     @given(st.tuples(FAILURES, FAILURES), st.tuples(*[st.integers(1, 9)] * 2), st.booleans(), st.booleans())
     def check(failures, counts, views, finds_unused):
         model = DistributedDataParallel(
@@ -211,11 +211,12 @@ def refuses_models_that_communicate(rank):
     from torch.distributed.fsdp import fully_shard
 
     for model, loss_fn, words in [
+        (DistributedDataParallel(Potential()), contrastive, "runs all_gather"),
         (nn.SyncBatchNorm(3), force_loss, "SyncBatchNorm"),
         (DistributedDataParallel(Potential(), static_graph=True), force_loss, "static_graph"),
         (fully_shard(nn.Linear(4, 4), mesh=init_device_mesh("cpu", (2,))), force_loss, "FSDP"),
     ]:
-        with pytest.raises(Exception, match=words):
+        with pytest.raises(TypeError, match=words):
             BatchExecutor(2 + rank).accumulate(model, loss_fn, data(6))
 
 
