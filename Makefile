@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo lint test test-integration test-trainers test-gpu bench bench-gpu
+.PHONY: demo lint test test-integration test-trainers test-gpu test-chaos bench bench-gpu
 
 $(READY): setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -28,6 +28,9 @@ lint: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2
+
+test-chaos: $(READY)
+	$(BIN)/python -m tests.call.chaos 1000
 
 test-integration: $(READY)
 	tests/integration/install.sh $(VENV)

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 from rank0util.cache_dir import open_without_waiting
 from rank0util.log import logger
@@ -28,25 +29,26 @@ _held: set[tuple[int, Path]] = set()
 @contextlib.contextmanager
 def lease(path: Path, name: str, waiting: Callable[[], bool]) -> Iterator[None]:
     """Hold the lease at `path`, or go on without it once `waiting()` is false."""
-    claim, token = (threading.get_ident(), path), os.urandom(16).hex().encode()
+    claim = threading.get_ident(), path
     with contextlib.ExitStack() as stack:
-        stack.callback(_release, path, token, os.getpid())
-        if claim not in _held and _acquire(path, token, name, waiting):
+        if claim not in _held and (marker := _acquire(path, name, waiting)):
+            stack.callback(_release, path, marker, os.getpid())
             _held.add(claim)
             stack.callback(_held.discard, claim)
             if os.name == "posix":
                 with contextlib.suppress(OSError):
-                    stack.enter_context(_kept_alive(path))
+                    stack.enter_context(_kept_alive(path, marker))
         yield
 
 
-def _acquire(path: Path, token: bytes, name: str, waiting: Callable[[], bool]) -> bool:
+def _acquire(path: Path, name: str, waiting: Callable[[], bool]) -> IO[bytes] | None:
     start = changed_at = time.monotonic()
     next_message, seen = 0.5, None
     while True:
         try:
-            if _create(path, token):
-                return True
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                return open(path, "xb")
             now = time.monotonic()
             if (state := _state(path)) != seen:
                 seen, changed_at = state, now
@@ -55,20 +57,13 @@ def _acquire(path: Path, token: bytes, name: str, waiting: Callable[[], bool]) -
                 continue
         except OSError as error:
             logger.debug("%s: going on without a lease: %s", name, error)
-            return False
+            return None
         if not waiting():
-            return False
+            return None
         if (waited := now - start) > next_message:
             logger.info("%s: waiting for another process that is computing it (see %s)", name, path)
             next_message = waited + min(max(waited, 60), 600)
         time.sleep(_POLL_SECONDS)
-
-
-def _create(path: Path, token: bytes) -> bool:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileExistsError), open(path, "xb") as file:
-        return bool(file.write(token))
-    return False
 
 
 def _state(path: Path) -> tuple[int, int] | None:
@@ -82,28 +77,27 @@ def _state(path: Path) -> tuple[int, int] | None:
     return None
 
 
-def _release(path: Path, token: bytes, holder: int) -> None:
+def _release(path: Path, marker: IO[bytes], holder: int) -> None:
     """Remove the lease, unless it has been taken over, or this is a child that the holder forked."""
     with contextlib.suppress(OSError):
-        with open_without_waiting(path) as file:
-            ours = file.read(len(token)) == token
+        with marker:
+            ours = os.path.samestat(os.fstat(marker.fileno()), path.lstat())
         if ours and os.getpid() == holder:
             path.unlink()
 
 
 @contextlib.contextmanager
-def _kept_alive(path: Path) -> Iterator[None]:
+def _kept_alive(path: Path, marker: IO[bytes]) -> Iterator[None]:
     """Renew the lease from another process, since a thread starves while the work holds the GIL."""
-    with open(path, "rb") as marker:
-        arguments = marker.fileno(), path, os.getpid(), LEASE_SECONDS / 10
-        heartbeat = subprocess.Popen(
-            [sys.executable, "-I", "-S", str(_HEARTBEAT), *map(str, arguments)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[marker.fileno()],
-            start_new_session=True,
-        )
+    arguments = marker.fileno(), path, os.getpid(), LEASE_SECONDS / 10
+    heartbeat = subprocess.Popen(
+        [sys.executable, "-I", "-S", str(_HEARTBEAT), *map(str, arguments)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        pass_fds=[marker.fileno()],
+        start_new_session=True,
+    )
     with heartbeat:
         try:
             yield

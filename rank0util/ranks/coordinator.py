@@ -196,7 +196,7 @@ class _JointCoordinator(Coordinator):
         size = len(shared.buffer) + len(json.dumps(metadata))
         small = size <= min(_MOST_BYTES_BY_STORE, _MOST_BYTES_BY_STORE_TO_ALL // self.size)
         if small and self._claim_reply():
-            self._rendezvous.reply_to_all({"metadata": metadata}, bytes(shared.buffer))
+            self._rendezvous.reply_to_all({"metadata": metadata}, STEP_TIMEOUT, bytes(shared.buffer))
             return
         tree = self._link()
         if self._per_node:

@@ -99,9 +99,7 @@ class Rendezvous:
         """The items of `watched` with which `rank` would watch `peers`."""
         return [(peer, _visible_pid(self.arrived[peer], self.arrived[rank])) for peer in peers]
 
-    def reply_to_all(
-        self, reply: Mapping[str, Any], payload: bytes = b"", *, seconds: float = STEP_TIMEOUT
-    ) -> None:
+    def reply_to_all(self, reply: Mapping[str, Any], seconds: float, payload: bytes = b"") -> None:
         """End the call through the store. This process may host it, so it stays until all have read."""
         others = [rank for rank in self._in_this_call() if rank != self._address.rank]
         self.reply({rank: {**reply, "last": True} for rank in others}, payload)
@@ -122,7 +120,7 @@ class Rendezvous:
         try:
             if self.arrived:
                 self._admit_newcomers()
-                self.reply_to_all({"failure": failure}, seconds=seconds)
+                self.reply_to_all({"failure": failure}, seconds)
                 self.store.delete(f"{self.token}/left")
         finally:
             self._leave_notice(failure)
