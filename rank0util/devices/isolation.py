@@ -8,14 +8,15 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 import cloudpickle
 from cloudpickle.cloudpickle import list_registry_pickle_by_value
 
 from rank0util import codec, limits
 from rank0util.devices.child import RemoteError
-from rank0util.devices.names import split_device
+from rank0util.devices.masks import mask_for
+from rank0util.devices.relocation import RelocatingPickler
 from rank0util.errors import ComputeError
 from rank0util.ranks import JOB_VARIABLES, SharedBuffer, nameless_file
 
@@ -29,21 +30,6 @@ main(job)
 """
 
 
-class Mask(NamedTuple):
-    """The variables that limit which devices of one type a process sees, and the value that hides all."""
-
-    variables: tuple[str, ...]
-    """In order of precedence. ROCm's torch also calls its devices "cuda"."""
-    nothing: str | None
-
-
-_MASKS = {
-    "cuda": Mask(("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), ""),
-    "xpu": Mask(("ZE_AFFINITY_MASK",), None),
-    "npu": Mask(("ASCEND_RT_VISIBLE_DEVICES",), None),
-}
-
-
 def run_isolated(
     work: Callable[[str], codec.Encoded], home: object, device: str, title: str
 ) -> codec.Encoded:
@@ -51,12 +37,13 @@ def run_isolated(
 
     `work` calls the user's function `home`, and is given the device's name in the child.
     """
-    environment, device_there = child_environment(device, os.environ)
+    mask, device_there = mask_for(device, os.environ)
+    environment = {name: value for name, value in os.environ.items() if name not in JOB_VARIABLES} | mask
     with nameless_file() as job, nameless_file() as answer:
         with open(job.fileno(), "wb", closefd=False) as buffered:
             pickle.dump((sys.path, sys.argv), buffered)
             pickle.dump((os.getpid(), answer.fileno(), device_there), buffered)
-            dump_work(work, home, buffered, f"{title}: isolate=True")
+            dump_work(work, home, buffered, f"{title}: isolate=True", device_there)
         job.seek(0)
         kills_before = limits.oom_kill_count()
         code = _run(environment, job, answer)
@@ -71,35 +58,19 @@ def run_isolated(
     return encoded
 
 
-def child_environment(device: str, parent: Mapping[str, str]) -> tuple[dict[str, str], str]:
-    """An environment without ranks in which only `device` is visible, and that device's name there."""
-    environment = {name: value for name, value in parent.items() if name not in JOB_VARIABLES}
-    kind, index = split_device(device)
-    for masked, mask in _MASKS.items():
-        in_use = [name for name in mask.variables if name in parent] or [mask.variables[-1]]
-        if masked == kind:
-            # An index counts within the parent's mask, whose entries may be UUIDs.
-            visible = parent.get(in_use[0])
-            environment.update(
-                dict.fromkeys(in_use, visible.split(",")[index].strip() if visible else str(index))
-            )
-        elif mask.nothing is not None:
-            environment.update(dict.fromkeys(in_use, mask.nothing))
-    return environment, f"{kind}:0" if kind in _MASKS else device
-
-
 def _default_dtype() -> object:
     """None unless the script has changed torch's, so that the child need not import torch for it."""
     torch = sys.modules.get("torch")
     return torch.get_default_dtype() if torch and torch.get_default_dtype() is not torch.float32 else None
 
 
-def dump_work(work: object, home: object, file: IO[bytes], sender: str) -> None:
-    """The other side of `child.load_work`."""
+def dump_work(work: object, home: object, file: IO[bytes], sender: str, device: str | None = None) -> None:
+    """The other side of `child.load_work`. `device` is for a child that can see no other."""
+    pickler = RelocatingPickler(file, device) if device else cloudpickle.Pickler(file, protocol=5)
     # Under multiprocessing's spawn the script is __mp_main__, which cloudpickle takes for a library.
     with _sent_by_value(["__mp_main__", getattr(home, "__module__", None) or "__main__"]):
         try:
-            cloudpickle.dump((_default_dtype(), home, work), file, protocol=5)
+            pickler.dump((_default_dtype(), home, work))
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
             raise ComputeError(
                 f"{sender} sends the function, its arguments and the globals that it uses to "

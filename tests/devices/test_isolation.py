@@ -9,29 +9,74 @@ import time
 import pytest
 import torch
 
-from rank0util import ComputeError, on_rank0
+from rank0util import ComputeError, on_rank0, pinned_device
 from rank0util.devices import isolation
-from rank0util.devices.isolation import child_environment
+from rank0util.devices.masks import mask_for
 from tests.call.scene import attempt, is_running
 from tests.launch import fork_ranks, run_commands, values, wait_for
 from tests.limited import MIB, child_cgroup, run_script
 
 
+def variables(text):
+    names = {"ZE": "ZE_AFFINITY_MASK", "ONEAPI": "ONEAPI_DEVICE_SELECTOR"}
+    pairs = (pair.split("=") for pair in text.split())
+    return {names.get(name, f"{name}_VISIBLE_DEVICES"): value for name, value in pairs}
+
+
 @pytest.mark.parametrize(
-    ("device", "parent", "masks", "there"),
+    ("device", "parent", "shown", "there"),
     [
-        ("cpu", {}, {"CUDA_VISIBLE_DEVICES": ""}, "cpu"),
-        ("cpu", {"HIP_VISIBLE_DEVICES": "1"}, {"HIP_VISIBLE_DEVICES": ""}, "cpu"),
-        ("cuda:2", {}, {"CUDA_VISIBLE_DEVICES": "2"}, "cuda:0"),
-        ("cuda:1", {"CUDA_VISIBLE_DEVICES": "4, 6,7"}, {"CUDA_VISIBLE_DEVICES": "6"}, "cuda:0"),
-        ("cuda:1", {"CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b"}, {"CUDA_VISIBLE_DEVICES": "GPU-b"}, "cuda:0"),
-        ("cuda:1", {"HIP_VISIBLE_DEVICES": "2,3"}, {"HIP_VISIBLE_DEVICES": "3"}, "cuda:0"),
-        ("xpu:1", {}, {"CUDA_VISIBLE_DEVICES": "", "ZE_AFFINITY_MASK": "1"}, "xpu:0"),
+        ("cpu", "HIP=1 ROCR=1", "", "cpu"),
+        ("cuda:2", "", "CUDA=2 HIP=2", "cuda:0"),
+        ("cuda:1", "CUDA=4,6,7", "CUDA=6 HIP=6", "cuda:0"),
+        ("cuda:1", "CUDA=GPU-a,GPU-b", "CUDA=GPU-b HIP=GPU-b", "cuda:0"),
+        ("cuda:1", "HIP=2,3", "CUDA=1 HIP=3", "cuda:0"),
+        ("cuda:1", "HIP= CUDA=2,3", "CUDA=3 HIP=3", "cuda:0"),
+        ("cuda:1", "ROCR=4,5", "CUDA=1 HIP=1", "cuda:0"),
+        ("cuda:1", "ROCR=4,5 CUDA=4,5", "CUDA=5 HIP=1", "cuda:0"),
+        ("xpu:1", "", "ZE=1", "xpu:0"),
+        ("xpu:1", "ZE=4,5,6 ONEAPI=level_zero:0,2", "ZE=6 ONEAPI=level_zero:0", "xpu:0"),
     ],
 )
-def test_the_mask_narrows_within_the_parents(device, parent, masks, there):
-    ranks = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_PORT": "1", "SLURM_PROCID": "0", "NODE_RANK": "0"}
-    assert child_environment(device, {**parent, **ranks, "HOME": "h"}) == ({**masks, "HOME": "h"}, there)
+def test_the_mask_narrows_within_the_parents(device, parent, shown, there):
+    hidden = {"cuda": "CUDA=-1 HIP=-1", "xpu": "ZE=-1 ONEAPI=*:cpu"}
+    hidden.pop(device.partition(":")[0], None)
+    assert mask_for(device, variables(parent)) == (variables(" ".join([*hidden.values(), shown])), there)
+
+
+@pytest.mark.parametrize("hip", [None, "6.4"])
+@pytest.mark.parametrize("parent", ["", "ROCR=4,5", "ROCR=0,1 CUDA=0,1", "ROCR=4,5,6 HIP=2,1", "CUDA=3,2"])
+def test_torch_itself_counts_one_device_under_the_mask_or_none(parent, hip, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    for device, count in (("cuda:1", 1), ("cpu", 0)):
+        for name, value in (variables(parent) | mask_for(device, variables(parent))[0]).items():
+            monkeypatch.setenv(name, value)
+        assert len(torch.cuda._parse_visible_devices()) == count
+
+
+def send_a_model_from_a_gpu(rank):
+    model = torch.nn.Linear(3, 2)
+    model.device, rows, plain = torch.device("cuda:1"), model.weight.detach()[1:], torch.ones(2)
+    # torch saves these storages as it would those on a second GPU, and could load them only onto one.
+    on_gpu = {parameter.data_ptr() for parameter in model.parameters()}
+    torch.serialization.register_package(
+        0, lambda s: "cuda:1" if s.data_ptr() in on_gpu else None, lambda *_: None
+    )
+
+    def places():
+        tensors = model.weight, rows, plain
+        return type(model.weight), [str(t.device) for t in tensors], model.device == pinned_device()
+
+    def values():
+        return places(), model(torch.ones(3)).tolist()
+
+    return on_rank0(isolate=True, cache=False)(values)(), model(torch.ones(3)).tolist()
+
+
+def test_a_model_on_a_gpu_moves_to_the_childs_device():
+    (((places, there), here),) = values(fork_ranks(send_a_model_from_a_gpu, 1))
+    assert places == (torch.nn.Parameter, ["cpu"] * 3, True)
+    assert there == here
 
 
 SCRIPT = """
@@ -70,7 +115,7 @@ def work(n):
 
 for result in work(500_000), work(500_000):
     assert type(result) is Result and result.values[2] == 6
-    assert result.pid != os.getpid() and result.seen == (1, "")
+    assert result.pid != os.getpid() and result.seen == (1, "-1")
 assert type(Box().clone()) is Box
 try:
     work(-1)

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader, random_split
 
 from rank0util import Rank0Error, on_rank0, pinned_device
 from rank0util.devices import DeviceError, parse_device, require_device
@@ -81,6 +82,61 @@ def test_the_users_default_device_is_overruled_and_restored():
 def test_a_default_device_set_by_the_work_is_undone():
     on_rank0(lambda: torch.set_default_device("meta"))()
     assert torch.empty(1).device.type == "cpu"
+
+
+def test_work_on_the_cpu_leaves_a_default_gpu_unopened():
+    torch.set_default_device("cuda")
+    try:
+        assert on_rank0(devices_in_force)() == ("cpu", "cpu")
+        on_rank0(lambda: torch.set_default_device("meta"))()
+        assert [mode.device.type for mode in torch.overrides._get_current_function_mode_stack()] == ["cuda"]
+    finally:
+        torch.set_default_device(None)
+    assert torch.empty(1).device.type == "cpu"
+
+
+class Numbers(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return torch.tensor(index), index
+
+
+def load_under_a_device(rank, workers):
+    @on_rank0(device="meta", cache=False)
+    def load():
+        (data,) = random_split(Numbers(), [6])
+        loader = DataLoader(
+            data, 2, shuffle=True, num_workers=workers, multiprocessing_context="fork" if workers else None
+        )
+        batches = [(torch.cat(batch).tolist(), torch.empty(1).device.type) for batch in loader]
+        return sorted(number for numbers, _ in batches for number in numbers), {kind for _, kind in batches}
+
+    return load()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_data_loader_loads_on_the_cpu_and_the_loop_runs_on_the_device(workers):
+    assert values(fork_ranks(load_under_a_device, 1, workers)) == [(sorted(2 * [*range(6)]), {"meta"})]
+
+
+def test_a_cpu_generator_and_an_inner_default_device_still_work():
+    @on_rank0(device="meta", cache=False)
+    def work():
+        with torch.device("cpu"):
+            inner = torch.empty(1).device.type
+        generator = torch.Generator()
+        before = generator.get_state()
+        drawn = torch.randperm(4, generator=generator)
+        return (
+            inner,
+            drawn.device.type,
+            torch.equal(before, generator.get_state()),
+            str(torch.get_default_device()),
+        )
+
+    assert work() == ("cpu", "meta", False, "meta")
 
 
 def test_another_device_hits_the_same_entry():

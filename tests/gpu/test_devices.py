@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader, TensorDataset
 
 from rank0util import on_rank0, pinned_device
 from tests.launch import fork_ranks, values
@@ -110,3 +111,58 @@ def call_beside_nccl(rank):
 def test_an_nccl_default_group_is_left_alone():
     # On one GPU, any NCCL collective between two ranks would fail.
     assert values(fork_ranks(call_beside_nccl, 2)) == [(sum(range(1 << 20)), False)] * 2
+
+
+def load_on_the_gpu(rank, workers, gpu_generator):
+    @on_rank0(device=LAST, cache=False)
+    def total():
+        summed, generator = torch.zeros(()), torch.Generator(LAST) if gpu_generator else None
+        data = TensorDataset(torch.arange(8.0, device="cpu"))
+        options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+        for (batch,) in DataLoader(data, 2, shuffle=True, pin_memory=True, generator=generator, **options):
+            summed += batch.to(pinned_device()).sum()
+        return str(summed.device), summed.item()
+
+    return total()
+
+
+@pytest.mark.parametrize(("workers", "gpu_generator"), [(0, False), (2, False), (2, True)])
+def test_a_shuffled_data_loader_works(workers, gpu_generator):
+    assert values(fork_ranks(load_on_the_gpu, 1, workers, gpu_generator)) == [(LAST, 28)]
+
+
+def work_on_the_cpu_under_a_default_gpu(rank):
+    torch.set_default_device("cuda")
+    return on_rank0(lambda: torch.ones(1).device.type)(), torch.cuda.is_initialized()
+
+
+def test_a_default_gpu_is_not_started_by_work_on_the_cpu():
+    assert values(fork_ranks(work_on_the_cpu_under_a_default_gpu, 1)) == [("cpu", False)]
+
+
+def send_a_model(rank, device):
+    model = torch.nn.Linear(3, 1, device=LAST)
+
+    @on_rank0(device=device, isolate=True, cache=False)
+    def apply(model):
+        return str(model.weight.device), model(torch.ones(3)).item()
+
+    return apply(model), model(torch.ones(3, device=LAST)).item()
+
+
+@pytest.mark.parametrize(("device", "there"), [("cpu", "cpu"), (LAST, "cuda:0"), ("cuda:0", "cuda:0")])
+def test_isolation_takes_a_model_that_is_on_a_gpu(device, there):
+    ((result, expected),) = values(fork_ranks(send_a_model, 1, device))
+    assert result == (there, pytest.approx(expected, abs=1e-5))
+
+
+def count_isolated(rank, device):
+    return on_rank0(device=device, isolate=True, cache=False)(
+        lambda: (torch.cuda.device_count(), torch._C._cuda_getDeviceCount(), torch.xpu.device_count())
+    )()
+
+
+@pytest.mark.parametrize(("device", "count"), [("cpu", 0), ("cuda:0", 1)])
+def test_the_mask_holds_under_slurms_rocm_variable(device, count):
+    env = {"ROCR_VISIBLE_DEVICES": ",".join(map(str, range(GPUS)))}
+    assert values(fork_ranks(count_isolated, 1, device, env=env)) == [(count, count, 0)]

@@ -11,6 +11,7 @@ from rank0util.atoms.neighbors import torch_engine
 from tests.atoms.brute_force import CUTOFFS, hard_frames
 from tests.atoms.neighbors.engines import EDGE_CASES, by_kernel, by_torch, liquid
 from tests.gpu.test_oom import DEVICE, MIB, room_for
+from tests.launch import fork_ranks, values
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -45,3 +46,13 @@ def test_one_frame_is_split_when_the_device_runs_out(caplog):
         assert by_torch(frames, 6.0, DEVICE) == by_kernel(frames, 6.0)
         assert torch.cuda.memory_allocated(0) == before
     assert "ran out of memory" in caplog.text
+
+
+def count_with_a_kernel_cache(rank):
+    return by_torch(liquid(40), 6.0, DEVICE) == by_kernel(liquid(40), 6.0)
+
+
+def test_no_kernel_is_compiled_at_run_time(tmp_path):
+    env = {"PYTORCH_KERNEL_CACHE_PATH": tmp_path, "USE_PYTORCH_KERNEL_CACHE": 1}
+    assert values(fork_ranks(count_with_a_kernel_cache, 1, env=env)) == [True]
+    assert not list(tmp_path.iterdir())

@@ -160,7 +160,8 @@ def _bins_in_reach(cells: CellList, centres: Tensor) -> tuple[Tensor, Tensor, Te
     high = torch.where(periodic, high, torch.minimum(high, grids.highest[frame])).long()
     sides = high - low + 1
 
-    place, nth = _expanded(sides.prod(dim=1))
+    # Not `prod`, whose CUDA kernel torch compiles at run time, with NVRTC.
+    place, nth = _expanded(sides[:, 0] * sides[:, 1] * sides[:, 2])
     deep, wide = sides[place, 2], sides[place, 1]
     reached = low[place] + torch.stack([nth // (deep * wide), nth // deep % wide, nth % deep], dim=1)
     period = torch.where(periodic, bins, 1).long()[place]

@@ -95,3 +95,11 @@ def test_one_frame_is_split_after_real_allocator_failures():
     unmeasured = "import rank0util.batching.host as host; host.process_memory = dict"
     sizes = assert_split_and_equal(run_script(LIMITED.format(f"{unmeasured}; limit_address_space(64 * MIB)")))
     assert sizes[:2] == [8000, 4000]
+
+
+def test_no_operator_is_one_that_cuda_compiles_at_run_time():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        by_torch(liquid(40), 6.0, "cpu")
+    used = {event.name.removeprefix("aten::") for event in profile.events()}
+    assert "searchsorted" in used
+    assert not used & {"prod", "gcd", "lcm", "erfinv", "lgamma", "digamma", "sinc", "exp2"}
