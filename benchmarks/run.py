@@ -14,6 +14,7 @@ import command
 import files
 import formats
 import kernel
+import parallel
 import steps
 
 BENCHMARKS: dict[str, Callable[[Path], object]] = {
@@ -23,6 +24,10 @@ BENCHMARKS: dict[str, Callable[[Path], object]] = {
     "formats": formats.against_usual_readers,
     "growth": files.growth,
     "systems": files.many_systems,
+    "cpus": parallel.two_cpus,
+    "serial": parallel.serial_share,
+    "incremental": parallel.one_more_file,
+    "memory": parallel.memory_a_frame,
     "command": command.against_deepmd,
     "accumulate": steps.against_plain,
     "delivery": lambda folder: subprocess.run(

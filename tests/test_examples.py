@@ -41,3 +41,13 @@ def test_inference_covers_every_item(tmp_path):
     output = run_alone("inference.py", cwd=tmp_path)
     assert "50,000 rows" in output
     assert "500 structures" in output
+
+
+def test_token_counts_read_only_the_new_file(tmp_path):
+    (tmp_path / "corpus").mkdir()
+    for name in "abc":
+        (tmp_path / "corpus" / name).write_text(f"a word, a Word and {name * 4}")
+        if name != "a":
+            output = run_alone("token_counts.py", "corpus", cwd=tmp_path)
+    assert "computing 1 of 3 shards" in output
+    assert "9 words, 4 of them distinct" in output
