@@ -118,7 +118,7 @@ def memory_a_frame(folder: Path) -> None:
             )
             for frames in (1_000_000, 4_000_000)
         )
-        detail = f"{small.mebibytes:.0f} to {large.mebibytes:.0f} MiB, in {small.seconds:.0f} and {large.seconds:.0f} s"
+        detail = f"{small.mebibytes:.0f} to {large.mebibytes:.0f} MiB; {large.seconds:.0f} s"
         report(f"{name}: bytes", (large.mebibytes - small.mebibytes) * 2**20 / 3e6, detail, most=20)
 
 

@@ -15,6 +15,7 @@ from rank0util.atoms.problems import Problems
 from rank0util.atoms.readers import Chunk
 from rank0util.atoms.remarks import Remarks
 
+_JOINED_AT_ONCE = 32
 _STATISTICS: dict[str, Any] = {
     "forces": ForceSums,
     "stresses": StressSums,
@@ -52,14 +53,12 @@ class Summary:
     @classmethod
     def merged(cls, summaries: Iterable["Summary"]) -> "Summary | None":
         """The summary of all, or None if there are none. Few are held at a time."""
-        # Like a binary counter: summaries of equal weight are joined, so that nothing is copied often.
-        stack: list[tuple[int, Summary]] = []
+        held: list[Summary] = []
         for summary in summaries:
-            weight = 1
-            while stack and stack[-1][0] == weight:
-                summary, weight = cls._joined([stack.pop()[1], summary]), 2 * weight
-            stack.append((weight, summary))
-        return cls._joined([summary for _, summary in stack]) if stack else None
+            held.append(summary)
+            if len(held) == _JOINED_AT_ONCE:
+                held = [cls._joined(held)]
+        return cls._joined(held) if held else None
 
     @classmethod
     def _joined(cls, parts: Sequence["Summary"]) -> "Summary":
@@ -89,7 +88,7 @@ class Summary:
 
     def to_data(self) -> dict[str, Any]:
         """Containers and arrays only, so that a stored summary depends on the name of no class."""
-        return vars(self._mapped(vars))
+        return vars(replace(self, tables=[FrameTable.merged(self.tables)])._mapped(vars))
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> "Summary":

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from rank0util.atoms.labels.table import Flag, FrameTable
 
 Floats = NDArray[np.float64]
-_DENSE_ROWS = 4096
+_DENSE_ROWS = 256
 
 
 @dataclass(frozen=True)
