@@ -10,10 +10,7 @@ from rank0util.atoms.neighbors import Engine, checked_cutoff
 from rank0util.atoms.per_frame import FrameResults
 from rank0util.atoms.readers import ReadOptions, paths_or_objects, read_objects, source_name
 from rank0util.atoms.report import DatasetStats
-from rank0util.atoms.scan.call import Scan
-from rank0util.atoms.scan.choice import FrameChoice, chosen_chunks, parse_choice
-from rank0util.atoms.scan.files import Dataset
-from rank0util.atoms.scan.job import Job
+from rank0util.atoms.scan import Dataset, FrameChoice, Job, Scan, chosen_chunks, parse_choice
 from rank0util.cache import cache_directory
 from rank0util.call import Call, Options
 from rank0util.errors import DatasetError
@@ -54,12 +51,12 @@ def dataset_stats(
         distributed: Share the scan between all ranks, which must all see the files.
     """
     options = ReadOptions(type_map, energy_key, forces_key)
-    return scan(
+    return scan_dataset(
         paths, cutoff, options, frames, device=device, threads=threads, cache=cache, distributed=distributed
     )
 
 
-def scan(
+def scan_dataset(
     paths: Any,
     cutoff: object,
     reading: ReadOptions,

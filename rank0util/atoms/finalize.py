@@ -12,11 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.atoms.labels.energies import Energies
-from rank0util.atoms.labels.fit import EnergyBlock
-from rank0util.atoms.labels.outliers import force_limit
-from rank0util.atoms.labels.stresses import TENSORS
-from rank0util.atoms.labels.table import Flag, FrameTable
+from rank0util.atoms.labels import TENSORS, Energies, EnergyBlock, Flag, FrameTable, force_limit
 from rank0util.atoms.problems import LISTED
 from rank0util.atoms.readers import ReadOptions
 from rank0util.atoms.spool import Spool

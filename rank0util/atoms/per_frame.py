@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.finalize import JudgedFrames
-from rank0util.atoms.labels.table import Flag
+from rank0util.atoms.labels import Flag
 from rank0util.atoms.spool import Spool
 
 Columns = dict[str, NDArray[Any]]

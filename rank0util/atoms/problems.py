@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.frames import Frames
-from rank0util.atoms.labels.stresses import TENSORS, squared_tensors
-from rank0util.atoms.labels.table import Flag, usable_label
+from rank0util.atoms.labels import TENSORS, Flag, squared_tensors, usable_label
 from rank0util.atoms.neighbors import Counts
 from rank0util.atoms.places import Places, with_sources
 

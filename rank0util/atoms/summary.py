@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rank0util.atoms.labels.forces import ForceSums, squared_forces
-from rank0util.atoms.labels.stresses import StressSums
-from rank0util.atoms.labels.table import FrameTable
+from rank0util.atoms.labels import ForceSums, FrameTable, StressSums, squared_forces
 from rank0util.atoms.neighbors import Engine, Tally
 from rank0util.atoms.places import Places
 from rank0util.atoms.problems import Problems

@@ -38,7 +38,9 @@ class ShardResults(Sequence[Any]):
                 i for i, key in enumerate(call.keys) if entries.look_up(call.cache, key, call.function)
             }
         pending = [index for index in range(len(self)) if index not in self._cached]
-        if self._cached and pending:
+        if self._cached and not pending:
+            logger.info("%s: cache hit for every shard, so only the merge is left", call.title)
+        elif self._cached:
             logger.info(
                 "%s: computing %d of %d shards; the others are cached", call.title, len(pending), len(self)
             )

@@ -7,10 +7,8 @@ import os
 import sys
 from pathlib import Path
 
-from rank0util.atoms import DatasetStats, NeighborStats
-from rank0util.atoms.dataset import scan
+from rank0util.atoms import DatasetStats, FrameResults, NeighborStats, is_frame_file, scan_dataset
 from rank0util.atoms.exports import TRAINERS, export
-from rank0util.atoms.per_frame import FrameResults, is_frame_file
 from rank0util.atoms.readers import ReadOptions, dataset_format
 from rank0util.cli.cache_flags import add_cache_arguments, chosen_cache
 from rank0util.cli.json_text import json_text
@@ -100,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _scan(args: argparse.Namespace, per_frame: FrameResults | None) -> DatasetStats:
-    return scan(
+    return scan_dataset(
         args.paths,
         args.cutoff,
         ReadOptions(args.type_map, args.energy_key, args.forces_key),

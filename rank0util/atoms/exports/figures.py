@@ -1,6 +1,6 @@
 """The parts of a report that exports use, checked as they are asked for."""
 
-from rank0util.atoms.readers.elements import ATOMIC_NUMBERS
+from rank0util.atoms.readers import ATOMIC_NUMBERS
 from rank0util.atoms.report import DatasetStats, EnergyStats, ForceStats, NeighborStats
 from rank0util.errors import DatasetError
 

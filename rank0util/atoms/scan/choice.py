@@ -11,9 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.frames import take_frames
-from rank0util.atoms.readers import Chunk
-from rank0util.atoms.readers.npy import open_npy
-from rank0util.atoms.readers.selection import Indices, as_array, within
+from rank0util.atoms.readers import Chunk, Indices, as_array, open_npy, within
 from rank0util.errors import DatasetError
 from rank0util.text import decode_text
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from rank0util.atoms.readers import ReadOptions, Source, count_frames, find_sources
-from rank0util.atoms.readers.selection import Selection, as_array
+from rank0util.atoms.readers import ReadOptions, Selection, Source, as_array, count_frames, find_sources
 from rank0util.atoms.scan.choice import Choice, FrameChoice, in_each_source, parse_choice
 from rank0util.errors import DatasetError
 from rank0util.keys import FileSet, digest_of

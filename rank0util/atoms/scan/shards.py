@@ -8,8 +8,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from rank0util.atoms.readers import Source, split_source
-from rank0util.atoms.readers.selection import Selection, within
+from rank0util.atoms.readers import Selection, Source, split_source, within
 from rank0util.atoms.scan.files import Dataset, selection_digest, text_digest
 from rank0util.atoms.scan.job import Job
 
