@@ -46,11 +46,11 @@ def with_mace_keys(data):
     return write_xyz(data, frames)
 
 
-def check_against_a_stock_run(data, tmp_path):
-    result = exported(with_mace_keys(data), "mace", tmp_path / "it's stats.json")
+def check_against_a_stock_run(data, tmp_path, *common, **options):
+    result = exported(with_mace_keys(data), "mace", tmp_path / "it's stats.json", **options)
     flags = shlex.split(next(line for line in result.instructions.splitlines() if line.startswith("  --")))
-    ours = trained(tmp_path / "ours", data, *flags)
-    stock = trained(tmp_path / "stock", data, f"--r_max={CUTOFF}", "--E0s=average")
+    ours = trained(tmp_path / "ours", data, *flags, *common)
+    stock = trained(tmp_path / "stock", data, f"--r_max={CUTOFF}", "--E0s=average", *common)
     assert (len(ours["passes"]), len(stock["passes"])) == (0, 2)
     for name, value in stock["figures"].items():
         assert ours["figures"][name] == pytest.approx(value, rel=1e-9, abs=1e-9), name
@@ -68,3 +68,10 @@ def test_isolated_atoms_give_the_e0s_and_are_left_out_of_the_rest(varied_frames,
     check_against_a_stock_run(write_xyz(tmp_path / "train.xyz", isolated + varied_frames), tmp_path)
     statistics = json.loads((tmp_path / "it's stats.json").read_text())
     assert statistics["atomic_energies"] == "{1: -11.6, 6: -1028.0, 8: -2038.0}"
+
+
+def test_an_element_that_only_the_validation_file_has(varied_frames, tmp_path):
+    data = write_xyz(tmp_path / "train.xyz", varied_frames)
+    nitrogen = labelled(ase.Atoms("NH", [[0, 0, 0], [1, 0, 0]]), energy=-20.0, forces=[[0, 0, 1]] * 2)
+    valid = with_mace_keys(write_xyz(tmp_path / "valid.xyz", [nitrogen]))
+    check_against_a_stock_run(data, tmp_path, f"--valid_file={valid}", type_map=["H", "C", "N", "O"])

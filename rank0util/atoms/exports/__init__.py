@@ -19,5 +19,6 @@ def export(report: DatasetStats, trainer: str, path: str | None) -> Export:
         raise DatasetError(f"there is no export for {trainer!r}; choose one of {', '.join(TRAINERS)}")
     figures = Figures(report, trainer)
     written = WRITERS[trainer](figures, path)
+    keys = f"These figures take the {' and the '.join(figures.keys)}.\n" if figures.keys else ""
     warnings = "".join(f"Warning: {text}.\n" for text in figures.warnings)
-    return Export(written.text, written.instructions + warnings)
+    return Export(written.text, written.instructions + keys + warnings)

@@ -11,6 +11,8 @@ class Figures:
     def __init__(self, report: DatasetStats, trainer: str) -> None:
         self.report = report
         self.warnings: list[str] = []
+        self.keys: list[str] = []
+        """For each label in use, the key that it was read from."""
         self._trainer = trainer
         if report.problem_count:
             self.warnings.append(
@@ -35,23 +37,28 @@ class Figures:
         return neighbors
 
     def elements(self) -> dict[str, int]:
-        """The atomic number of each type that occurs, in rising order."""
+        """The atomic number of each type that occurs and each element of the type map, in rising order."""
         names = self._present()
         if others := [name for name in names if not ATOMIC_NUMBERS.get(name)]:
             hint = ". Name numbered types with --type-map" if all(map(str.isdigit, others)) else ""
             raise self.impossible(f"it needs chemical elements, which the types {others} are not{hint}")
+        names = [name for name in self.report.types if ATOMIC_NUMBERS.get(name)]
         return {name: ATOMIC_NUMBERS[name] for name in sorted(names, key=ATOMIC_NUMBERS.__getitem__)}
 
     def energy(self) -> EnergyStats:
         if self.report.energy is None:
             raise self.impossible("no frame has an energy. If it has an unusual name, give --energy-key")
         self._warn_of_missing(self.report.energy.missing, "an energy")
+        self._warn_of_outliers("energy", "shift")
+        self._name_key("energy", self.report.energy)
         return self.report.energy
 
     def forces(self) -> ForceStats:
         if self.report.forces is None:
             raise self.impossible("no frame has forces. If they have an unusual name, give --forces-key")
         self._warn_of_missing(self.report.forces.missing, "forces")
+        self._warn_of_outliers("force", "scale")
+        self._name_key("forces", self.report.forces)
         return self.report.forces
 
     def fitted(self, energy: EnergyStats) -> dict[str, float]:
@@ -80,4 +87,22 @@ class Figures:
             self.warnings.append(
                 f"frames without {label} ({frames:,} of {self.report.frames:,}) are left out of that "
                 "label's figures. The trainer's own pass may count them as zero, or refuse them"
+            )
+
+    def _warn_of_outliers(self, kind: str, figure: str) -> None:
+        if worst := next((item for item in self.report.outliers if item.kind == kind), None):
+            place = f"frame {worst.frame}" + (f" of {worst.file}" if worst.file else "")
+            self.warnings.append(
+                f"{kind} outliers count towards the {figure}, and one can move it far. The worst is {place}: "
+                f"{worst.message}. To leave them out, run stats with --clean-frames FILE, then with "
+                "--frames FILE, and train on those frames"
+            )
+
+    def _name_key(self, label: str, stats: EnergyStats | ForceStats) -> None:
+        if stats.key:
+            self.keys.append(f"{label} from the key {stats.key}")
+        if stats.rival_keys:
+            self.warnings.append(
+                f"the data also has {', '.join(stats.rival_keys)}. If you train on one of those as the "
+                f"{label}, export again with --{label}-key"
             )

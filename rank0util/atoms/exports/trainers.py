@@ -46,6 +46,12 @@ def _mace(figures: Figures, path: str | None) -> Export:
     std = figures.scale(figures.forces().rms_nonisolated, "frame but the isolated atoms")
     if energy.isolated is None:
         e0s, mean = figures.fitted(energy), energy.residual_mean
+        if absent := [name for name in elements if name not in e0s]:
+            e0s |= dict.fromkeys(absent, 0.0)
+            figures.warnings.append(
+                f"no frame has {', '.join(absent)}, so the E0 is 0, as with --E0s=average. Errors on frames "
+                "with such an element will be large"
+            )
     elif lacking := [name for name in elements if name not in energy.isolated.reference]:
         raise figures.impossible(
             f"it takes every E0 from the IsolatedAtom frames, and none gives an energy for {lacking}. "
@@ -76,9 +82,13 @@ def _mace(figures: Figures, path: str | None) -> Export:
     }
     return Export(
         _json(statistics),
-        f"{'Add' if path else 'Save the output as statistics.json, and add'} these to mace_run_train. "
-        "Given the file alone, it ignores r_max and computes mean and std again.\n"
-        f"  {' '.join(f'--{flag}={shlex.quote(str(value))}' for flag, value in flags.items())}\n",
+        f"{'Add' if path else 'Save the output as statistics.json, and add'} these to mace_run_train, for a "
+        "model with ONE head. Given the file alone, it ignores r_max and computes mean and std again.\n"
+        f"  {' '.join(f'--{flag}={shlex.quote(str(value))}' for flag, value in flags.items())}\n"
+        "With several heads, leave out --mean and --std, since every head would get this --mean. Give each "
+        "head its own statistics_file, and MACE computes each one's mean and std.\n"
+        + _only(list(elements))
+        + "The launcher takes all this from the run itself: python -m rank0util.integrations.mace ARG...\n",
     )
 
 
@@ -95,7 +105,7 @@ def _nequip(figures: Figures, path: str | None) -> Export:
     }
     instructions = (
         f"Put {_named(path)} under training_module.model in your config, with the same type names and cutoff "
-        "in data.transforms.\nRemove data.stats_manager, or NequIP still makes its own pass.\n"
+        "in data.transforms.\nRemove data.stats_manager, or NequIP still makes its own pass.\n" + _only(names)
     )
     if len(names) > 1 and not energy.undetermined:
         instructions += (
@@ -116,7 +126,7 @@ def _sevennet(figures: Figures, path: str | None) -> Export:
     return Export(
         yaml_text({"model": model, "data": data}),
         f"Merge {_named(path)} into the model and data sections of input.yaml, then run: sevenn train "
-        "input.yaml\n",
+        "input.yaml\n" + _only(list(figures.elements())),
     )
 
 
@@ -135,6 +145,13 @@ def _fairchem(figures: Figures, path: str | None) -> Export:
         yaml_text(settings),
         f"Replace normalizer_rmsd and elem_refs in the data config of your fine-tuning run with those in "
         f"{_named(path)}.\n",
+    )
+
+
+def _only(types: list[str]) -> str:
+    return (
+        f"The model will know only {', '.join(types)}. If the validation or test data has other elements, "
+        "the run fails: export again, with all of them after --type-map.\n"
     )
 
 

@@ -14,7 +14,7 @@ from ase.constraints import FixAtoms
 from rank0util.atoms import dataset_stats
 from rank0util.atoms.exports import TRAINERS, export
 from rank0util.errors import DatasetError
-from tests.atoms.samples import labelled, write_system, write_xyz
+from tests.atoms.samples import labelled, structures, write_system, write_xyz
 
 ENERGY = {"H": -1.0, "O": -10.0, "Y": -5.0, "N": -7.0, "No": -3.0}
 NEED_LABELS = [trainer for trainer in TRAINERS if trainer != "deepmd"]
@@ -81,7 +81,7 @@ def test_deepmd_needs_no_labels():
 
 
 def test_mace(frames):
-    statistics = loaded(frames, "mace", type_map=["O", "C", "H"])
+    statistics = loaded(frames, "mace", type_map=["O", "EP", "H"])
     assert ast.literal_eval(statistics.pop("atomic_energies")) == pytest.approx({1: -1, 8: -10})
     assert statistics == {
         "atomic_numbers": "[1, 8]",
@@ -109,6 +109,45 @@ def test_mace_flags_survive_a_shell_and_argparse(path):
     assert vars(flags) == {"statistics_file": path, "r_max": 1.5, "mean": -(2**-20), "std": 1.0}
 
 
+def test_mace_flags_are_said_to_be_for_one_head(frames):
+    instructions = exported(frames, "mace").instructions
+    assert "ONE head" in instructions and "several heads, leave out --mean and --std" in instructions
+
+
+def test_the_type_map_adds_the_elements_of_the_validation_data(frames):
+    for trainer in ("mace", "nequip", "sevennet"):
+        assert "know only H, O. If the validation" in exported(frames, trainer).instructions
+    every = {"type_map": ["O", "C", "H"]}
+    result = exported(frames, "mace", **every)
+    statistics = json.loads(result.text)
+    assert (
+        statistics["atomic_numbers"] == "[1, 6, 8]"
+        and "no frame has C, so the E0 is 0" in result.instructions
+    )
+    assert ast.literal_eval(statistics["atomic_energies"]) == pytest.approx({1: -1, 6: 0, 8: -10})
+    assert loaded(frames, "sevennet", **every)["model"]["chemical_species"] == ["H", "C", "O"]
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_outliers_are_a_warning_that_names_the_worst(trainer, tmp_path):
+    frames = structures(30)
+    assert "outlier" not in exported(frames, trainer, cutoff=3).instructions
+    frames[4].calc.results["energy"] += 500
+    frames[9].calc.results["forces"] *= 1000
+    file = write_xyz(tmp_path / "train.xyz", frames)
+    instructions = exported(file, trainer, cutoff=3).instructions
+    assert f"the shift, and one can move it far. The worst is frame 4 of {file}" in instructions
+    assert (f"The worst is frame 9 of {file}" in instructions) == (trainer != "deepmd")
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_the_label_key_is_named_with_its_rivals(trainer, tmp_path):
+    file = write_xyz(tmp_path / "train.xyz", chain("OH", dft_energy=-3.0))
+    instructions = exported(file, trainer).instructions
+    assert "take the energy from the key energy" in instructions and "also has dft_energy" in instructions
+    assert "energy from the key dft_energy" in exported(file, trainer, energy_key="dft_energy").instructions
+
+
 def test_nequip(frames):
     assert loaded(frames, "nequip") == {
         "type_names": ["H", "O"],
@@ -117,7 +156,7 @@ def test_nequip(frames):
         "per_type_energy_shifts": PER_ATOM_MEAN,
         "per_type_energy_scales": RMS,
     }
-    fit = yaml.safe_load(exported(frames, "nequip").instructions.splitlines()[-1])
+    fit = yaml.safe_load(exported(frames, "nequip").instructions.splitlines()[-2])
     assert fit["per_type_energy_shifts"] == pytest.approx({"H": -1, "O": -10})
 
 
