@@ -15,7 +15,7 @@ from rank0util.errors import (
     DatasetError,
     Rank0Error,
 )
-from rank0util.keys import by_content
+from rank0util.keys import by_content, depends_on, register_key
 from rank0util.oom import OomMatch, OomRule, classify_oom, is_oom, register_oom_rule
 from rank0util.ranks import world
 
@@ -34,10 +34,12 @@ __all__ = [
     "adaptive_batch_size",
     "by_content",
     "classify_oom",
+    "depends_on",
     "is_oom",
     "on_rank0",
     "on_shards",
     "pinned_device",
+    "register_key",
     "register_oom_rule",
     "unsharded",
     "world",

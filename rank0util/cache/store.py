@@ -1,23 +1,29 @@
 """Entries on disk. Each is one immutable file, and no trouble with one is more than a warning and a miss."""
 
 import contextlib
+import functools
 import os
 import re
+import shutil
 import stat
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from rank0util import codec
 from rank0util.cache import lease
-from rank0util.cache_dir import ENTRY, open_without_waiting, replacing
+from rank0util.cache_dir import ENTRY, open_without_waiting, replacing, user_id
 from rank0util.codec.classes import Home
-from rank0util.keys.calls import CallKey, describe_difference, provenance
+from rank0util.keys import CallKey, provenance
 from rank0util.log import logger
-from rank0util.ranks import MAP_FROM_BYTES, map_file
+from rank0util.ranks import MAP_FROM_BYTES, SharedBuffer, map_file, nameless_file
 
 _ENTRIES_COMPARED = 50
+_NETWORK_FILE_SYSTEMS = re.compile(
+    "nfs.*|lustre|gpfs|beegfs|ceph|cifs|smb.*|wekafs|panfs|dvs|afs|9p|glusterfs|pvfs2|virtiofs|fuse.*"
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,26 @@ class Entry:
     buffer: bytearray | memoryview
     """The whole entry, of which the value's arrays are views."""
     stat: os.stat_result
+    copy: IO[bytes] | None = None
+    """The local file that is mapped in place of one on a network file system."""
+
+    def shared(self, digest: str) -> SharedBuffer:
+        """With the mapped file open, unless another job has replaced it since it was checked."""
+        with contextlib.suppress(OSError):
+            if self.copy is not None:
+                return SharedBuffer(self.buffer, os.fdopen(os.dup(self.copy.fileno()), "rb"), digest)
+            if len(self.buffer) >= MAP_FROM_BYTES:
+                file = open_without_waiting(self.path)
+                if os.path.samestat(os.fstat(file.fileno()), self.stat):
+                    return SharedBuffer(self.buffer, file, digest)
+                file.close()
+        return SharedBuffer(self.buffer, digest=digest)
+
+
+class Relative(NamedTuple):
+    parts: dict[str, Any]
+    """Of its key."""
+    has_record: bool
 
 
 class _NotForUs(codec.DecodeError):
@@ -70,6 +96,8 @@ class Cache:
                 file.flush()
                 if sync:
                     os.fsync(file.fileno())
+                if encoded.pickled and not _is_ours_alone(status := os.fstat(file.fileno())):
+                    self._warn_of_remapping(status)
         except OSError as error:
             self._warn_once(
                 f"cannot write to the cache in {self.directory} ({error.strerror or error}), so the result "
@@ -99,18 +127,16 @@ class Cache:
 
         return lease.lease(shared.with_name(f"{shared.name}.lease"), name, waiting)
 
-    def explain_miss(self, key: CallKey) -> str:
-        """How `key` differs from the most similar recent entry of the same function."""
+    def relatives(self, key: CallKey) -> list[Relative]:
+        """The recent entries of functions with the same name."""
         paths = [self.directory / entry[0] for entry in self._entries() if key.is_relative(entry["digest"])]
         earlier = []
         for path in sorted(paths, key=_identity, reverse=True)[:_ENTRIES_COMPARED]:
             with contextlib.suppress(OSError, codec.DecodeError), open_without_waiting(path) as file:
-                parts = codec.read_summary(file, os.fstat(file.fileno()).st_size).header.get("parts")
-                if isinstance(parts, dict):
-                    earlier.append(parts)
-        if not earlier:
-            return "no earlier result"
-        return describe_difference(min(earlier, key=key.distance), key.parts)
+                header = codec.read_summary(file, os.fstat(file.fileno()).st_size).header
+                if isinstance(header.get("parts"), dict):
+                    earlier.append(Relative(header["parts"], "inputs" in header))
+        return earlier
 
     def _entries(self) -> list[re.Match[str]]:
         try:
@@ -122,7 +148,15 @@ class Cache:
         """An entry's name, and the one to use when an entry that only others can load has that name."""
         if not ENTRY.fullmatch(f"{digest}.r0"):
             raise ValueError(f"{digest!r} is not a digest")
-        return self.directory / f"{digest}.r0", self.directory / f"{digest}-u{os.geteuid()}-{codec.PYTHON}.r0"
+        return self.directory / f"{digest}.r0", self.directory / f"{digest}-u{user_id()}-{codec.PYTHON}.r0"
+
+    def _warn_of_remapping(self, status: os.stat_result) -> None:
+        self._warn_once(
+            "this result will never be a hit: it is stored as a pickle, which is loaded only from a file "
+            f"that is ours alone, but {self.directory} remaps the owner of our files (uid {user_id()}) to "
+            f"uid {status.st_uid}, with mode {stat.S_IMODE(status.st_mode):o}. Return plain data, such as "
+            "arrays, dicts and dataclasses, or set RANK0UTIL_CACHE_DIR to another file system."
+        )
 
     def _warn_once(self, message: str) -> None:
         if message not in self._reported:
@@ -139,11 +173,41 @@ def read_bytes(file: IO[bytes], size: int) -> bytearray | memoryview:
 
 
 def _read(path: Path, digest: str, home: Home) -> Entry:
-    with open_without_waiting(path) as file:
-        status = _inspect(file, digest)
-        buffer = read_bytes(file, status.st_size)
-    decoded = codec.decode(buffer, allow_pickle=_is_ours_alone(status), home=home)
-    return Entry(decoded.value, decoded.header, path, buffer, status)
+    with contextlib.ExitStack() as on_failure:
+        with open_without_waiting(path) as file:
+            status, copy = _inspect(file, digest), None
+            # Once another node replaces a mapped file, touching one of its pages is a SIGBUS.
+            if status.st_size >= MAP_FROM_BYTES and _is_on_a_network(path.parent):
+                copy = on_failure.enter_context(nameless_file())
+                file.seek(0)
+                shutil.copyfileobj(file, copy, MAP_FROM_BYTES)
+                copy.flush()
+            buffer = read_bytes(copy or file, status.st_size)
+        decoded = codec.decode(buffer, allow_pickle=_is_ours_alone(status), home=home)
+        entry = Entry(decoded.value, decoded.header, path, buffer, status, copy)
+        if copy is not None:
+            weakref.finalize(entry, on_failure.pop_all().close)
+        return entry
+
+
+@functools.lru_cache(maxsize=16)
+def _is_on_a_network(directory: Path) -> bool:
+    import psutil
+
+    place = directory.resolve()
+    try:
+        mounts = [
+            mount for mount in psutil.disk_partitions(all=True) if place.is_relative_to(mount.mountpoint)
+        ]
+    except (OSError, psutil.Error):
+        return True
+    # Of two mounts at one place, the later is on top.
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return (
+        nearest is None
+        or "remote" in nearest.opts.split(",")
+        or bool(_NETWORK_FILE_SYSTEMS.fullmatch(nearest.fstype))
+    )
 
 
 def _inspect(file: IO[bytes], digest: str) -> os.stat_result:
@@ -163,7 +227,9 @@ def _inspect(file: IO[bytes], digest: str) -> os.stat_result:
 
 
 def _is_ours_alone(status: os.stat_result) -> bool:
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if not hasattr(os, "geteuid"):  # Windows reports neither owners nor who may write.
+        return True
+    return status.st_uid == user_id() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _is_taken(path: Path, digest: str) -> bool:

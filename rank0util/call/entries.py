@@ -1,19 +1,22 @@
 """One result under one key, for a whole call or for a shard: finding it, producing it and storing it."""
 
 import contextlib
-import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rank0util import codec
+from rank0util import codec, keys
 from rank0util.cache import Cache, Entry
+from rank0util.call.effects import ArgumentWatch, RandomWatch, survey_result
 from rank0util.call.guards import guarded
 from rank0util.devices import pinned
-from rank0util.keys import CallKey
+from rank0util.keys import CallKey, Record, Scope
 from rank0util.log import logger
+
+WATCHED_IN_A_CALL, WATCHED_IN_A_SHARD = 5000, 50
+"""How many objects among the arguments are watched for changes."""
 
 
 class Work(NamedTuple):
@@ -24,13 +27,20 @@ class Work(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     header: Mapping[str, Any] | None
-    """Of the entry that the result becomes. None without a cache."""
+    """Of the entry that the result becomes. None without a cache. With a `scope`, the work is observed."""
     home: Callable[..., Any] | None = None
     """The user's function, if `function` only merges its results."""
     started: float | None = None
     """When those began, by `time.monotonic`."""
     separate_results: float = 1
     """As `Coordinator.separate_results`."""
+    journals: Mapping[str, str] = {}
+    """Of the enclosing calls, which depend on what this one reads."""
+    ignored: Collection[str] = ()
+    """The arguments that `key` leaves out."""
+    watched: int = WATCHED_IN_A_CALL
+    inherited: Record | None = None
+    """What the shards read, if this merges them."""
 
     @contextlib.contextmanager
     def scope(self, device: str) -> Iterator[None]:
@@ -41,25 +51,62 @@ class Work(NamedTuple):
     def produce(self, device: str, finished: Callable[[], object] = lambda: None) -> codec.Encoded:
         """Run on `device` and encode the result. `finished` is called between the two."""
         start = self.started or time.monotonic()
+        keys.reporting_to(self.journals)
         with self.scope(device):
-            value = self.function(*self.args, **self.kwargs)
+            value, header = self._run(dict(self.header or {}), finished)
             try:
-                finished()
-                header = self.header and {**self.header, "seconds": time.monotonic() - start}
+                header = {**header, "seconds": time.monotonic() - start} if header else {}
                 return codec.encode(value, header, home=self.home or self.function)
             finally:
                 del value
 
+    def _run(self, header: dict[str, Any], finished: Callable[[], object]) -> tuple[Any, dict[str, Any]]:
+        """The value, and the header with the record of what was read and notes on what else was done."""
+        arguments = ArgumentWatch(keys.named(self.function, self.args, self.kwargs), self.watched)
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(arguments.restore_generators)
+            if "scope" not in header:
+                value = self.function(*self.args, **self.kwargs)
+                finished()
+                return value, header
+            scope, generators = Scope(*header.pop("scope")), RandomWatch()
+            with keys.observing(keys.package_of(self.home or self.function)) as observer:
+                value = self.function(*self.args, **self.kwargs)
+                finished()
+                keys.note_untouched(observer, scope.in_globals)
+        paths, lazy = survey_result(value, set(observer.names("written", "made")))
+        record = Record.of(observer, scope, paths)
+        if self.inherited is not None:
+            record.include(self.inherited)
+        notes = [
+            *header.get("notes", ()),
+            arguments.note(self.ignored),
+            generators.note(scope.seeds, observer.loader_seeds),
+            lazy,
+            _program_note(observer),
+        ]
+        return value, header | {"inputs": record.to_json(), "notes": list(dict.fromkeys(filter(None, notes)))}
 
-def look_up(
-    cache: Cache, key: CallKey, function: Callable[..., Any], *, per_node: bool = False
-) -> Entry | None:
+
+class Lookup(NamedTuple):
+    entry: Entry | None = None
+    record: Record | None = None
+    """None for an entry of the first release, or of work that is not observed."""
+    changed: str | None = None
+    """Why the entry under this key no longer holds."""
+
+
+def look_up(cache: Cache, key: CallKey, function: Callable[..., Any]) -> Lookup:
     """The entry, if it is there and still holds."""
     entry = cache.load(key.digest, home=function)
-    if entry is not None and per_node and (gone := _missing_path(entry.value)):
-        logger.debug("%s: the cached result names %s, which is gone", key.name, gone)
-        return None
-    return entry
+    if entry is None:
+        return Lookup()
+    if "inputs" not in entry.header:
+        gone = [path for path in survey_result(entry.value)[0] if not os.path.lexists(path)]
+        return Lookup(changed=f"result's path {gone[0]}") if gone else Lookup(entry)
+    record = Record.from_json(entry.header["inputs"])
+    changed = record.changed(cache.directory, key.scope.by_content)
+    return Lookup(changed=changed) if changed else Lookup(entry, record)
 
 
 def store(
@@ -67,24 +114,20 @@ def store(
 ) -> Path | None:
     """Store what `Work.produce` made, unless inputs have `changed` meanwhile. Returns the entry's path."""
     if changed:
-        logger.warning(
-            "%s: the result is not cached, because %s changed during the work. "
-            "If that is an output, list its argument in key=.",
-            key.name,
-            changed[0],
+        problem = (
+            f"{changed[0]} changed during the work, or cannot be examined. "
+            "If that is an output, list its argument in key="
         )
-        return None
-    return cache.store(key.digest, encoded, sync=sync)
-
-
-def _missing_path(value: object, depth: int = 4) -> Path | None:
-    """A path in a result that is no longer there. Clusters wipe node-local disks between jobs."""
-    if isinstance(value, Path):
-        return None if os.path.lexists(value) else value
-    if dataclasses.is_dataclass(value):
-        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    elif isinstance(value, dict):
-        value = list(value.values())
-    if depth and isinstance(value, list | tuple | set | frozenset):
-        return next(filter(None, (_missing_path(item, depth - 1) for item in value)), None)
+    elif not (problem := encoded.header.get("inputs", {}).get("problem")):
+        return cache.store(key.digest, encoded, sync=sync)
+    logger.warning("%s: the result is not cached, because %s.", key.name, problem)
     return None
+
+
+def _program_note(observer: keys.Observer) -> str | None:
+    if not (programs := observer.names("program")) or observer.names("declared"):
+        return None
+    return (
+        f"the work ran {', '.join(programs[:3])}, and what another program reads cannot be seen. "
+        "Name its inputs with rank0util.depends_on(...), or call that with none."
+    )

@@ -80,7 +80,7 @@ class Options:
         parameters = inspect.signature(function).parameters
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             return
-        if unknown := [name for name in self.key if name not in parameters]:
+        if unknown := [name for name in self.key if name.partition(".")[0] not in parameters]:
             raise ValueError(
                 f"key names {unknown[0]!r}, but the parameters of {title_of(function)} are: "
                 f"{', '.join(parameters) or 'none'}"

@@ -5,21 +5,28 @@ equal values of the same types, on a hit as on a miss, and a node holds one copy
 """
 
 import contextlib
-import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from rank0util import codec
-from rank0util.cache import Cache, Entry, cache_directory
-from rank0util.cache_dir import open_without_waiting
+from rank0util.cache import Cache, cache_directory
 from rank0util.call import entries
 from rank0util.call.options import Options, title_of
 from rank0util.devices import require_device, run_isolated
-from rank0util.keys import CallKey, argument_digests, call_key, digest_of
+from rank0util.errors import CacheKeyError
+from rank0util.keys import CallKey, argument_digests, call_key, digest_of, journals
 from rank0util.log import logger
 from rank0util.ranks import MAP_FROM_BYTES, Coordinator, SharedBuffer, coordinate, node, overdue
+
+_SLOW_KEY_SECONDS = 1.0
+_PROGRESS_SECONDS = 3.0
+_NO_RECORD = (
+    "the entry is from release 0.1 and has no record of what the work read. If an input has changed that no "
+    "argument names, call the function's .refresh(...) once."
+)
 
 
 class Outcome(NamedTuple):
@@ -44,6 +51,8 @@ class Call:
     all_ranks_work = False
     observer: ClassVar[Callable[["Call"], contextlib.AbstractContextManager[object]]] = contextlib.nullcontext
     """Entered around every call. `precompute` replaces it, and reads `entry`, `stored` and `seconds`."""
+    observed = True
+    """False if the key holds all inputs, by their content. The entry then has no record."""
     reuses_whole = True
     """False if `execute` is needed for more than its value. Stored shards are still used."""
 
@@ -69,6 +78,7 @@ class Call:
         self.seconds = 0.0
         """That the work took, now or when it was stored."""
         self._agree = agree or {}
+        self._notes: Sequence[str] = ()
 
     def run(self, *, local: bool = False, refresh: bool = False) -> Outcome:
         self.refresh = refresh
@@ -89,9 +99,12 @@ class Call:
                 with coordinator.alarm.armed():
                     result = self._obtain(coordinator)
                 with contextlib.closing(result.shared):
-                    coordinator.share(result.shared, {"cached": result.cached, "call": self.metadata})
+                    metadata = {"cached": result.cached, "call": self.metadata, "notes": self._notes}
+                    self._warn_of(self._notes)
+                    coordinator.share(result.shared, metadata)
                 return Outcome(result.value, result.cached, self.metadata)
             shared, metadata = self.receive(coordinator)
+        self._warn_of(metadata["notes"])
         return Outcome(self.decode(shared.buffer), metadata["cached"], metadata["call"])
 
     def compared(self) -> dict[str, str | None]:
@@ -101,6 +114,11 @@ class Call:
             name: "None" if value is None else digest_of(value) for name, value in self._agree.items()
         }
 
+    @property
+    def ignored(self) -> list[str]:
+        """The arguments and fields that `key` leaves out."""
+        return [name for name, rule in (self.options.key or {}).items() if rule is None]
+
     def device(self) -> str:
         return require_device(self.options.device)
 
@@ -109,6 +127,9 @@ class Call:
         return None
 
     def key(self, directory: Path) -> CallKey:
+        return self._call_key(directory, None)
+
+    def _call_key(self, directory: Path, first_release: Sequence[Mapping[str, Any]] | None) -> CallKey:
         options = self.options
         # Work on one node's disk says nothing about another's, even where the nodes share the cache.
         extra = {"node": node()} if options.per_node else {}
@@ -120,6 +141,7 @@ class Call:
             version=options.version,
             directory=directory,
             extra=extra,
+            first_release=first_release,
         )
 
     def changed_inputs(self, key: CallKey) -> list[str]:
@@ -137,6 +159,8 @@ class Call:
             self.kwargs,
             header,
             separate_results=coordinator.separate_results,
+            journals=journals() if self.options.isolate else {},
+            ignored=self.ignored,
         )
         if not self.options.isolate:
             return work.produce(self.device(), finished)
@@ -166,29 +190,78 @@ class Call:
             with self._executed(coordinator, None) as encoded:
                 return self._in_memory(encoded)
 
-        key = self.key(cache.directory)
-        if result := self._look_up(cache, key):
+        start = time.monotonic()
+        with self._saying_if_slow():
+            key = self.key(cache.directory)
+        key_seconds = time.monotonic() - start
+        found = self._look_up(cache, key)
+        result = self._hit(key, found) or self._miss(coordinator, cache, key, outdated=bool(found.changed))
+        if self.observed and key_seconds > max(_SLOW_KEY_SECONDS, self.seconds):
+            logger.warning(
+                "%s: making the cache key took %.1f s, longer than the work (%.2g s). Identify large "
+                "arguments by something cheaper with key=, or pass cache=False.",
+                *(self.title, key_seconds, self.seconds),
+            )
+        return result
+
+    @contextlib.contextmanager
+    def _saying_if_slow(self) -> Iterator[None]:
+        timer = threading.Timer(
+            _PROGRESS_SECONDS, logger.info, ("%s: still making the cache key", self.title)
+        )
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+
+    def _miss(self, coordinator: Coordinator, cache: Cache, key: CallKey, *, outdated: bool) -> _Result:
+        relatives = [] if outdated else cache.relatives(key)
+        if result := self._from_first_release(cache, [old.parts for old in relatives if not old.has_record]):
             return result
         coordinator.begin("get its turn at the cache entry")
         with cache.lease(key.digest, name=self.title, check=coordinator.check):
-            if result := self._look_up(cache, key):
+            if result := self._hit(key, found := self._look_up(cache, key)):
                 return result
-            why = "asked to refresh" if self.refresh else f"cache miss, {cache.explain_miss(key)}"
-            logger.info("%s: computing (%s)", self.title, why)
-            with self._executed(coordinator, key.header(0)) as encoded:
+            why = (
+                f"changed: {found.changed}"
+                if found.changed
+                else key.explain_miss([old.parts for old in relatives])
+            )
+            logger.info(
+                "%s: computing (%s)", self.title, "asked to refresh" if self.refresh else f"cache miss, {why}"
+            )
+            with self._executed(coordinator, key.header(0, observed=self.observed)) as encoded:
+                self._notes = encoded.header.get("notes", ())
                 return self._stored(cache, key, encoded) or self._in_memory(encoded)
 
-    def _look_up(self, cache: Cache, key: CallKey) -> _Result | None:
-        entry = (
-            None
-            if self.refresh or not self.reuses_whole
-            else entries.look_up(cache, key, self.function, per_node=self.options.per_node)
-        )
-        if entry is None:
+    def _from_first_release(self, cache: Cache, earlier: Sequence[Mapping[str, Any]]) -> _Result | None:
+        """Its keys held all of each argument, and the files in globals."""
+        if earlier and self.observed and not self.refresh:
+            with contextlib.suppress(LookupError, CacheKeyError):
+                key = self._call_key(cache.directory, earlier)
+                return self._hit(key, self._look_up(cache, key))
+        return None
+
+    def _look_up(self, cache: Cache, key: CallKey) -> entries.Lookup:
+        wanted = self.reuses_whole and not self.refresh
+        return entries.look_up(cache, key, self.function) if wanted else entries.Lookup()
+
+    def _hit(self, key: CallKey, found: entries.Lookup) -> _Result | None:
+        if (entry := found.entry) is None:
             return None
         self.entry, self.seconds = entry.path, entry.header.get("seconds", 0)
+        self._notes = entry.header.get("notes", ())
         logger.info("%s: cache hit, saving %.3g s", self.title, self.seconds)
-        return _Result(entry.value, _shared(entry, key.digest), cached=True)
+        if self.observed and found.record is None:
+            self._notes = [_NO_RECORD]
+        return _Result(entry.value, entry.shared(key.digest), cached=True)
+
+    def _warn_of(self, notes: Sequence[str]) -> None:
+        for note in notes:
+            logger.warning("%s: %s", self.title, note)
 
     @contextlib.contextmanager
     def _executed(
@@ -218,8 +291,9 @@ class Call:
         self.stored = self.entry is not None
         if self.stored and encoded.nbytes >= MAP_FROM_BYTES:
             entry = cache.load(key.digest, home=self.function)
-            if entry is not None:
-                return _Result(entry.value, _shared(entry, key.digest), cached=not self.computed)
+            # Another job, whose work read other files, may have stored its result under the same key.
+            if entry is not None and codec.checksum_of(entry.buffer) == encoded.checksum:
+                return _Result(entry.value, entry.shared(key.digest), cached=not self.computed)
         return None
 
     def _in_memory(self, encoded: codec.Encoded) -> _Result:
@@ -228,15 +302,4 @@ class Call:
 
     def _fetch(self, digest: str) -> SharedBuffer | None:
         entry = self.cache and self.cache.load(digest, home=self.function)
-        return _shared(entry, digest) if entry else None
-
-
-def _shared(entry: Entry, digest: str) -> SharedBuffer:
-    """With the entry's file open, unless another job has replaced it since it was checked."""
-    if len(entry.buffer) >= MAP_FROM_BYTES:
-        with contextlib.suppress(OSError):
-            file = open_without_waiting(entry.path)
-            if os.path.samestat(os.fstat(file.fileno()), entry.stat):
-                return SharedBuffer(entry.buffer, file, digest)
-            file.close()
-    return SharedBuffer(entry.buffer, digest=digest)
+        return entry.shared(digest) if entry else None

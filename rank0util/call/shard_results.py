@@ -10,19 +10,24 @@ from typing import TYPE_CHECKING, Any
 from rank0util import codec
 from rank0util.call import entries
 from rank0util.errors import CoordinationError
+from rank0util.keys import Record
 from rank0util.log import logger
 
 if TYPE_CHECKING:
     from rank0util.call.shards import ShardedCall
 
 _SPOOL_IN_MEMORY = 16 << 20
+_NOTES = 4
 
 
 class ShardResults(Sequence[Any]):
     def __init__(self, call: "ShardedCall") -> None:
         self._call = call
         self._started = time.monotonic()
-        self._cached: set[int] = set()
+        self._cached: dict[int, str] = {}
+        """The checksum of each shard's entry."""
+        self._record = Record()
+        self._notes: dict[str, None] = {}
         self._spooled: dict[int, tuple[int, int]] = {}
         self._spool = tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY)  # noqa: SIM115
         # The inputs that all shards share can be a whole tree of files, too many to look at for each.
@@ -34,9 +39,10 @@ class ShardResults(Sequence[Any]):
         """The indices of the shards that the cache lacks."""
         call = self._call
         if call.cache is not None and not call.refresh:
-            self._cached = {
-                i for i, key in enumerate(call.keys) if entries.look_up(call.cache, key, call.function)
-            }
+            for index, key in enumerate(call.keys):
+                if entry := entries.look_up(call.cache, key, call.function).entry:
+                    self._cached[index] = codec.checksum_of(entry.buffer)
+                    self._inherit(entry.header)
         pending = [index for index in range(len(self)) if index not in self._cached]
         if self._cached and not pending:
             logger.info("%s: cache hit for every shard, so only the merge is left", call.title)
@@ -47,10 +53,12 @@ class ShardResults(Sequence[Any]):
         return pending
 
     def header(self, index: int) -> Mapping[str, Any] | None:
-        return None if self._call.cache is None else self._call.keys[index].header(0)
+        call = self._call
+        return None if call.cache is None else call.keys[index].header(0, observed=call.observed)
 
     def add(self, index: int, encoded: codec.Encoded) -> None:
         call, path = self._call, None
+        self._inherit(encoded.header)
         if call.cache is not None and not self._look_at_shared_inputs():
             path = entries.store(
                 call.cache, call.keys[index], encoded, call.changed_in_shard(index), sync=False
@@ -62,16 +70,18 @@ class ShardResults(Sequence[Any]):
             encoded.write_to(self._spool)
             self._spooled[index] = start, encoded.nbytes
         else:
-            self._cached.add(index)
+            self._cached[index] = encoded.checksum
 
     def require_all(self) -> None:
-        if missing := len(self) - len(self._cached | self._spooled.keys()):
+        if missing := len(self) - len(self._cached.keys() | self._spooled.keys()):
             raise CoordinationError(f"{self._call.title}: {missing} of {len(self)} shards gave no result")
 
     def merged(self, header: Mapping[str, Any] | None, finished: Callable[[], None]) -> codec.Encoded:
         call = self._call
+        if header is not None and self._notes:
+            header = {**header, "notes": list(self._notes)[:_NOTES]}
         work = entries.Work(call.title, call.reduce, (self,), {}, header, call.function, self._started)
-        return work.produce("cpu", finished)
+        return work._replace(watched=0, inherited=self._record).produce("cpu", finished)
 
     def close(self) -> None:
         self._spool.close()
@@ -89,10 +99,17 @@ class ShardResults(Sequence[Any]):
             self._spool.seek(start)
             return call.decode(self._spool.read(size))
         assert call.cache is not None
-        if entry := call.cache.load(call.keys[index].digest, home=call.function):
+        entry = call.cache.load(call.keys[index].digest, home=call.function)
+        if entry and codec.checksum_of(entry.buffer) == self._cached[index]:
             return entry.value
-        # Somebody has pruned the cache meanwhile.
+        # Somebody has removed or replaced the entry meanwhile.
         return call.decode(call.shard_work(1).produce(call.shards[index], None).joined())
+
+    def _inherit(self, header: Mapping[str, Any]) -> None:
+        """The merged result depends on all that a shard read."""
+        if "inputs" in header:
+            self._record.include(Record.from_json(header["inputs"]))
+            self._notes |= dict.fromkeys(header["notes"])
 
     def _look_at_shared_inputs(self) -> list[str]:
         """Those that have changed, as of the last look. What was stored since the look before is removed."""

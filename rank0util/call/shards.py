@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from rank0util import codec
-from rank0util.call.entries import Work, look_up
+from rank0util.call.entries import WATCHED_IN_A_SHARD, Work, look_up
 from rank0util.call.pipeline import Call
 from rank0util.call.shard_queue import ShardQueue
 from rank0util.call.shard_results import ShardResults
 from rank0util.call.shard_runner import Exchange, ShardRunner, ShardWork
 from rank0util.devices import LOCAL, accelerator_identity, local_device, parse_device, require_device
-from rank0util.keys import CallKey, call_key, digest_of, shard_keys, short_repr, whole_key
+from rank0util.keys import CallKey, call_key, digest_of, journals, shard_keys, short_repr, whole_key
 from rank0util.log import logger
 from rank0util.ranks import Coordinator, SharedBuffer
 
@@ -124,7 +124,7 @@ class ShardedCall(Call):
 
     def is_cached(self) -> bool:
         cache = self.cache
-        return cache is not None and all(look_up(cache, key, self.function) for key in self.keys)
+        return cache is not None and all(look_up(cache, key, self.function).entry for key in self.keys)
 
     def execute(
         self, coordinator: Coordinator, header: Mapping[str, Any] | None, finished: Callable[[], None]
@@ -163,9 +163,9 @@ class ShardedCall(Call):
     def shard_work(self, workers: int) -> ShardWork:
         position = self.options.position
         args = (*self.args[:position], None, *self.args[position + 1 :])
-        return ShardWork(
-            Work(self.title, self.function, args, self.keywords(workers), None), position, self.device()
-        )
+        work = Work(self.title, self.function, args, self.keywords(workers), None)
+        work = work._replace(journals=journals(), ignored=self.ignored, watched=WATCHED_IN_A_SHARD)
+        return ShardWork(work, position, self.device())
 
     def _share_out(self, coordinator: Coordinator, queue: ShardQueue, useful_workers: int) -> None:
         if not self.all_ranks_work or coordinator.size == 1:

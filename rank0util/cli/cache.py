@@ -13,6 +13,7 @@ from rank0util.cache.inventory import ListedEntry, OwnFile
 from rank0util.cli.columns import aligned
 from rank0util.cli.json_text import json_text
 from rank0util.errors import Rank0Error
+from rank0util.keys import Record
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
@@ -24,6 +25,7 @@ _SIZE_SUFFIXES = {"": 1} | {
 }
 _ID_DIGITS = 12
 _CALL_WIDTH = 90
+_INPUTS_SHOWN = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +83,7 @@ def _list(directory: Path, args: argparse.Namespace) -> int:
 
 
 def _show(directory: Path, args: argparse.Namespace) -> int:
-    """show where one entry came from, and the parts of its key"""
+    """show where one entry came from, the parts of its key, and what its work read"""
     found = inventory.entries(directory, prefix=Path(args.id).name)
     if not found:
         raise Rank0Error(f"no entry in {directory} has the ID {args.id!r}; see `rank0util cache list`")
@@ -89,7 +91,12 @@ def _show(directory: Path, args: argparse.Namespace) -> int:
         raise Rank0Error(f"{len(found)} entries have IDs that start with {args.id!r}; give more characters")
     entry = found[0]
     if args.json:
-        print(json_text({"format": 1, **_facts(entry), "parts": _texts(entry, "parts")}), end="")
+        print(
+            json_text(
+                {"format": 1, **_facts(entry), "parts": _texts(entry, "parts"), "inputs": _inputs(entry)}
+            ),
+            end="",
+        )
         return 0
     made_by = (entry.header.get(name, "?") for name in ("host", "python", "rank0util"))
     rows = {
@@ -108,6 +115,10 @@ def _show(directory: Path, args: argparse.Namespace) -> int:
     print(aligned([[name, _printable(text)] for name, text in rows.items()], "<<"))
     for index, (label, digest) in enumerate(_texts(entry, "parts").items()):
         print(f"{'' if index else 'key':7}{_printable(f'{digest[:_ID_DIGITS]}  {label}')}")
+    inputs = _inputs(entry) or []
+    more = [f"and {len(inputs) - _INPUTS_SHOWN} more; --json lists all"] * (len(inputs) > _INPUTS_SHOWN)
+    for index, line in enumerate(inputs[:_INPUTS_SHOWN] + more):
+        print(f"{'' if index else 'read':7}{_printable(line)}")
     return 0
 
 
@@ -189,6 +200,13 @@ def _seconds(entry: ListedEntry) -> float | None:
 def _texts(entry: ListedEntry, field: str) -> dict[str, str]:
     texts = entry.header.get(field)
     return {name: str(text) for name, text in texts.items()} if isinstance(texts, dict) else {}
+
+
+def _inputs(entry: ListedEntry) -> list[str] | None:
+    try:
+        return Record.from_json(entry.header["inputs"]).describe()
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return None
 
 
 def _call(entry: ListedEntry) -> str:

@@ -6,12 +6,13 @@ The names and fields here are part of format 1. Add kinds; change none.
 import collections
 import dataclasses
 import enum
+import functools
 import itertools
 import pathlib
 import struct
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -170,7 +171,7 @@ def _describe_instance(value: Any, names: Names) -> Description | None:
     elif _is_named_tuple(cls) and not getattr(value, "__dict__", None):
         kind, fields = "namedtuple", [list(cls._fields), *value]
     elif _is_plain_dataclass(cls):
-        kind, fields = "dataclass", [_field_names(cls), *_flat(_attributes(value))]
+        kind, fields = "dataclass", [_field_names(cls), *_flat(attributes_of(value))]
     else:
         return None
     name = names.name(cls)
@@ -199,12 +200,13 @@ def _field_names(cls: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(cls)]
 
 
+@functools.lru_cache(maxsize=256)
 def _slots(cls: type) -> dict[str, Any]:
     members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
     return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     slots = {name: getattr(value, name) for name in _slots(type(value)) if hasattr(value, name)}
     return {**getattr(value, "__dict__", {}), **slots}
 
@@ -212,13 +214,34 @@ def _attributes(value: Any) -> dict[str, Any]:
 def _dataclass(cls: Any, field_names: list[str], *fields: Any) -> Any:
     if not _is_plain_dataclass(cls) or _field_names(cls) != field_names:
         raise TypeError(f"{cls!r} is no longer a dataclass with the fields {field_names}")
-    value, slots = object.__new__(cls), _slots(cls)
-    for name, attribute in _paired(*fields).items():
-        if name in slots:
-            slots[name].__set__(value, attribute)
-        else:
-            vars(value)[name] = attribute
-    return value
+    return _maker(cls, fields[::2])(fields[1::2])
+
+
+def maker_like(model: Any) -> Callable[[Iterable[Any]], Any]:
+    """What makes dataclasses of the class of `model` from values for its attributes."""
+    if not _is_plain_dataclass(type(model)):
+        raise TypeError(f"{type(model)!r} is not a dataclass")
+    return _maker(type(model), list(attributes_of(model)))
+
+
+def _maker(cls: type, names: Sequence[str]) -> Callable[[Iterable[Any]], Any]:
+    slots, new = _slots(cls), object.__new__
+
+    def make_with_slots(attributes: Iterable[Any]) -> Any:
+        value: Any = new(cls)
+        for name, attribute in zip(names, attributes, strict=True):
+            if name in slots:
+                slots[name].__set__(value, attribute)
+            else:
+                vars(value)[name] = attribute
+        return value
+
+    def make(attributes: Iterable[Any]) -> Any:
+        value: Any = new(cls)
+        value.__dict__.update(zip(names, attributes))  # noqa: B905 (a keyword doubles the cost)
+        return value
+
+    return make_with_slots if slots else make
 
 
 def _named_tuple(cls: Any, field_names: list[str], *items: Any) -> Any:

@@ -3,6 +3,8 @@
 docs/cache.md describes the layout. Every later release must read what format 1 wrote.
 """
 
+import contextlib
+import gc
 import json
 import mmap
 import struct
@@ -25,7 +27,6 @@ _MAGIC = b"RANK0UTL"
 _PREFIX = struct.Struct("<8s4Q")  # magic, format, and the sizes of the header, the body and the whole
 _CHECKSUM_BYTES = 16
 _ALIGNMENT = 64
-_MAX_HEADER_BYTES = 64 << 20
 
 Buffer = bytes | bytearray | memoryview | mmap.mmap
 
@@ -37,8 +38,9 @@ class NewerFormatError(DecodeError):
 class Encoded:
     """A value's bytes, in pieces. Large buffers are not copied, so the value must not change meanwhile."""
 
-    def __init__(self, pieces: Sequence[memoryview], *, pickled: bool) -> None:
+    def __init__(self, pieces: Sequence[memoryview], header: Mapping[str, Any], *, pickled: bool) -> None:
         self._pieces = pieces
+        self.header = header
         self.pickled = pickled
         self.nbytes = sum(piece.nbytes for piece in pieces) + _CHECKSUM_BYTES
 
@@ -48,8 +50,8 @@ class Encoded:
         view = memoryview(buffer).cast("B")
         check(view)
         head_bytes, _ = _section_sizes(view, view.nbytes)
-        pickled_by = _parse_header(view[_PREFIX.size : _PREFIX.size + head_bytes]).pickled_by
-        encoded = cls([view[:-_CHECKSUM_BYTES]], pickled=pickled_by is not None)
+        summary = _parse_header(view[_PREFIX.size : _PREFIX.size + head_bytes])
+        encoded = cls([view[:-_CHECKSUM_BYTES]], summary.header, pickled=summary.pickled_by is not None)
         encoded.checksum = checksum_of(view)
         return encoded
 
@@ -115,7 +117,7 @@ def encode(value: Any, header: Mapping[str, Any] | None = None, *, home: Home = 
     for (offset, size), buffer in zip(spans, buffers, strict=True):
         pieces += [memoryview(bytes(offset - end)), buffer]
         end = offset + size
-    return Encoded([piece for piece in pieces if piece.nbytes], pickled=pickled)
+    return Encoded([piece for piece in pieces if piece.nbytes], header or {}, pickled=pickled)
 
 
 def decode(buffer: Buffer, *, allow_pickle: bool, verify: bool = True, home: Home = None) -> Decoded:
@@ -139,12 +141,13 @@ def decode(buffer: Buffer, *, allow_pickle: bool, verify: bool = True, home: Hom
     names = Names(home, may_import=allow_pickle)
     data = view[_aligned(body_start + body_bytes) : -_CHECKSUM_BYTES]
     try:
-        body = _from_json(view[body_start : body_start + body_bytes])
-        buffers = [data[offset : offset + size] for offset, size in body["buffers"]]
-        if summary.pickled_by:
-            value = pickles.load(buffers, names)
-        else:
-            value = tree.rebuild(body["value"], buffers, names)
+        with _without_collections():
+            body = _from_json(view[body_start : body_start + body_bytes])
+            buffers = [data[offset : offset + size] for offset, size in body["buffers"]]
+            if summary.pickled_by:
+                value = pickles.load(buffers, names)
+            else:
+                value = tree.rebuild(body.pop("value"), buffers, names)
     except Rank0Error:
         raise
     except Exception as error:
@@ -171,6 +174,18 @@ def read_summary(file: IO[bytes], size: int) -> Summary:
     return _parse_header(memoryview(file.read(head_bytes)))
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Making many objects starts the garbage collector again and again, and none of them is garbage."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def _section_sizes(view: memoryview, size: int) -> tuple[int, int]:
     if view.nbytes < _PREFIX.size:
         raise DecodeError(f"it is truncated to {size} bytes")
@@ -181,11 +196,7 @@ def _section_sizes(view: memoryview, size: int) -> tuple[int, int]:
         raise NewerFormatError(f"it is in format {version}, and this release reads up to format {FORMAT}")
     if total != size:
         raise DecodeError(f"it has {size} bytes instead of {total}")
-    if (
-        version != FORMAT
-        or head_bytes > _MAX_HEADER_BYTES
-        or _PREFIX.size + head_bytes + body_bytes + _CHECKSUM_BYTES > size
-    ):
+    if version != FORMAT or _PREFIX.size + head_bytes + body_bytes + _CHECKSUM_BYTES > size:
         raise DecodeError("its first bytes are damaged")
     return head_bytes, body_bytes
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from rank0util.codec import tensors
 from rank0util.codec.classes import HOME, MAIN, Names
+from rank0util.errors import ComputeError
 
 
 def dump(value: Any, names: Names) -> list[memoryview]:
@@ -25,7 +26,15 @@ def dump(value: Any, names: Names) -> list[memoryview]:
 
     stream = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
+    try:
+        Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
+    except pickle.PicklingError as error:
+        if not isinstance(error.__cause__, RecursionError):
+            raise
+        raise ComputeError(
+            "the result is nested too deeply to be stored and shared. Return a flatter one, such as a list "
+            "of nodes that refer to each other by index."
+        ) from None
     return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
 
 

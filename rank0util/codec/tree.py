@@ -3,20 +3,24 @@
 None, booleans, strings, 64-bit integers and finite floats stand for themselves. Anything else is a list: the
 name of its kind, then its fields, which are nodes again. Finished values are numbered, and `["same", n]`
 repeats one, so what was one object stays one object. Rebuilding calls no constructor of the user's.
+`["like", n, ...]` is a dataclass with the class and attribute names of value n, and lists only its values.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rank0util.codec.classes import Names
-from rank0util.codec.kinds import BUILDERS, Bytes, ClassName, NotData, describe
+from rank0util.codec.kinds import BUILDERS, Bytes, ClassName, NotData, attributes_of, describe, maker_like
 
 __all__ = ["NotData", "flatten", "rebuild"]
 
+_DEEPEST = 100
+"""Reading a tree takes several frames of the stack for each level. Reading a pickle takes none."""
+
 
 def flatten(value: Any, names: Names) -> tuple[Any, list[memoryview]]:
-    """The tree and its buffers. Raises `NotData` if any part of `value` is not data, or holds itself."""
+    """The tree and its buffers. Raises `NotData` if a part is not data, holds itself or lies too deep."""
     flattener = _Flattener(names)
     return flattener.visit(value), flattener.buffers
 
@@ -27,6 +31,8 @@ class _Flattener:
         self._names = names
         self._finished: dict[int, tuple[int, Any]] = {}  # Holding the value keeps its id from being reused.
         self._unfinished: set[int] = set()
+        self._models: dict[type, tuple[int, list[str]]] = {}
+        """For each dataclass, the number and the attribute names of its first instance."""
 
     def visit(self, value: Any) -> Any:
         cls = type(value)
@@ -45,29 +51,47 @@ class _Flattener:
             return ["class", value.module, value.qualname]
         if id(value) in self._finished:
             return ["same", self._finished[id(value)][0]]
-        if id(value) in self._unfinished:
+        if id(value) in self._unfinished or len(self._unfinished) > _DEEPEST:
             raise NotData
         self._unfinished.add(id(value))
-        kind, fields = describe(value, self._names)
-        node = [kind, *map(self.visit, fields)]
+        model = self._models.get(cls)
+        if model is not None and list(attributes := attributes_of(value)) == model[1]:
+            node = ["like", model[0], *map(self.visit, attributes.values())]
+        else:
+            kind, fields = describe(value, self._names)
+            node = [kind, *map(self.visit, fields)]
+            if kind == "dataclass":
+                self._models[cls] = len(self._finished), list(attributes_of(value))
         self._unfinished.remove(id(value))
         self._finished[id(value)] = len(self._finished), value
         return node
 
 
 def rebuild(node: Any, buffers: Sequence[memoryview], names: Names) -> Any:
-    return _rebuild(node, buffers, names, [])
+    return _Builder(buffers, names).build(node) if type(node) is list else node
 
 
-def _rebuild(node: Any, buffers: Sequence[memoryview], names: Names, finished: list[Any]) -> Any:
-    if type(node) is not list:
-        return node
-    kind, *fields = node
-    if kind == "same":
-        return finished[fields[0]]
-    if kind == "buffer":
-        return buffers[fields[0]]
-    if kind == "class":
-        return names.require(*fields)
-    finished.append(BUILDERS[kind](*[_rebuild(field, buffers, names, finished) for field in fields]))
-    return finished[-1]
+class _Builder:
+    def __init__(self, buffers: Sequence[memoryview], names: Names) -> None:
+        self._buffers, self._names = buffers, names
+        self._finished: list[Any] = []
+        self._makers: dict[int, Callable[[Iterable[Any]], Any]] = {}
+
+    def build(self, node: list[Any]) -> Any:
+        kind = node[0]
+        if kind == "same":
+            return self._finished[node[1]]
+        if kind == "buffer":
+            return self._buffers[node[1]]
+        if kind == "class":
+            return self._names.require(*node[1:])
+        fields = [self.build(field) if type(field) is list else field for field in node[1:]]
+        if kind == "like":
+            model = fields.pop(0)
+            if model not in self._makers:
+                self._makers[model] = maker_like(self._finished[model])
+            value = self._makers[model](fields)
+        else:
+            value = BUILDERS[kind](*fields)
+        self._finished.append(value)
+        return value

@@ -1,14 +1,26 @@
 """What identifies a call: its code, its arguments and its input files."""
 
+from rank0util.keys.arguments import named, package_of
 from rank0util.keys.calls import (
     CallKey,
-    Identities,
-    argument_digests,
     call_key,
-    describe_difference,
     provenance,
 )
+from rank0util.keys.comparison import argument_digests
+from rank0util.keys.fields import Identities, without_cached_properties
 from rank0util.keys.files import FileSet
+from rank0util.keys.identities import known_identity, no_effect, register_key
+from rank0util.keys.observed import (
+    Observer,
+    Record,
+    Scope,
+    depends_on,
+    journals,
+    note_untouched,
+    observing,
+    reporting_to,
+)
+from rank0util.keys.origins import is_library_class
 from rank0util.keys.paths import by_content
 from rank0util.keys.shards import shard_keys, whole_key
 from rank0util.keys.short_repr import short_repr
@@ -18,13 +30,27 @@ __all__ = [
     "CallKey",
     "FileSet",
     "Identities",
+    "Observer",
+    "Record",
+    "Scope",
     "argument_digests",
     "by_content",
     "call_key",
-    "describe_difference",
+    "depends_on",
     "digest_of",
+    "is_library_class",
+    "journals",
+    "known_identity",
+    "named",
+    "no_effect",
+    "note_untouched",
+    "observing",
+    "package_of",
     "provenance",
+    "register_key",
+    "reporting_to",
     "shard_keys",
     "short_repr",
     "whole_key",
+    "without_cached_properties",
 ]

@@ -14,18 +14,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rank0util.errors import CacheKeyError
+from rank0util.keys.arguments import bind, counted
 from rank0util.keys.code import Parts
-from rank0util.keys.files import MISSING, FileSet
+from rank0util.keys.fields import Identities
+from rank0util.keys.files import MISSING, FileSet, Root
 from rank0util.keys.introspection import closure_values
 from rank0util.keys.objects import Unhashable
+from rank0util.keys.observed import Scope
 from rank0util.keys.origins import module_name
 from rank0util.keys.paths import Named, absolute
 from rank0util.keys.references import assigned_cells
 from rank0util.keys.short_repr import short_repr
-from rank0util.keys.values import Hasher, combine, digest_of, hex_digest, is_device
-
-Identities = Mapping[str, Callable[[Any], Any] | None]
-"""The decorator's `key` argument."""
+from rank0util.keys.values import digest_of
 
 _NAME_DIGITS = 8
 _NAMED_IN_A_MESSAGE = 5
@@ -40,17 +40,22 @@ class CallKey:
     """Digests by labels such as "argument cutoff"."""
     arguments: dict[str, str]
     """Short descriptions, for people."""
+    scope: Scope = field(repr=False, compare=False)
     _files: FileSet = field(repr=False, compare=False)
     _indices: Sequence[int] = field(repr=False, compare=False)
     """Which of `_files` are this key's."""
     _absent: set[str] = field(repr=False, compare=False)
 
-    def header(self, seconds: float) -> dict[str, Any]:
-        """The header of this call's entry, for work that took `seconds`."""
+    def header(self, seconds: float, *, observed: bool = False) -> dict[str, Any]:
+        """The header of this call's entry, for work that took `seconds`.
+
+        The `scope` of work that is to be `observed` is replaced by its record before the entry is stored.
+        """
         return {
             **provenance(self.digest, self.name, seconds),
             "arguments": self.arguments,
             "parts": self.parts,
+            **({"scope": list(self.scope)} if observed else {}),
         }
 
     def changed_inputs(self) -> list[str]:
@@ -63,8 +68,13 @@ class CallKey:
         """Whether `digest` is the key of a function with the same name."""
         return digest.endswith(self.digest[-_NAME_DIGITS:])
 
-    def distance(self, parts: Mapping[str, Any]) -> int:
-        return len(_differing(parts, self.parts))
+    def explain_miss(self, earlier: Sequence[Mapping[str, Any]]) -> str:
+        """How this key differs from the most similar of the `earlier` keys' parts."""
+        if not earlier:
+            return "no earlier result"
+        return _describe_difference(
+            min(earlier, key=lambda parts: len(_differing(parts, self.parts))), self.parts
+        )
 
 
 def provenance(digest: str, name: str, seconds: float) -> dict[str, Any]:
@@ -90,23 +100,27 @@ def call_key(
     version: object = None,
     directory: pathlib.Path | None = None,
     extra: Mapping[str, str] | None = None,
+    first_release: Sequence[Mapping[str, Any]] | None = None,
 ) -> CallKey:
     """The key of `function(*args, **kwargs)`. File digests are memoised in the cache `directory`.
 
-    `extra` holds further parts, by label.
+    `extra` holds further parts, by label. `first_release` holds the parts of entries that release 0.1 stored,
+    and asks for the key that it would have made. `LookupError` says that this is none of theirs.
     """
     key = key or {}
     root = inspect.unwrap(function)
-    name = getattr(root, "__qualname__", type(root).__qualname__)
-    arguments = _arguments(function, args, kwargs, key)
-    parts = Parts(root, follow_classes=version is None, ignored=key)
+    name = _name_of(function)
+    arguments = bind(function, args, kwargs, key)
+    parts = Parts(root, follow_classes=version is None, ignored=key, first_release=first_release is not None)
     try:
         if version is None:
             parts.add_variable("function", "", function)
+            if parts.release is not None:
+                parts.digests["release of its library"] = digest_of(parts.release)
         else:
             _add_version(parts, function, name, version)
         for parameter, value in arguments.items():
-            add_argument(parts, name, parameter, value, key)
+            add_argument(parts, function, parameter, value, key)
         parts.finish()
     except RecursionError:
         raise CacheKeyError(
@@ -115,6 +129,8 @@ def call_key(
         ) from None
 
     parts.digests |= {label: digest_of(text) for label, text in (extra or {}).items()}
+    if first_release is not None and not any(parts.digests.items() <= old.items() for old in first_release):
+        raise LookupError(name)
     return keys_of(name, [(parts, arguments)], directory)[0]
 
 
@@ -122,18 +138,27 @@ def keys_of(
     name: str, calls: Sequence[tuple[Parts, Mapping[str, Any]]], directory: pathlib.Path | None
 ) -> list[CallKey]:
     """A key for each (parts, arguments). Their files are digested together."""
-    own = [
-        {path for named in parts.paths.values() for path in (*named.located, *named.contents)}
+    indices: dict[Root, int] = {}
+
+    def numbered(paths: Iterable[Root]) -> set[int]:
+        return {indices.setdefault(path, len(indices)) for path in paths}
+
+    located = [
+        numbered(path for named in parts.paths.values() for path in (*sorted(named.located), *named.lists))
         for parts, _ in calls
     ]
-    indices = {path: index for index, path in enumerate(sorted(set().union(*own)))}
-    files = FileSet(list(indices), directory)
+    read = [numbered(path for named in parts.paths.values() for path in named.contents) for parts, _ in calls]
+    always_read = set().union(*read)
+    limited = [
+        own - always_read for own, (parts, _) in zip(located, calls, strict=True) if not parts.first_release
+    ]
+    files = FileSet(list(indices), directory, limited)
     contents = dict(zip(indices, files.digests, strict=True))
     keys, suffix = [], digest_of(name)[:_NAME_DIGITS]
-    for (parts, arguments), paths in zip(calls, own, strict=True):
+    for (parts, arguments), *own in zip(calls, located, read, strict=True):
         digests = dict(parts.digests)
         for label, named in parts.paths.items():
-            if named.located or named.contents:
+            if named.located or named.contents or named.lists:
                 digests[f"files of {label}"] = _files_digest(named, contents)
         digest = digest_of([name, sorted(digests.items())]) + suffix
         absent = {text for named in parts.paths.values() for text in named.absent}
@@ -141,32 +166,24 @@ def keys_of(
             word: short_repr(value) for word, value in arguments.items() if f"argument {word}" in digests
         }
         keys.append(
-            CallKey(name, digest, digests, shown, files, sorted(indices[path] for path in paths), absent)
+            CallKey(name, digest, digests, shown, _scope(parts), files, sorted(own[0] | own[1]), absent)
         )
     return keys
 
 
-def argument_digests(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    *,
-    key: Identities | None = None,
-) -> dict[str, str | None]:
-    """What the ranks compare. No file is looked at.
-
-    A value of None has the digest "None". Arguments in `key`, devices and objects have no digest.
-    """
-    digests: dict[str, str | None] = {}
-    for name, value in _arguments(function, args, kwargs, key or {}).items():
-        if name in (key or {}) or is_device(name, value):
-            digests[name] = None
-        else:
-            digests[name] = "None" if value is None else _ComparingHasher().digest(value)
-    return digests
+def _scope(parts: Parts) -> Scope:
+    named = parts.paths.values()
+    return Scope(
+        located=[path for one in named for path in one.located if os.path.dirname(path) != path],
+        by_content=[path for one in named for path in one.contents],
+        in_globals=sorted(parts.in_globals),
+        libraries=sorted(parts.libraries) if parts.follow_classes else (),
+        seeds=sorted(parts.seeds),
+        follows_code=parts.follow_classes,
+    )
 
 
-def describe_difference(before: Mapping[str, Any], now: Mapping[str, str]) -> str:
+def _describe_difference(before: Mapping[str, Any], now: Mapping[str, str]) -> str:
     labels = _differing(before, now)
     if not labels:
         return "the earlier result cannot be used"
@@ -181,65 +198,33 @@ def _differing(before: Mapping[str, Any], now: Mapping[str, str]) -> list[str]:
     return [label for label in {**now, **before} if before.get(label) != now.get(label)]
 
 
-class _ComparingHasher(Hasher):
-    """Equal arguments must compare equal, so dicts are sorted. Objects may well differ between ranks."""
-
-    _OBJECT = b"object"
-
-    def digest(self, value: Any) -> str | None:
-        try:
-            token = self.token(value)
-        except RecursionError:
-            return None
-        return None if token == self._OBJECT else hex_digest(token)
-
-    def items(self, tokens: Iterable[bytes]) -> bytes:
-        return combine("dict", sorted(tokens))
-
-    def gradient(self, tensor: Any) -> list[bytes]:
-        return []
-
-    def unknown(self, value: Any) -> bytes:
-        return self._OBJECT
-
-
-def _arguments(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], key: Identities
-) -> dict[str, Any]:
-    """Values by parameter name, with defaults. A name in `key` is picked out of `**kwargs`."""
-    try:
-        bound = inspect.signature(function).bind(*args, **kwargs)
-    except TypeError:
-        # A wrapper may supply some of the arguments of the function whose signature it shows.
-        if not inspect.isfunction(function) or not hasattr(function, "__wrapped__"):
-            raise
-        bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
-    bound.apply_defaults()
-    arguments = dict(bound.arguments)
-    for name, parameter in bound.signature.parameters.items():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            extra = arguments[name] = dict(arguments[name])
-            arguments |= {word: extra.pop(word) for word in key if word in extra and word not in arguments}
-    return arguments
-
-
-def add_argument(parts: Parts, function: str, name: str, value: Any, key: Identities) -> None:
-    if name in key:
-        identity = key[name]
+def add_argument(
+    parts: Parts, function: Callable[..., Any], name: str, argument: Any, key: Identities
+) -> None:
+    for label, value in [(name, argument)] if parts.first_release else counted(function, name, argument, key):
+        identity = key.get(label, _itself)
         if identity is None:
-            return
-        value = identity(value)
-    try:
-        parts.add_argument(f"argument {name}", name, value)
-    except Unhashable as error:
-        cls = type(error.args[0])
-        raise CacheKeyError(
-            f"{function}: no cache key can be made from the argument {name!r}, because it "
-            f"{'is' if error.args[0] is value else 'holds'} a {cls.__module__}.{cls.__qualname__}. "
-            f"If the result does not depend on it, pass key={{{name!r}: None}} to on_rank0. Otherwise pass "
-            f"key={{{name!r}: function}} with a function that returns what identifies it, or give its class "
-            "a __rank0_key__ method."
-        ) from None
+            continue
+        try:
+            parts.add_argument(f"argument {label}", label, identity(value))
+        except Unhashable as error:
+            cls = type(error.args[0])
+            raise CacheKeyError(
+                f"{_name_of(function)}: no cache key can be made from the argument {label!r}, because it "
+                f"{'is' if error.args[0] is value else 'holds'} a {cls.__module__}.{cls.__qualname__}. "
+                f"If the result does not depend on it, pass key={{{label!r}: None}} to on_rank0. Otherwise "
+                f"pass key={{{label!r}: function}} with a function that returns what identifies it, or give "
+                "its class a __rank0_key__ method or a register_key function."
+            ) from None
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    root = inspect.unwrap(function)
+    return str(getattr(root, "__qualname__", type(root).__qualname__))
 
 
 def _add_version(parts: Parts, function: Callable[..., Any], name: str, version: object) -> None:
@@ -263,8 +248,8 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, int | float | complex | str | bytes | pathlib.PurePath | None)
 
 
-def _files_digest(named: Named, contents: Mapping[str, str]) -> str:
+def _files_digest(named: Named, contents: Mapping[Root, str]) -> str:
     located = sorted({f"{place}\0{contents[path]}" for path, place in named.located.items()})
     # Two paths with nothing to read, such as URLs, can be told apart only by name.
     unplaced = [path if contents[path] == MISSING else contents[path] for path in named.contents]
-    return digest_of([located, unplaced])
+    return digest_of([located, unplaced, *(contents[paths] for paths in named.lists)])

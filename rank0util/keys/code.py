@@ -10,6 +10,7 @@ import enum
 import functools
 import os
 import re
+import sys
 import types
 from collections.abc import Callable, Collection
 from typing import Any
@@ -21,15 +22,15 @@ from rank0util.keys.introspection import (
     defaults,
     is_made_at_run_time,
     is_our_decorator,
-    narrowed,
     read_attribute,
     reads_globals_by_name,
     run_import,
+    seeded_libraries,
 )
 from rank0util.keys.objects import COPIED_BY_WRAPS, ObjectHasher, Unhashable
+from rank0util.keys.observed.spies import unspied
 from rank0util.keys.opaque import stand_in
 from rank0util.keys.origins import Origins, module_name
-from rank0util.keys.path_uses import EVERYTHING
 from rank0util.keys.paths import Named, Prober
 from rank0util.keys.references import Reference, references
 from rank0util.keys.source import source_of
@@ -62,17 +63,34 @@ _CLASS_NOTES = COPIED_BY_WRAPS | {
 
 
 class Parts:
-    """Digests by label, and the paths that each part names."""
+    """Digests by label, and the paths that each part names.
 
-    def __init__(self, root: Callable[..., Any], *, follow_classes: bool, ignored: Collection[str]) -> None:
+    With `first_release`, the files that globals and dict keys name are in the key, as release 0.1 had them.
+    """
+
+    def __init__(
+        self,
+        root: Callable[..., Any],
+        *,
+        follow_classes: bool,
+        ignored: Collection[str],
+        first_release: bool = False,
+    ) -> None:
         self.digests: dict[str, str] = {}
         self.paths: dict[str, Named] = {}
+        self.in_globals: set[str] = set()
+        """The paths that the code's variables name."""
+        self.libraries: set[str] = set()
+        self.seeds: set[str] = set()
+        """The libraries whose global generator the code seeds."""
+        self.first_release = first_release
         self._root = root
-        self._follow_classes = follow_classes
+        self.follow_classes = follow_classes
         self._ignored = ignored
         self._prober = Prober()
         self._origins = Origins(getattr(root, "__globals__", {"__name__": root.__module__}))
         self.is_users = self._origins.is_users
+        self.release = self._origins.release
         self._labels: dict[object, tuple[str, Any]] = {}
         self._uses: collections.Counter[str] = collections.Counter()
         self._pending: collections.deque[Callable[[], None]] = collections.deque()
@@ -81,6 +99,7 @@ class Parts:
         """No parts, but the same knowledge of folders and modules, which is slow to gather."""
         blank = copy.copy(self)
         blank.digests, blank.paths, blank._labels = {}, {}, {}
+        blank.in_globals, blank.libraries, blank.seeds = set(), set(), set()
         blank._uses, blank._pending = collections.Counter(), collections.deque()
         return blank
 
@@ -92,13 +111,18 @@ class Parts:
 
     def add_variable(self, label: str, name: str, value: Any, *, track_files: bool = True) -> None:
         """Add something that the code reaches. What cannot be hashed counts by its type alone."""
-        hasher = ObjectHasher(self, self._prober, functools.partial(stand_in, label))
+        hasher = ObjectHasher(
+            self, self._prober, functools.partial(stand_in, label), strings_locate=self.first_release
+        )
         try:
             self.digests[label] = hex_digest(hasher.named(name, value))
         except Unhashable as error:
             self.digests[label] = hex_digest(hasher.token(stand_in(label, error.args[0])))
-        if track_files:
+        if track_files and self.first_release:
             self.paths[label] = hasher.paths
+        elif track_files:
+            self.paths[label] = Named(contents=hasher.paths.contents)
+            self.in_globals.update(hasher.paths.located, *hasher.paths.lists)
 
     def finish(self) -> None:
         while self._pending:
@@ -106,12 +130,13 @@ class Parts:
 
     def class_token(self, cls: type) -> bytes:
         """The token of an instance's class."""
-        if self._follow_classes or not self.is_users(cls.__module__):
+        if self.follow_classes or not self.is_users(cls.__module__):
             return self.token(cls)
         return text_token(cls.__qualname__)
 
     def token(self, definition: Any) -> bytes:
         """The token of a function, class or module. The user's own are queued to become parts."""
+        self._note_library(definition)
         if isinstance(definition, types.ModuleType):
             if not self._origins.owns(vars(definition)):
                 return text_token(f"module {definition.__name__}")
@@ -133,6 +158,15 @@ class Parts:
             return self._part(f"wrapper {definition.__qualname__}", definition, self._add_library_closure)
         return text_token(f"function {module}.{definition.__qualname__}")
 
+    def _note_library(self, definition: Any) -> None:
+        is_module = isinstance(definition, types.ModuleType)
+        self._note_package(str(definition.__name__ if is_module else definition.__module__))
+
+    def _note_package(self, module: str) -> None:
+        package = module.partition(".")[0]
+        if package != "rank0util" and package not in sys.stdlib_module_names and not self.is_users(package):
+            self.libraries.add(package)
+
     def _part(
         self, label: str, subject: Any, add: Callable[[str, Any], None], identity: object = None
     ) -> bytes:
@@ -146,6 +180,7 @@ class Parts:
 
     def _variable(self, label: str, name: str, value: Any) -> bytes:
         """Data gets a part of its own, so that a miss can name it."""
+        value = unspied(value)
         if issubclass(type(value), type | types.FunctionType | types.ModuleType):
             return self.token(value)
         return self._part(
@@ -223,6 +258,9 @@ class Parts:
             return text_token(os.path.realpath(namespace[first]))
         else:
             value = UNDEFINED if first in ("__name__", "__doc__") else namespace.get(first, UNDEFINED)
+        self.seeds.update(seeded_libraries(reference, value))
+        if reference.scope == "import" and value is UNDEFINED and not reference.module.startswith("."):
+            self._note_package(reference.module)
         if dtype := changed_default_dtype(reference, value):
             self.digests["torch's default dtype"] = digest_of(dtype)
         if value is UNDEFINED:
@@ -233,7 +271,5 @@ class Parts:
                 break
             value = inner
             followed.append(attribute)
-        if reference.scope != "import" and len(followed) == 1:
-            value = narrowed(value, source_of(function.__code__).parts_read.get(first, {EVERYTHING}))
         scope = "closure variable" if reference.scope == "closure" else "global"
         return self._variable(f"{scope} {'.'.join(followed)}", followed[-1], value)

@@ -1,9 +1,13 @@
 """Digests of the contents of files and directories, and whether those have changed since."""
 
+import errno
+import marshal
+import operator
 import os
 import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import xxhash
@@ -13,33 +17,63 @@ from rank0util.keys.memo import Memo, Signature
 from rank0util.log import logger
 
 MISSING = "missing"
-_UNREADABLE = "unreadable"
+READ_LIMIT = 1 << 30
+"""The bytes that a key may read."""
+MANY_FILES = 1 << 14
+"""And the files that it may open: each is charged at least its share of `READ_LIMIT`."""
+
+_FAILED = "failed"
+_FORBIDDEN = "forbidden"
 _STREAM = "stream"
 _EMPTY = xxhash.xxh3_128_hexdigest(b"")
-_BLOCK = 1 << 16
-_WORTH_A_MESSAGE = 1 << 30
-_PATIENCE_SECONDS = 10
+_BLOCK = 1 << 18
+# A pipe may have taken the name of a file.
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+_THREADS, _WORTH_A_THREAD = 4, 16 << 20
+_PROGRESS_SECONDS = 5
 _CHANGED_BY_READING = ("__pycache__", "lock.mdb")
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
 
 State = Signature | str
 """A regular file's signature, or a word for anything else."""
 Listing = list[tuple[str, State]]
 """What is below a directory, each by the rest of its path."""
+Root = str | tuple[str, ...]
+"""A path, or a long list of paths that is treated like one directory."""
+
+# No device number: each node gives a shared file system its own.
+signature_of: Callable[[os.stat_result], Signature] = operator.attrgetter(
+    "st_size", "st_ctime_ns", "st_mtime_ns", "st_ino", "st_mode"
+)
 
 
 class FileSet:
     """Files and directories as they are now. Symbolic links are followed; only regular files are opened.
 
-    `digests` has one for what each path holds. They are memoised in the cache `directory`.
+    `digests` has one for what each path holds. They are memoised in the cache `directory`. Of the paths in
+    each of `limited`, the smallest are read up to `READ_LIMIT`, and the rest count by their signatures.
     """
 
-    def __init__(self, paths: Sequence[str], directory: Path | None) -> None:
+    def __init__(
+        self, paths: Sequence[Root], directory: Path | None, limited: Iterable[Collection[int]] = ()
+    ) -> None:
         self._cache = "" if directory is None else os.path.realpath(directory)
-        here = os.getcwd() if any(not path.startswith("/") for path in paths) else ""
-        self._paths = [path if path.startswith("/") else f"{here}/{path}" for path in paths]
+        self._paths = [
+            path if type(path) is tuple or os.path.isabs(path) else os.path.join(os.getcwd(), path)  # type: ignore[arg-type]
+            for path in paths
+        ]
         self._found = [self._survey(path) for path in self._paths]
-        contents = _contents(dict(self._regular_files()), Memo(directory))
-        self.digests = [_digest(*pair, contents) for pair in zip(self._paths, self._found, strict=True)]
+        unread = {index for indices in limited for index in self._over_the_limit(indices)}
+        files = {
+            path: signature
+            for index in range(len(paths))
+            if index not in unread
+            for path, signature in self._regular_files(index)
+        }
+        contents = _contents(files, Memo(directory))
+        self.digests = [
+            self._digest(index, None if index in unread else contents) for index in range(len(paths))
+        ]
 
     @property
     def sizes(self) -> list[int]:
@@ -47,50 +81,98 @@ class FileSet:
         return [found[0] if isinstance(found, tuple) else 0 for found in self._found]
 
     def changed(self, which: Iterable[int] | None = None) -> list[str]:
-        """The paths that were written to since, even if put back, or that are streams. Nothing is read.
+        """The paths that were written to since, even if put back, are streams or could not be examined.
 
-        `which` holds indices into the paths, to look at only those.
+        `which` holds indices into the paths, to look at only those. Nothing is read.
         """
         changed = []
         for index in range(len(self._paths)) if which is None else which:
-            path, before = self._paths[index], self._found[index]
-            now = self._survey(path)
+            path, before = self._prefix(index), self._found[index]
+            now = self._survey(self._paths[index])
             if isinstance(before, list) and isinstance(now, list):
-                changed += sorted({path + name for name, _ in set(before) ^ set(now)})
-            elif now != before or now == _STREAM:
+                if now != before:
+                    changed += sorted({path + name for name, _ in set(before) ^ set(now)})
+                changed += [path + name for name, state in now if state == _FAILED]
+            elif now != before or now in (_STREAM, _FAILED):
                 changed.append(path)
         return changed
 
-    def _regular_files(self) -> Iterator[tuple[str, Signature]]:
-        for path, found in zip(self._paths, self._found, strict=True):
-            if isinstance(found, tuple):
-                yield path, found
-            elif isinstance(found, list):
-                yield from ((path + name, state) for name, state in found if isinstance(state, tuple))
+    def _prefix(self, index: int) -> str:
+        path = self._paths[index]
+        return path if isinstance(path, str) else ""
 
-    def _survey(self, path: str) -> State | Listing:
+    def _regular_files(self, index: int) -> Iterator[tuple[str, Signature]]:
+        path, found = self._prefix(index), self._found[index]
+        if isinstance(found, tuple):
+            yield path, found
+        elif isinstance(found, list):
+            yield from ((path + name, state) for name, state in found if isinstance(state, tuple))
+
+    def _over_the_limit(self, indices: Collection[int]) -> Iterator[int]:
+        def cost(index: int) -> int:
+            if len(self._found[index]) > MANY_FILES:
+                return READ_LIMIT + 1
+            return sum(
+                max(signature[0], READ_LIMIT // MANY_FILES) for _, signature in self._regular_files(index)
+            )
+
+        total = 0
+        for size, index in sorted((cost(index), index) for index in indices):
+            if (total := total + size) > READ_LIMIT and size:
+                yield index
+
+    def _digest(self, index: int, contents: dict[str, str] | None) -> str:
+        path, found = self._prefix(index), self._found[index]
+        if isinstance(found, str):
+            return os.urandom(16).hex() if found in (_STREAM, _FAILED) else found
+        if contents is None:
+            states = [found] if isinstance(found, tuple) else map(operator.itemgetter(1), found)
+            outwait_timestamps([state[1] for state in states if type(state) is tuple])
+            return _signatures_digest(found)
+        if isinstance(found, tuple):
+            return contents[path]
+        rows = (
+            f"{name}\0{state if isinstance(state, str) else contents[path + name]}\0" for name, state in found
+        )
+        return "d" + xxhash.xxh3_128_hexdigest(os.fsencode("".join(rows)))
+
+    def _survey(self, path: Root) -> State | Listing:
+        if isinstance(path, tuple):
+            return self._survey_many(path)
         status = _status(path)
         if isinstance(status, str):
             return status
         if stat.S_ISREG(status.st_mode):
-            return _signature(status)
+            return signature_of(status)
         if stat.S_ISDIR(status.st_mode):
-            return "root" if os.path.samestat(status, os.stat("/")) else self._list(path, status)
+            is_root = os.path.samestat(status, os.stat(os.path.abspath(os.sep)))
+            return "root" if is_root else self._list(path, status)
         return _EMPTY if path == os.devnull else _STREAM
+
+    def _survey_many(self, paths: Sequence[str]) -> Listing:
+        listing: Listing = []
+        for path in paths:
+            status = _status(path)
+            if not isinstance(status, str) and stat.S_ISREG(status.st_mode):
+                listing.append((path, signature_of(status)))
+            elif isinstance(found := self._survey(path), list):
+                listing += [(path + name, state) for name, state in found]
+            else:
+                listing.append((path, _FAILED if found == _STREAM else found))
+        return listing
 
     def _list(self, root: str, root_status: os.stat_result) -> Listing:
         listing: Listing = []
         seen = {(root_status.st_dev, root_status.st_ino): ""}
-        pending, next_message = [""], time.monotonic() + _PATIENCE_SECONDS
+        pending, progress = [""], _Progress()
         while pending:
             folder = pending.pop()
-            if time.monotonic() > next_message:
-                logger.info("still listing %s, to know when it changes: %d names so far", root, len(listing))
-                next_message += 6 * _PATIENCE_SECONDS
             try:
                 names = sorted(os.listdir(root + folder))
-            except OSError:
-                listing.append((folder, _UNREADABLE))
+            except OSError as error:
+                # The work can open no file in a folder that it may not enter, such as lost+found.
+                closed = isinstance(error, PermissionError) and not os.access(root + folder, os.X_OK)
+                listing.append((folder, _FORBIDDEN if closed else _FAILED))
                 continue
             for name in names:
                 if name in _CHANGED_BY_READING or is_own_name(name):
@@ -100,7 +182,7 @@ class FileSet:
                 if isinstance(status, str):
                     listing.append((below, status))
                 elif stat.S_ISREG(status.st_mode):
-                    listing.append((below, _signature(status)))
+                    listing.append((below, signature_of(status)))
                 elif not stat.S_ISDIR(status.st_mode):
                     listing.append((below, "special"))
                 elif (first := seen.setdefault((status.st_dev, status.st_ino), below)) != below:
@@ -109,36 +191,45 @@ class FileSet:
                     pending.append(below)
                     if not self._leads_to_cache(root + below, name):
                         listing.append((below, "directory"))
+                if not len(listing) % 256:
+                    progress.say("listing %s for the cache key: %d names so far", root, len(listing))
         return listing
 
     def _leads_to_cache(self, path: str, name: str) -> bool:
         """Such a folder may appear with the first entry, which must not count as a change."""
-        return name in self._cache and f"{self._cache}/".startswith(f"{os.path.realpath(path)}/")
+        return name in self._cache and (self._cache + os.sep).startswith(os.path.realpath(path) + os.sep)
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self._interval = _PROGRESS_SECONDS
+        self._next = time.monotonic() + self._interval
+
+    def say(self, message: str, *details: object) -> None:
+        if time.monotonic() > self._next:
+            self._interval = min(2 * self._interval, 60)
+            self._next = time.monotonic() + self._interval
+            logger.info(message, *details)
+
+
+def is_absence(error: OSError) -> bool:
+    """Whether the error shows that nothing is there, as against a failure to find out."""
+    return error.errno in _ABSENT
 
 
 def _status(path: str) -> os.stat_result | str:
     try:
         return os.stat(path)
     except PermissionError:
-        return _UNREADABLE
-    except (OSError, ValueError):
+        return _FORBIDDEN
+    except OSError as error:
+        return MISSING if is_absence(error) else _FAILED
+    except ValueError:
         return MISSING
 
 
-def _signature(status: os.stat_result) -> Signature:
-    # No device number: each node gives a shared file system its own.
-    return status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino, status.st_mode
-
-
-def _digest(path: str, found: State | Listing, contents: dict[str, str]) -> str:
-    if isinstance(found, tuple):
-        return contents[path]
-    if isinstance(found, str):
-        return os.urandom(16).hex() if found == _STREAM else found
-    rows = (
-        f"{name}\0{state if isinstance(state, str) else contents[path + name]}\0" for name, state in found
-    )
-    return "d" + xxhash.xxh3_128_hexdigest(os.fsencode("".join(rows)))
+def _signatures_digest(found: object) -> str:
+    return "s" + xxhash.xxh3_128_hexdigest(marshal.dumps(found, 2))  # Later versions note what is shared.
 
 
 def _contents(files: dict[str, Signature], memo: Memo) -> dict[str, str]:
@@ -151,44 +242,71 @@ def _contents(files: dict[str, Signature], memo: Memo) -> dict[str, str]:
     if not unknown:
         return contents
 
-    size = sum(signature[0] for signature in unknown.values())
-    if size > _WORTH_A_MESSAGE:
-        where = os.path.commonpath(list(unknown))
-        logger.info("reading %.1f GiB in %s once, to know when it changes", size / 2**30, where)
-    _outwait_timestamps([signature[1] for signature in unknown.values()])
-    try:
-        for path, signature in unknown.items():
-            try:
-                contents[path], after = _read(path)
-            except OSError:
-                contents[path] = _UNREADABLE
-                continue
-            if after == signature:
-                memo.put(path, signature, contents[path])
-    finally:
-        memo.save()
+    outwait_timestamps([signature[1] for signature in unknown.values()])
+    total, done = sum(signature[0] for signature in unknown.values()), 0
+    progress, stopped = _Progress(), False
+
+    def advance(size: int) -> bool:
+        nonlocal done
+        done += size
+        progress.say("reading files for the cache key: %.1f of %.1f GiB", done / 2**30, total / 2**30)
+        return not stopped
+
+    large = [path for path in unknown if unknown[path][0] >= _WORTH_A_THREAD] if len(unknown) > 1 else []
+    with ThreadPoolExecutor(_THREADS) as pool:
+        try:
+            running = {path: pool.submit(digest_file, path, unknown[path], advance) for path in large}
+            for path, signature in unknown.items():
+                if (
+                    digest := running[path].result()
+                    if path in running
+                    else digest_file(path, signature, advance)
+                ):
+                    memo.put(path, signature, digest)
+                # What could not be read still differs from every other file, and from itself once edited.
+                contents[path] = digest or _signatures_digest((path, signature))
+        finally:
+            stopped = True
+            memo.save()
     return contents
 
 
-def _outwait_timestamps(ctimes: Sequence[int]) -> None:
-    """Let the file system's clock move on, so that any write from here on changes a file's signature.
-
-    Local disks stamp in steps of up to 10 ms, Lustre in seconds and FAT in two. A file server's clock may
-    differ from ours, so a whole step is waited out unless the file is clearly old.
-    """
-    long_ago = time.time_ns() - 60 * 10**9
-    recent = [ctime for ctime in ctimes if ctime > long_ago]
-    if recent:
-        time.sleep(0.02 if all(ctime % 10**9 for ctime in recent) else 2.02)
-
-
-def _read(path: str) -> tuple[str, Signature]:
-    """A file's digest, and its signature afterwards."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+def digest_file(path: str, signature: Signature, advance: Callable[[int], bool] = bool) -> str | None:
+    """None if it cannot be read, no longer has that signature, or `advance(bytes read)` says to stop."""
+    state = xxhash.xxh3_128()
     try:
-        state = xxhash.xxh3_128()
-        while block := os.read(descriptor, _BLOCK):
-            state.update(block)
-        return state.hexdigest(), _signature(os.fstat(descriptor))
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, _READ_FLAGS)
+        try:
+            while block := os.read(descriptor, min(signature[0] + 1, _BLOCK)):
+                state.update(block)
+                if not advance(len(block)):
+                    return None
+            now = signature_of(os.fstat(descriptor))
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+    return state.hexdigest() if now == signature else None
+
+
+class _FileClock:
+    """How far the clock that stamps files is known to have come, from stamps that were seen earlier."""
+
+    def __init__(self) -> None:
+        self._lead = -(1 << 63)
+
+    def outwait(self, ctimes: Sequence[int]) -> None:
+        """Let that clock move on, so that any write from here on changes a file's signature.
+
+        Local disks stamp in steps of up to 10 ms, Lustre in seconds and FAT in two. A file server's clock may
+        differ from ours, so a whole step is waited out unless the file is clearly old.
+        """
+        newest = max(ctimes, default=0)
+        if newest > time.time_ns() - 60 * 10**9:
+            step = 20_000_000 if newest % 10**9 else 2_020_000_000
+            self._lead = max(self._lead, newest - time.monotonic_ns())
+            if (wait := newest + step - self._lead - time.monotonic_ns()) > 0:
+                time.sleep(wait / 1e9)
+
+
+outwait_timestamps = _FileClock().outwait

@@ -3,14 +3,12 @@
 import contextlib
 import importlib.util
 import inspect
-import os
-import pathlib
 import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rank0util.keys.path_uses import EVERYTHING
+from rank0util.keys.identities import declared_identity
 from rank0util.keys.references import Reference
 
 UNDEFINED = object()
@@ -22,9 +20,12 @@ def read_attribute(value: Any, name: str, is_users: Callable[[str], bool]) -> An
     cls = type(value)
     if issubclass(cls, types.ModuleType):
         return vars(value).get(name, UNDEFINED) if is_users(value.__name__) else UNDEFINED
-    computed = hasattr(cls, "__rank0_key__") or inspect.isfunction(cls.__getattribute__)
+    computed = declared_identity(cls) or inspect.isfunction(cls.__getattribute__)
     if computed or callable(value) or inspect.isdatadescriptor(inspect.getattr_static(cls, name, None)):
         return UNDEFINED
+    if cls.__module__.startswith("omegaconf") and not hasattr(cls, name):
+        with contextlib.suppress(Exception):
+            return getattr(value, name)
     return getattr(value, "__dict__", {}).get(name, UNDEFINED)
 
 
@@ -63,6 +64,15 @@ def changed_default_dtype(reference: Reference, value: Any) -> str | None:
     return str(torch.get_default_dtype()) if module.partition(".")[0] == "torch" else None
 
 
+def seeded_libraries(reference: Reference, value: Any) -> tuple[str, ...]:
+    """The libraries whose global generator is seeded by what `reference` names. It starts at `value`."""
+    last = reference.chain[-1]
+    if last in ("seed_everything", "set_seed"):
+        return "random", "numpy", "torch"
+    module = value.__name__ if issubclass(type(value), types.ModuleType) else reference.module
+    return (module.partition(".")[0],) if module and last in ("seed", "manual_seed") else ()
+
+
 def closure_values(function: Any) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -74,15 +84,6 @@ def closure_values(function: Any) -> dict[str, Any]:
 def is_made_at_run_time(cls: type) -> bool:
     """`make_dataclass` and `type(...)` may credit a class to the module that built it."""
     return cls.__module__ in ("types", "abc") and not hasattr(sys.modules[cls.__module__], cls.__name__)
-
-
-def narrowed(value: Any, parts: set[str]) -> Any:
-    """If `value` is a path of which only `parts` are read: its name, untracked, and those parts."""
-    if not issubclass(type(value), str | pathlib.Path) or EVERYTHING in parts:
-        return value
-    below = [pathlib.Path(value, part) for part in sorted(parts)]
-    # What does not exist may be a pattern, or the start of other names.
-    return (os.fsencode(value), below) if all(map(os.path.exists, below)) else value
 
 
 def defaults(function: types.FunctionType) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 import contextvars
 import copyreg
+import dataclasses
+import enum
 import functools
 import gc
-import logging
+import marshal
 import os
 import pathlib
 import struct
@@ -12,9 +14,14 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from rank0util.keys.fields import ClassOnly, without_cached_properties
+from rank0util.keys.files import MANY_FILES
+from rank0util.keys.identities import Attributes, Text, declared_identity, known_identity, no_effect
+from rank0util.keys.observed.spies import Spy
+from rank0util.keys.origins import is_library_class
 from rank0util.keys.paths import Content, Named, Prober, absolute, could_be_path
 from rank0util.keys.values import Hasher, combine, text_token
 
@@ -55,21 +62,18 @@ _DESCRIPTORS = (
     types.MethodDescriptorType,
     types.ClassMethodDescriptorType,
 )
-_WITHOUT_EFFECT = (logging.Logger, logging.LoggerAdapter, type(os.environ))
 # Where functools, numba, numpy and TorchScript keep the function that they wrap.
 _WRAPPED = ("__wrapped__", "py_func", "pyfunc", "_torchdynamo_inline")
 _WRAPPER_SETTINGS = ("__self__", "targetoptions", "otypes", "refresh")
-# How a DataLoader fetches does not change what it yields.
-_LOADER_SETTINGS = (
-    "num_workers",
-    "prefetch_factor",
-    "persistent_workers",
-    "pin_memory",
-    "pin_memory_device",
-    "timeout",
-    "_iterator",
-    "_DataLoader__multiprocessing_context",
-)
+
+
+class _Strings(enum.Enum):
+    """Which strings may be paths."""
+
+    ANY = enum.auto()
+    NOT_WORDS = enum.auto()
+    """Inside a library's object, "data" is no folder, but "data/train" and a file's name are paths."""
+    NONE = enum.auto()
 
 
 class Unhashable(Exception):
@@ -78,6 +82,8 @@ class Unhashable(Exception):
 
 class Definitions(Protocol):
     """Gives tokens for functions, classes and modules."""
+
+    first_release: bool
 
     def token(self, definition: Any) -> bytes: ...
     def class_token(self, cls: type) -> bytes: ...
@@ -88,23 +94,113 @@ class ObjectHasher(Hasher):
     """Hashes one part of a key, and collects the paths in it.
 
     An object whose state cannot be read raises `Unhashable`, or goes to `on_unhashable` if that is given.
+    Unless `strings_locate`, a string that names a file is collected, but its token is only its text.
     """
 
     def __init__(
-        self, definitions: Definitions, prober: Prober, on_unhashable: Callable[[Any], Any] | None = None
+        self,
+        definitions: Definitions,
+        prober: Prober,
+        on_unhashable: Callable[[Any], Any] | None = None,
+        *,
+        strings_locate: bool = True,
     ) -> None:
         super().__init__()
         self.paths = Named()
         self._definitions = definitions
         self._prober = prober
         self._on_unhashable = on_unhashable
+        self._strings_locate = strings_locate
+        self._strings = _Strings.ANY
+        self._ways: dict[type, Callable[[Any], bytes]] = {}
+        self._class_token = functools.cache(definitions.class_token)
 
     def string(self, value: str) -> bytes:
-        if could_be_path(value):
-            if self._prober.exists(value):
-                return combine("existing", [text_token(value), self._location(value)])
-            self.paths.absent.add(value)
+        if self._strings is not _Strings.NONE and could_be_path(value):
+            if not self._prober.exists(value):
+                if self._strings is _Strings.ANY:
+                    self.paths.absent.add(value)
+            elif self._strings is _Strings.ANY or os.path.dirname(value) or not os.path.isdir(value):
+                location = self._location(value)
+                if self._strings_locate:
+                    return combine("existing", [text_token(value), location])
         return text_token(value)
+
+    def key(self, name: str) -> bytes:
+        return self.string(name) if self._definitions.first_release else text_token(name)
+
+    def compound(self, value: Any) -> bytes:
+        cls = type(value)
+        if cls is list or cls is tuple:
+            return (len(value) > MANY_FILES and self._many_paths(value)) or super().compound(value)
+        if cls not in self._ways:
+            self._ways[cls] = self._way(cls)
+        return self._ways[cls](value)
+
+    def _way(self, cls: type) -> Callable[[Any], bytes]:
+        """How to hash the instances of a class."""
+        if cls is Text:
+            return lambda text: self._with(_Strings.NONE, self.token, text.value)
+        if cls is ClassOnly:
+            return lambda only: combine("fields of", [self._class_token(only.cls)])
+        if cls is Attributes:
+            return lambda state: self._state(dict(state))
+        if cls is Spy:
+            return lambda spy: self.token(spy.__wrapped__)
+        if identity := not issubclass(cls, type) and declared_identity(cls):
+            return lambda value: self._instance(
+                value, [self._with(_Strings.ANY, self.token, identity(value))]
+            )
+        known, way = known_identity(cls), super().compound
+        if known is no_effect:
+            return lambda value: combine("no effect", [])
+        if known is not None:
+            way = functools.partial(self._known, known)
+        package = str(cls.__module__).partition(".")[0]
+        if package in (*sys.stdlib_module_names, "numpy") or cls is getattr(
+            sys.modules.get("torch"), "Tensor", None
+        ):
+            return way
+        holds_settings = (
+            not is_library_class(cls) or issubclass(cls, Mapping | Sequence) or dataclasses.is_dataclass(cls)
+        )
+        return functools.partial(self._with, _Strings.ANY if holds_settings else _Strings.NOT_WORDS, way)
+
+    def _with(self, strings: _Strings, way: Callable[[Any], bytes], value: Any) -> bytes:
+        before = self._strings
+        if before is not _Strings.NONE:
+            self._strings = strings
+        try:
+            return way(value)
+        finally:
+            self._strings = before
+
+    def _known(self, identity: Callable[[Any], Any], value: Any) -> bytes:
+        try:
+            state = identity(value)
+        except (AttributeError, KeyError, NotImplementedError):  # Another version of the library.
+            state = NotImplemented
+        if state is NotImplemented:
+            return self.other(value)
+        tokens = [self.token(state)]
+        if type(state) is not Attributes and not is_library_class(type(value)):  # What a subclass adds.
+            own = getattr(value, "__dict__", {})
+            tokens.append(self._state({name: own[name] for name in own if not name.startswith("_")}))
+        return self._instance(value, tokens)
+
+    def _many_paths(self, items: Sequence[Any]) -> bytes | None:
+        cls = type(items[0])
+        if (
+            self._definitions.first_release
+            or self._strings is _Strings.NONE
+            or len(set(map(type, items))) > 1
+        ):
+            return None
+        if not (issubclass(cls, pathlib.Path) or (cls is str and os.path.isfile(items[0]))):
+            return None
+        texts = tuple(map(str, items))
+        self.paths.lists.append(texts)
+        return combine(f"{type(items).__name__} of {cls.__name__}", [self.token(marshal.dumps(texts, 2))])
 
     def other(self, value: Any) -> bytes:
         cls = type(value)
@@ -113,12 +209,8 @@ class ObjectHasher(Hasher):
         if cls is Content:
             self.paths.contents.append(absolute(value.path))
             return b"content%d;" % len(self.paths.contents)
-        if hasattr(cls, "__rank0_key__"):
-            return self._instance(value, [self.token(value.__rank0_key__())])
         if cls.__module__.startswith("pathlib") and issubclass(cls, pathlib.PurePath):
             return combine("path", [self._location(str(value))])
-        if issubclass(cls, _WITHOUT_EFFECT):
-            return combine("no effect", [])
         return self._callable(value) or self._subclass(value) or self._reduced(value)
 
     def _location(self, path: str) -> bytes:
@@ -127,7 +219,7 @@ class ObjectHasher(Hasher):
         return text_token(self.paths.located[path])
 
     def _instance(self, value: Any, tokens: Iterable[bytes]) -> bytes:
-        return combine("instance", [self._definitions.class_token(type(value)), *tokens])
+        return combine("instance", [self._class_token(type(value)), *tokens])
 
     def _state(self, state: Any) -> bytes:
         if type(state) is dict and all(type(name) is str for name in state):
@@ -171,22 +263,11 @@ class ObjectHasher(Hasher):
             content: Any = set(value)
         elif np and issubclass(cls, np.ndarray):
             content = np.asarray(value)
-        elif np and cls is np.lib.npyio.NpzFile and isinstance(getattr(value.zip, "filename", None), str):
-            return self._instance(value, [self._location(value.zip.filename)])
         elif np and cls is np.ufunc and value.__name__.endswith("(vectorized)"):
             # Only the garbage collector is told which function `frompyfunc` was given.
             return self._instance(value, [self.token(list(filter(callable, gc.get_referents(value))))])
         elif torch and issubclass(cls, torch.Tensor):
             content = _tensor_content(value)
-        elif torch and issubclass(cls, torch.Generator):
-            content = value.get_state()
-        elif torch and issubclass(cls, torch.jit.ScriptModule):
-            content = str(value.inlined_graph), dict(value.state_dict()), value.training
-            return self._instance(value, [self.token(content)])
-        elif torch and issubclass(cls, torch.nn.Module) and "_orig_mod" in value._modules:  # torch.compile
-            return self._instance(value, [self.token(value._orig_mod)])
-        elif torch and issubclass(cls, torch.utils.data.DataLoader):
-            return self._instance(value, [self._state(_without(vars(value), _LOADER_SETTINGS))])
         else:
             return None
         return self._instance(value, [self.token(content), self._state(getattr(value, "__dict__", None))])
@@ -213,6 +294,8 @@ class ObjectHasher(Hasher):
             return combine("library", [text_token(f"{where}.{reduced}")])
         make, arguments, *rest = reduced
         state, items, pairs = [*rest, None, None, None][:3]
+        if type(state) is dict:
+            state = without_cached_properties(cls, state) or (None if state else state)
         if getattr(make, "__module__", None) == "copyreg" or make is cls:
             make, arguments = None, tuple(item for item in arguments if item is not cls)
         tokens = [self.token(make), self.token(arguments), self._state(state)]
@@ -234,10 +317,6 @@ def _held_by(variable: contextvars.ContextVar[Any]) -> list[Any]:
         return [variable.get()]
     except LookupError:
         return []
-
-
-def _without(mapping: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return {name: mapping[name] for name in mapping if name not in names}
 
 
 def _tensor_content(tensor: Any) -> Any:

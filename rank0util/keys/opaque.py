@@ -20,8 +20,7 @@ def stand_in(label: str, value: Any) -> Any:
     with contextlib.suppress(Exception):
         if str(getattr(value, "mode", "r")).strip("bt") in ("w", "a", "x"):
             return None
-        handle = getattr(value, "file", value)  # An HDF5 dataset belongs to a file.
-        path = getattr(handle, "filename", None) or handle.name
+        path = getattr(value, "filename", None) or value.name
         if isinstance(path, str | os.PathLike) and os.path.isfile(path):
             return pathlib.Path(path), os.fsencode(getattr(value, "name", ""))
     if cls.__module__ != "_io":

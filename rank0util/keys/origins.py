@@ -1,15 +1,20 @@
 """Whose code is it? The user's is followed into the key; an installed library's is only named."""
 
+import contextlib
+import functools
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
 
+import xxhash
+
 from rank0util.codec.classes import SCRIPT_NAMES
 
 _INSTALLED = {"site-packages", "dist-packages"}
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 
 
 def module_name(namespace: Mapping[str, Any]) -> str:
@@ -24,17 +29,22 @@ def module_name(namespace: Mapping[str, Any]) -> str:
 
 
 class Origins:
-    """The user's code is the decorated function's own package, and all that is outside site-packages."""
+    """The user's code is all that is outside site-packages, and the decorated function's own package
+    unless that has a version to stand for it.
+    """
 
     def __init__(self, home: Mapping[str, Any]) -> None:
-        self._package = module_name(home).partition(".")[0]
-        self._known: dict[str, bool] = {"rank0util": False}
+        package = module_name(home).partition(".")[0]
+        installed = is_installed(str(home.get("__file__"))) and package != "rank0util"
+        self.release = _release(package) if installed else None
+        """What identifies the installed library that the function is from."""
+        self._known = {package: self.release is None, "rank0util": False}
 
     def is_users(self, module: object) -> bool:
         """Whether the module of that name is the user's. It is not imported."""
         package = str(module).partition(".")[0]
         if package not in self._known:
-            self._known[package] = package in (self._package, *SCRIPT_NAMES) or not _is_library(package)
+            self._known[package] = package in SCRIPT_NAMES or not _is_library(package)
         return self._known[package]
 
     def owns(self, namespace: Mapping[str, Any]) -> bool:
@@ -43,17 +53,68 @@ class Origins:
         if name in sys.modules and getattr(sys.modules[name], "__dict__", None) is namespace:
             return self.is_users(name)
         return self.is_users(name) or (
-            isinstance(file, str) and os.path.isabs(file) and not _is_installed(file)
+            isinstance(file, str) and os.path.isabs(file) and not is_installed(file)
         )
 
 
-def _is_installed(path: str) -> bool:
+@functools.lru_cache(maxsize=8192)
+def is_installed(path: str) -> bool:
     return path.startswith(_STANDARD_LIBRARY) or not _INSTALLED.isdisjoint(path.split(os.sep))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library_class(cls: type) -> bool:
+    package = str(cls.__module__).partition(".")[0]
+    return package == "rank0util" or (package not in SCRIPT_NAMES and _is_library(package))
+
+
+def library_version(package: str) -> str | None:
+    """Without a local suffix, so that torch's CPU build can fill the cache for its CUDA build."""
+    folder = _metadata_folder(package)
+    return folder and re.sub(r"^[^-]*-|(\+.*)?\.dist-info$", "", os.path.basename(folder))
+
+
+@functools.cache
+def _release(package: str) -> str | None:
+    """The version and the installer's digests of the sources, since people reinstall under one version."""
+    if (folder := _metadata_folder(package)) is None:
+        return None
+    sources = sorted(line for line in _installed_files(folder) if ".py," in line and line.startswith(package))
+    return f"{library_version(package)} {xxhash.xxh3_128_hexdigest(''.join(sources).encode())}"
+
+
+@functools.cache
+def _metadata_folder(package: str) -> str | None:
+    """`importlib.metadata` would read the list of files of every installed distribution to find this."""
+    for place in _places(package):
+        parts = place.split(os.sep)
+        if package in sys.stdlib_module_names or _INSTALLED.isdisjoint(parts):
+            continue
+        site = os.sep.join(parts[: max(i for i, part in enumerate(parts) if part in _INSTALLED) + 1])
+        names = sorted(name for name in os.listdir(site) if name.endswith(".dist-info"))
+        if exact := [name for name in names if name.lower().startswith(f"{package.lower()}-")]:
+            return os.path.join(site, exact[-1])
+        for name in sorted(names, key=lambda name: package.lower() not in name.lower()):
+            files = _installed_files(os.path.join(site, name))
+            if any(line.startswith((f"{package}/", f"{package}.")) for line in files):
+                return os.path.join(site, name)
+    return None
+
+
+def _installed_files(folder: str) -> list[str]:
+    with contextlib.suppress(OSError), open(os.path.join(folder, "RECORD"), errors="replace") as file:
+        return file.readlines()
+    return []
 
 
 def _is_library(package: str) -> bool:
     if package in sys.builtin_module_names:
         return True
+    paths = _places(package)
+    return all(map(is_installed, paths)) if paths else package in sys.stdlib_module_names
+
+
+def _places(package: str) -> list[str]:
     if package in sys.modules:
         namespace = getattr(sys.modules[package], "__dict__", {})
         places = [namespace.get("__file__"), *namespace.get("__path__", ())]
@@ -63,7 +124,4 @@ def _is_library(package: str) -> bool:
         except (ImportError, ValueError):
             spec = None
         places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-    paths = [place for place in places if isinstance(place, str) and os.path.isabs(place)]
-    if not paths:
-        return package in sys.stdlib_module_names
-    return all(map(_is_installed, paths))
+    return [place for place in places if isinstance(place, str) and os.path.isabs(place)]

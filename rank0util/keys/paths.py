@@ -38,7 +38,9 @@ class Named:
     """What one part of a key names, as absolute paths."""
 
     located: dict[str, str] = field(default_factory=dict)
-    """Each with where it leads."""
+    """Maps each path to its target, with links resolved."""
+    lists: list[tuple[str, ...]] = field(default_factory=list)
+    """Lists of paths that are too long to resolve one by one."""
     contents: list[str] = field(default_factory=list)
     absent: set[str] = field(default_factory=set)
     """Strings that name nothing yet."""
@@ -66,8 +68,9 @@ class Prober:
         return os.path.join(self._resolve_folder(folder), name)
 
     def exists(self, text: str) -> bool:
-        first = text.partition("/")[0]
-        if first not in ("", ".", "..") and not first.startswith("~") and not self._may_be_here(first):
+        first = text.replace(os.sep, "/").partition("/")[0]
+        anywhere = first in ("", ".", "..") or first.startswith("~") or first.endswith(":")
+        if not anywhere and not self._may_be_here(first):
             return False
         try:
             return os.path.exists(absolute(text))
@@ -86,4 +89,4 @@ class Prober:
 
 
 def could_be_path(text: str) -> bool:
-    return len(text) < _LONGEST_PATH and bool(text.strip("./"))
+    return len(text) < _LONGEST_PATH and bool(text.strip("./" + os.sep))

@@ -26,10 +26,7 @@ class Reference:
 @functools.lru_cache(maxsize=4096)
 def references(code: CodeType) -> tuple[Reference, ...]:
     """Sorted, so that their order does not depend on how a Python version compiles."""
-    bodies = [
-        [step for step in dis.get_instructions(inner) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
-        for inner in nested_code(code)
-    ]
+    bodies = list(map(instructions, nested_code(code)))
     imports: dict[str, set[_Import]] = {}
     for name, imported in itertools.chain.from_iterable(map(_imports, bodies)):
         imports.setdefault(name, set()).add(imported)
@@ -51,6 +48,10 @@ def references(code: CodeType) -> tuple[Reference, ...]:
     return tuple(sorted(found))
 
 
+def instructions(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+
+
 def assigned_cells(code: CodeType) -> set[str]:
     """The closure variables that the function assigns to."""
     steps = itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code)))
@@ -67,7 +68,7 @@ def _loads(steps: list[dis.Instruction]) -> Iterator[tuple[str, str, tuple[str, 
         end = index + 1
         while end < len(steps) and steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
             end += 1
-        *earlier, last = _variables(step)
+        *earlier, last = variables(step)
         if step.opname.startswith("LOAD"):
             yield from ((step.opname, name, ()) for name in earlier)
         yield step.opname, last, tuple(attribute.argval for attribute in steps[index + 1 : end])
@@ -87,7 +88,7 @@ def _imports(steps: list[dis.Instruction]) -> Iterator[tuple[str, _Import]]:
         elif step.opname == "IMPORT_FROM":
             chain = (start, step.argval) if is_from else (*chain, step.argval)
         elif step.opname.startswith("STORE") and steps[index - 1].opname.startswith("IMPORT"):
-            yield _variables(step)[0], (module, chain)
+            yield variables(step)[0], (module, chain)
 
 
 def _imported_by_call(steps: list[dis.Instruction]) -> Iterator[str]:
@@ -101,6 +102,6 @@ def _imported_by_call(steps: list[dis.Instruction]) -> Iterator[str]:
             yield argument.argval
 
 
-def _variables(step: dis.Instruction) -> tuple[str, ...]:
+def variables(step: dis.Instruction) -> tuple[str, ...]:
     """From Python 3.13, one instruction may name two."""
     return step.argval if isinstance(step.argval, tuple) else (step.argval,)

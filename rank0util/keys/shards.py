@@ -6,10 +6,13 @@ import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rank0util.keys.calls import CallKey, Identities, add_argument, keys_of
+from rank0util.keys.calls import CallKey, add_argument, keys_of
 from rank0util.keys.code import Parts
+from rank0util.keys.fields import Identities
 from rank0util.keys.short_repr import short_repr
 from rank0util.keys.values import digest_of
+
+_COMMON_PATHS = 16
 
 
 def shard_keys(
@@ -27,11 +30,16 @@ def shard_keys(
     calls = []
     for shard in shards:
         parts = template.blank()
-        add_argument(parts, common.name, parameter, shard, key)
+        add_argument(parts, function, parameter, shard, key)
         parts.finish()
         parts.digests["the code and the other arguments"] = common.digest
         calls.append((parts, {parameter: shard}))
-    return keys_of(f"shard of {common.name}", calls, directory)
+    # A scope travels with each shard, so it holds only a few of the common paths. The rest get recorded.
+    shared = common.scope._replace(located=common.scope.located[:_COMMON_PATHS])
+    return [
+        dataclasses.replace(own, scope=shared.joined(own.scope))
+        for own in keys_of(f"shard of {common.name}", calls, directory)
+    ]
 
 
 def whole_key(
@@ -46,11 +54,19 @@ def whole_key(
     merging = Parts(inspect.unwrap(function), follow_classes=True, ignored=())
     merging.add_variable("merge", "", merge, track_files=False)
     merging.finish()
+    shared = len(common.scope.by_content)
     own = [{label: digest for label, digest in key.parts.items() if digest != common.digest} for key in keys]
     parts = common.parts | {"shards": digest_of(own), "merge": digest_of(merging.digests)}
     return dataclasses.replace(
         common,
         digest=digest_of([common.name, sorted(parts.items())]) + common.digest[32:],
         parts=parts,
+        scope=common.scope._replace(
+            by_content=[
+                *common.scope.by_content,
+                *(path for key in keys for path in key.scope.by_content[shared:]),
+            ],
+            in_globals=(),
+        ),
         arguments={parameter: short_repr(shards), **common.arguments},
     )

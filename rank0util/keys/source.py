@@ -12,11 +12,9 @@ import inspect
 import linecache
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from types import CodeType
-
-from rank0util.keys.path_uses import parts_read
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _MEANINGFUL_FLAGS = (
@@ -29,13 +27,12 @@ _MEANINGFUL_FLAGS = (
 
 
 @dataclass(frozen=True)
-class Source:
+class FunctionText:
     text: str
     decorators: tuple[str, ...] = ()
-    parts_read: Mapping[str, set[str]] = field(default_factory=dict)
 
 
-def source_of(code: CodeType) -> Source:
+def source_of(code: CodeType) -> FunctionText:
     return _source_of(code, id(code))  # Code objects compare equal whatever their file and decorators.
 
 
@@ -48,7 +45,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _source_of(code: CodeType, identity: int) -> Source:
+def _source_of(code: CodeType, identity: int) -> FunctionText:
     filename = code.co_filename
     linecache.checkcache(filename)
     running = _bytecode(code)
@@ -56,7 +53,7 @@ def _source_of(code: CodeType, identity: int) -> Source:
     for compiled, node in sorted(candidates, key=lambda pair: pair[0].co_firstlineno != code.co_firstlineno):
         if _bytecode(compiled) == running:
             return _unparse(node)
-    return Source(f"{sys.implementation.cache_tag} {running}")
+    return FunctionText(f"{sys.implementation.cache_tag} {running}")
 
 
 @functools.lru_cache(maxsize=16)
@@ -82,16 +79,16 @@ def _definitions(text: str) -> dict[str, list[tuple[CodeType, _Definition]]]:
     return definitions
 
 
-def _unparse(definition: _Definition) -> Source:
+def _unparse(definition: _Definition) -> FunctionText:
     definition = copy.deepcopy(definition)
     for node in ast.walk(definition):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             has_docstring = ast.get_docstring(node, clean=False) is not None
             node.body = node.body[has_docstring:] or [ast.Pass()]
     if isinstance(definition, ast.Lambda):
-        return Source(ast.unparse(definition), (), parts_read(definition))
+        return FunctionText(ast.unparse(definition))
     decorators, definition.decorator_list = definition.decorator_list, []
-    return Source(ast.unparse(definition), tuple(map(ast.unparse, decorators)), parts_read(definition))
+    return FunctionText(ast.unparse(definition), tuple(map(ast.unparse, decorators)))
 
 
 def _bytecode(code: CodeType) -> str:

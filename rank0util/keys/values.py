@@ -8,6 +8,7 @@ A value's class is `type(value)`. `isinstance` would ask the value, and a proxy 
 
 import dataclasses
 import enum
+import functools
 import os
 import re
 import sys
@@ -24,12 +25,15 @@ _BLOCK_BYTES = 1 << 22
 
 def combine(kind: str, tokens: Iterable[bytes]) -> bytes:
     """One token for many. Every token shows where it ends, so joining them is unambiguous."""
-    return b"#" + xxhash.xxh3_128_digest(text_token(kind) + b"".join(tokens))
+    return b"#" + xxhash.xxh3_128_digest(_kind_token(kind) + b"".join(tokens))
 
 
 def text_token(text: str) -> bytes:
     raw = text.encode("utf-8", "surrogatepass")
     return b"s%d:%b" % (len(raw), raw)
+
+
+_kind_token = functools.lru_cache(maxsize=4096)(text_token)
 
 
 def hex_digest(token: bytes) -> str:
@@ -79,11 +83,14 @@ class Hasher:
             return b"^%d;" % (len(self._depths) - self._depths[id(value)])
         self._depths[id(value)] = len(self._depths)
         try:
-            token = self._container(value) or self._numpy(value) or self._torch(value) or self.other(value)
+            token = self.compound(value)
         finally:
             del self._depths[id(value)]
         self._finished[id(value)] = token, value
         return token
+
+    def compound(self, value: Any) -> bytes:
+        return self._container(value) or self._torch(value) or self._numpy(value) or self.other(value)
 
     def named(self, name: str, value: Any) -> bytes:
         """The token of a variable's value."""
@@ -96,6 +103,10 @@ class Hasher:
 
     def string(self, value: str) -> bytes:
         return text_token(value)
+
+    def key(self, name: str) -> bytes:
+        """The token of a dict's key."""
+        return text_token(name)
 
     def gradient(self, tensor: Any) -> list[bytes]:
         return [self.token(tensor.grad)] if tensor.is_leaf and tensor.grad is not None else []
@@ -129,7 +140,9 @@ class Hasher:
             return combine(cls.__name__, sorted(map(self.token, value)))
         if cls is dict:
             return self.items(
-                self.token(name) + self.named(name if type(name) is str else "", item)
+                self.key(name) + self.named(name, item)
+                if type(name) is str
+                else self.token(name) + self.token(item)
                 for name, item in list(value.items())
             )
         return None
@@ -166,6 +179,8 @@ class Hasher:
         if torch is None:
             return None
         cls = type(value)
+        if cls is torch.Tensor and (token := _ordinary_tensor(value)):
+            return token
         if cls is torch.device:
             return b"device"
         if cls in (torch.dtype, torch.layout, torch.memory_format, torch.qscheme):
@@ -175,6 +190,29 @@ class Hasher:
         # A hasher of its own lets go of the host copy of a device's tensor at once.
         tokens = [Hasher().token(fields), self.attributes(vars(value))]
         return combine("torch.tensor", [*tokens, *self.gradient(value)])
+
+
+def _ordinary_tensor(tensor: Any) -> bytes | None:
+    """The token that the general way gives, for a dense tensor on the CPU. A dataset may hold a million."""
+    try:
+        array = tensor.numpy()
+    except (RuntimeError, TypeError):
+        return None
+    if not array.flags.c_contiguous or vars(tensor) or tensor.grad is not None:
+        return None
+    start, kind = _tensor_prefixes(tensor.dtype, array.shape, array.nbytes)
+    digest = xxhash.xxh3_128_digest
+    parts = digest(b"s4:list#" + digest(kind + digest(array)))
+    return b"#" + digest(b"s12:torch.tensor#" + digest(start + parts) + _NO_ATTRIBUTES)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensor_prefixes(dtype: Any, shape: tuple[int, ...], size: int) -> tuple[bytes, bytes]:
+    fields = "tuple", "strided", tensors.short_name(dtype), list(shape), []
+    return b"".join(map(Hasher().token, fields)) + b"#", text_token(f"numpy.array uint8 {(size,)}")
+
+
+_NO_ATTRIBUTES = combine("attributes", [])
 
 
 def _blocks(array: Any) -> Iterator[Any]:

@@ -84,7 +84,6 @@ def test_an_entry_under_another_name_is_a_miss(cache_dir):
     other = digest_of("another entry")
     shutil.copy(save(cache_dir, DATA), cache_dir / f"{other}.r0")
     assert Cache(cache_dir).load(other) is None
-    assert Cache(cache_dir).digests() == {DIGEST, other}
 
 
 def test_an_entry_in_a_newer_format_is_left_for_the_release_that_wrote_it(cache_dir, caplog):

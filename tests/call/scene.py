@@ -11,6 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from rank0util.keys.observed.events import paused
 from tests.launch import wait_for
 
 # torch 2.4 can deadlock in destroy_process_group if Gloo's thread holds the last reference to a tensor.
@@ -18,8 +19,8 @@ _TOTAL = torch.ones(1)
 
 
 def scene(name):
-    """Named through the environment, which no cache key sees."""
-    return Path(os.environ["SCENE"], name)
+    with paused():
+        return Path(os.environ["SCENE"], name)
 
 
 def mark(name):
@@ -28,7 +29,8 @@ def mark(name):
 
 
 def marks(name):
-    return [int(line) for line in scene(name).read_text().split()] if scene(name).exists() else []
+    with paused():  # The ranks' signals are no input of the work.
+        return [int(line) for line in scene(name).read_text().split()] if scene(name).exists() else []
 
 
 def wait_for_marks(name, count=1):

@@ -216,7 +216,7 @@ MISSES = {
         data.k = «1|2»
         f = data.stats
         """,
-        "argument self",
+        "argument self.k",
     ),
     **{
         member: (
@@ -316,9 +316,8 @@ MISSES = {
     "version": ("@on_rank0(version=«1|2»)\ndef f(): return «1|2»", "version"),
     "version of a helper": (
         """
-        os.environ['K'] = '«1|2»'
         @on_rank0(version=«1|2», cache=False)
-        def g(): return os.environ['K']
+        def g(): return os.getpid()
         @on_rank0
         def f(): return g()
         """,
@@ -335,7 +334,7 @@ MISSES = {
     "no source": ("exec('def g(): return «1|2»')\nf = on_rank0(g)", "code of g"),
     "file in a global": (
         "DATA = Path('k.txt')\n@on_rank0\ndef f(): return DATA.read_text()\n# file: k.txt\n«1|2»",
-        "files of global DATA",
+        "file k.txt",
     ),
     **{
         f"file at {path}": (
@@ -346,7 +345,7 @@ MISSES = {
             # file: data/k.txt
             «1|2»
             """,
-            "files of global ROOT",
+            "file data/k.txt",
         )
         for path in (
             "ROOT / 'data' / f'{NAME}.txt'",
@@ -360,7 +359,7 @@ MISSES = {
     ),
     "open file in a global": (
         "FILE = open('k.txt')\n@on_rank0\ndef f(): return FILE.read()\n# file: k.txt\n«1|2»",
-        "files of global FILE",
+        "file k.txt",
     ),
 }
 
@@ -432,10 +431,10 @@ HITS = {
         from random import random
         from sys import stderr
         log, lock = logging.getLogger(__name__), threading.Lock()
-        environ['JOB'] = '«1|2»'
+        environ['SLURM_JOB_ID'] = '«1|2»'
         @on_rank0
         def f():
-            with lock: log.debug('%s %s %s', environ.get('JOB'), random(), stderr)
+            with lock: log.debug('%s %s %s', environ.get('SLURM_JOB_ID'), callable(random), stderr)
         """,
     "a project's folder, of which little is read": """
         ROOT, LOG = Path(__file__).parent, 'calls.log'
@@ -495,7 +494,7 @@ def test_an_edit_misses_and_the_log_says_which(project, name):
     case, parts = MISSES[name]
     before, after = run_twice(project, case)
     assert after.out != before.out
-    assert after.changed == set(parts.split(", "))
+    assert {part.replace(f"{project.folder}/", "") for part in after.changed} == set(parts.split(", "))
 
 
 @pytest.mark.parametrize("name", HITS)

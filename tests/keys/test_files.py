@@ -55,7 +55,7 @@ class Location:
         "./data/set/a.txt",
         "~/data",
         {"systems": ["data"]},
-        {"data": 0.5},
+        {Path("data"): 0.5},
         Dataset("data"),
         Location("data", "set"),
         by_content("data"),

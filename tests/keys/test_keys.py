@@ -158,15 +158,13 @@ def test_state_that_cannot_be_hashed_names_the_argument_and_the_fix(value):
     assert call_key(take, (value,), {}, key={"value": None}).digest
 
 
-def test_an_open_file_is_refused_as_an_argument_and_followed_as_a_global(tmp_path):
+def test_an_open_hdf5_file_counts_by_its_content_and_the_place_in_it(tmp_path):
     keys = []
     for number in (1, 2):
         with h5py.File(tmp_path / "data.h5", "w") as file:
             file["x"] = file["y"] = [number]
         with h5py.File(tmp_path / "data.h5") as file:
-            keys += [key_reaching(file), key_reaching(file["x"]), key_reaching(file["y"])]
-            with pytest.raises(CacheKeyError, match="h5py"):
-                key_of(file)
+            keys += [key_of(file), key_of(file["x"]), key_of(file["y"])]
     assert len(set(keys)) == 6
 
 

@@ -46,6 +46,7 @@ _scan_shard.__qualname__ = _report.__qualname__ = "dataset_stats"  # as logs and
 class Scan(ShardedCall):
     """Only the first rank looks at the dataset. Each shard carries all that another rank needs."""
 
+    observed = False
     self_explanatory = (DatasetError,)
 
     def __init__(

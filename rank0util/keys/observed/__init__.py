@@ -1,0 +1,16 @@
+"""Observed inputs: what the work reads on a miss is recorded in its entry, and checked before a hit."""
+
+from rank0util.keys.observed.events import Observer, journals
+from rank0util.keys.observed.readers import depends_on, observing, reporting_to
+from rank0util.keys.observed.record import Record, Scope, note_untouched
+
+__all__ = [
+    "Observer",
+    "Record",
+    "Scope",
+    "depends_on",
+    "journals",
+    "note_untouched",
+    "observing",
+    "reporting_to",
+]
