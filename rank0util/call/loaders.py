@@ -21,7 +21,8 @@ def unsharded(loader: Loader) -> Loader:
     from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
     # Lightning Fabric and Accelerate wrap the loader.
-    loader = vars(loader).get("_dataloader") or vars(loader).get("base_dataloader") or loader
+    attributes = getattr(loader, "__dict__", {})
+    loader = attributes.get("_dataloader", attributes.get("base_dataloader", loader))
     if not isinstance(loader, DataLoader):
         raise TypeError(f"unsharded takes a DataLoader, not a {type(loader).__name__}")
     if isinstance(loader.dataset, IterableDataset):

@@ -65,7 +65,9 @@ def _check_new_group(ranks: Any = None, *_: Any, **__: Any) -> None:
 
 
 def _check_init(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> None:
-    if world().size > 1 and world_size in (-1, world().size):
+    if _hooks.values() and world().size > 1 and world_size in (-1, world().size):
+        # torch has already counted the group, and would name the next one differently on this rank.
+        sys.modules["torch.distributed.distributed_c10d"]._world.group_count = 0
         _refuse("init_process_group")
 
 

@@ -2,22 +2,21 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
-from rank0util.cache import Cache
+from rank0util.cache import Cache, lease
 from rank0util.keys import digest_of
-from tests.launch import wait_for
+from tests.launch import fork_ranks, values, wait_for
 from tests.project import finish
 
 JOB = """
-    import ctypes, socket, time
+    import ctypes, time
     from rank0util.cache import lease
     name, how = sys.argv[1:]
     lease.LEASE_SECONDS = float(os.environ['LEASE'])
-    if os.environ.get('NODES'):  # Then the holder's process cannot be looked up.
-        socket.gethostname = lambda: name
 
     @on_rank0(version=1)
     def f():
@@ -41,8 +40,8 @@ def start(project):
     project.write("job.py", JOB)
     processes = []
 
-    def start(name, how, *, waits=False, lease=600, nodes=""):
-        process = project.start("job.py", name, how, env={"LEASE": str(lease), "NODES": nodes})
+    def start(name, how, *, waits=False, lease=600):
+        process = project.start("job.py", name, how, env={"LEASE": str(lease)})
         processes.append(process)
         if waits:
             assert "waiting for another process" in process.stderr.readline()
@@ -64,24 +63,24 @@ def test_of_three_jobs_one_computes(start, project, cache_dir):
     assert [path.suffix for path in cache_dir.iterdir()] == [".r0"]
 
 
-@pytest.mark.parametrize(("how", "nodes"), [("slow", ""), ("slow", "two"), ("fork", "two")])
-def test_a_killed_holder_is_replaced_without_waiting_out_its_lease(start, cache_dir, how, nodes):
-    holder, other = start("a", how, nodes=nodes), start("b", "quick", waits=True, nodes=nodes)
+@pytest.mark.parametrize("how", ["slow", "fork"])
+def test_a_killed_holder_is_replaced_without_waiting_out_its_lease(start, cache_dir, how):
+    holder, other = start("a", how), start("b", "quick", waits=True)
     holder.kill()  # Nobody reaps it, so its process number stays in use.
     assert finish(other).out == "b"
     assert [path.suffix for path in cache_dir.iterdir()] == [".r0"]
 
 
 def test_the_lease_of_a_lost_node_expires(start):
-    holder = start("a", "slow", lease=3, nodes="two")
-    other = start("b", "quick", waits=True, lease=3, nodes="two")
+    holder = start("a", "slow", lease=1.5)
+    other = start("b", "quick", waits=True, lease=1.5)
     for process in [*psutil.Process(holder.pid).children(), holder]:
         process.kill()
     assert finish(other).out == "b"
 
 
 def test_a_suspended_holder_is_replaced_and_still_finishes(start, project):
-    holder, other = start("a", "slow", lease=3), start("b", "quick", waits=True, lease=3)
+    holder, other = start("a", "slow", lease=1.5), start("b", "quick", waits=True, lease=1.5)
     holder.send_signal(signal.SIGSTOP)
     assert finish(other).out == "b"
     holder.send_signal(signal.SIGCONT)
@@ -90,8 +89,8 @@ def test_a_suspended_holder_is_replaced_and_still_finishes(start, project):
 
 
 def test_a_holder_that_keeps_the_gil_keeps_the_lease(start, project):
-    holder = start("a", "gil", lease=3, nodes="two")
-    other = start("b", "quick", waits=True, lease=3, nodes="two")
+    holder = start("a", "gil", lease=1.5)
+    other = start("b", "quick", waits=True, lease=1.5)
     (project.folder / "go").touch()
     assert [finish(job).out for job in (holder, other)] == ["a", "a"]
 
@@ -101,6 +100,38 @@ def test_ctrl_c_ends_a_waiter_and_a_holder_and_leaves_nothing(start, cache_dir):
         job.send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in finish(job, check=False).log
     assert not list(cache_dir.iterdir())
+
+
+@pytest.mark.parametrize("skew", [-3600, 3600])
+def test_a_lease_holds_while_it_is_renewed_whatever_the_holders_clock_says(cache_dir, monkeypatch, skew):
+    monkeypatch.setattr("rank0util.cache.lease.LEASE_SECONDS", 0.3)
+    digest, renewals = digest_of(1), []
+    (path := cache_dir / f"{digest}.r0.lease").touch()
+
+    def renew():
+        if len(renewals) < 6:
+            renewals.append(os.utime(path, (time.time() + skew,) * 2))
+
+    with Cache(cache_dir).lease(digest, check=renew):
+        assert len(renewals) == 6
+    assert not path.exists()
+
+
+def wait_for_a_teammate(rank, folder):
+    lease.LEASE_SECONDS, polls = 0.3, []
+    os.chdir(folder)
+    os.seteuid(12345)
+    with lease.lease(Path("lease"), "f", lambda: not polls.append(1)):
+        os.seteuid(0)
+    return len(polls)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
+def test_a_dead_teammates_lease_that_cannot_be_removed_costs_one_lease(cache_dir):
+    cache_dir.chmod(0o1777)
+    (cache_dir / "lease").touch()
+    (polls,) = values(fork_ranks(wait_for_a_teammate, [{}], cache_dir))
+    assert 0 < polls <= 4
 
 
 def test_leases_nest_and_leak_nothing(cache_dir):

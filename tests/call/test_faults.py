@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from rank0util import on_rank0
-from rank0util.ranks import link
+from rank0util.ranks import coordinator, link
 from tests.call.scene import (
     Raised,
     attempt,
@@ -175,7 +175,7 @@ def test_work_may_hold_the_gil_past_the_groups_timeout_while_the_others_sleep():
             assert f"outlasts_the_group: rank {rank} is waiting for rank 0 to compute it" in finished.output
 
 
-@on_rank0(join_timeout=3)
+@on_rank0(join_timeout=1.5)
 def impatient():
     return 1
 
@@ -194,7 +194,7 @@ def test_an_absent_rank_is_named_and_later_calls_still_line_up(how, absent):
         assert later == [2, True]
         if rank != absent:
             assert raised.kind == "CoordinationError"
-            assert f"rank {absent} did not arrive within join_timeout=3 s" in raised.message
+            assert f"rank {absent} did not arrive within join_timeout=1.5 s" in raised.message
 
 
 @on_rank0(key={"workers": None})
@@ -240,6 +240,8 @@ def endless():
 
 
 def be_interrupted(rank, victims):
+    coordinator._SECONDS_TO_FINISH = 0.2
+
     def press_ctrl_c():
         wait_for_marks("working")
         os.kill(os.getpid(), signal.SIGINT)
@@ -265,7 +267,7 @@ def be_interrupted_at_the_rendezvous(rank, how, victim):
     start_group(how)
     line_up()
     if rank == victim:
-        threading.Timer(3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
     result = None if rank == 2 else attempt(endless)
     line_up("again")
     return result
@@ -283,7 +285,7 @@ def die_at_the_rendezvous(rank):
     start_group("file")
     line_up()
     if rank == 1:
-        threading.Timer(2, die).start()
+        threading.Timer(1, die).start()
     if rank == 3:
         return wait_for_marks("told", 2)
     raised = attempt(endless)
@@ -346,6 +348,8 @@ def ends_after_the_others():
 
 
 def lose_rank_2(rank, name):
+    if name == "endless":
+        coordinator._SECONDS_TO_FINISH = 0.2
     if rank == 2:
         threading.Thread(target=lambda: (wait_for_marks("working"), die())).start()
     raised = attempt(globals()[name])

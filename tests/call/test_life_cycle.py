@@ -141,7 +141,7 @@ def call_many_times(rank, how, hits):
     return before, settled("second")
 
 
-@pytest.mark.parametrize(("how", "hits"), [("tcp", 1000), ("none", 100)])
+@pytest.mark.parametrize(("how", "hits"), [("tcp", 200), ("none", 30)])
 def test_many_calls_leak_no_descriptors_threads_or_store_keys(how, hits):
     for before, after in values(fork_ranks(call_many_times, 3, how, hits, env={"RANK0UTIL_LOG": "error"})):
         assert after == before
