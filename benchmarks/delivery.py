@@ -10,6 +10,7 @@ import os
 import socket
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -20,10 +21,10 @@ import torch.multiprocessing
 from measure import report, require_equal
 
 from rank0util import on_rank0
-from rank0util.ranks import meet
-from rank0util.ranks.rendezvous import RollCall, write_card
-from rank0util.ranks.store import Store, Venue
-from rank0util.ranks.topology import disagreement, seat_ranks
+from rank0util.ranks import coordinate
+from rank0util.ranks.rendezvous import Rendezvous
+from rank0util.ranks.store import Store, StoreAddress
+from rank0util.ranks.topology import build_tree, disagreement
 
 RANKS = 4
 LARGE_BYTES = 512 << 20
@@ -99,7 +100,7 @@ def small_result(rank: int, store: dist.Store) -> dict[str, float]:
         )
 
     def links() -> None:
-        with meet("links", dict, join_timeout=300, per_node=True):
+        with coordinate("links", dict, join_timeout=300, per_node=True):
             pass
 
     def check(value: object) -> object:
@@ -112,31 +113,39 @@ def small_result(rank: int, store: dist.Store) -> dict[str, float]:
 
 def store_costs(port: int) -> tuple[float, float]:
     """Seconds for one poll as its client sees it, and the part of that which the server spends."""
-    store = Store(Venue(range(2), 1, address=("127.0.0.1", port)), "poll")
+    store = Store(StoreAddress(range(2), 1, server=("127.0.0.1", port)), "poll", lambda: None)
     store.connect()
-    start, process, thread = time.perf_counter(), time.process_time(), time.thread_time()
+    client = threading.enumerate()
+
+    def clients_time() -> float:
+        return sum(time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in client)
+
+    start, process, own = time.perf_counter(), time.process_time(), clients_time()
     for _ in range(5000):
         store.read("absent")
-    server = (time.process_time() - process) - (time.thread_time() - thread)
+    server = (time.process_time() - process) - (clients_time() - own)
+    store.close()
     return (time.perf_counter() - start) / 5000, server / 5000
 
 
 def first_ranks_share(port: int, ranks: int) -> float:
-    """Seconds that rank 0 needs to read, compare, seat and answer `ranks` cards that are in a real store."""
-    roll_call = RollCall(Venue(range(ranks), 0, address=("127.0.0.1", port)), "scale", 300)
-    own = write_card("scale", dict.fromkeys(("data", "cutoff", "types"), "0" * 32))
+    """Seconds that rank 0 needs to read, compare and answer what `ranks` ranks have put in a real store."""
+    address = StoreAddress(range(ranks), 0, server=("127.0.0.1", port))
+    rendezvous = Rendezvous(address, "scale", "scale", 300, per_node=False)
+    rendezvous.describe_call(arguments=dict.fromkeys(("data", "cutoff", "types"), "0" * 32))
+    own, store = rendezvous.info, rendezvous.store
     others = {rank: own._replace(node=f"{own.node}{rank // 8}") for rank in range(1, ranks)}
-    roll_call.store.connect()
-    roll_call.store.write_all(
-        (f"{roll_call.token}/rank/{r}", json.dumps(card).encode()) for r, card in others.items()
-    )
-    roll_call.store.read("all written")
+    store.connect()
+    store.write_all((f"{rendezvous.token}/rank/{r}", json.dumps(info).encode()) for r, info in others.items())
+    store.read("all written")
     start = time.perf_counter()
-    roll_call.collect(own)
-    require_equal("roll call", [disagreement("scale", roll_call.cards, per_node=False), None])
-    roll_call.reply({rank: {"seat": seat} for rank, seat in seat_ranks(roll_call.cards).items()})
-    roll_call.store.read("all written")
-    return time.perf_counter() - start
+    rendezvous.collect()
+    require_equal("rendezvous", [disagreement("scale", rendezvous.arrived, per_node=False), None])
+    rendezvous.reply({rank: {"place": place} for rank, place in build_tree(rendezvous.arrived).items()})
+    store.read("all written")
+    seconds = time.perf_counter() - start
+    rendezvous.close()
+    return seconds
 
 
 def print_results(large: dict[str, float], little: dict[str, float], port: int) -> None:
@@ -157,7 +166,7 @@ def print_results(large: dict[str, float], little: dict[str, float], port: int) 
     }
     for ranks in (512, 4096):
         seconds = statistics.median(first_ranks_share(port, ranks) for _ in range(3))
-        costs[f"rank 0's share of a roll call of {ranks}"] = f"{seconds * 1e3:.0f} ms"
+        costs[f"rank 0's share of a rendezvous of {ranks}"] = f"{seconds * 1e3:.0f} ms"
     print("Unit costs")
     for what, cost in costs.items():
         print(f"  {what:<42}{cost}")

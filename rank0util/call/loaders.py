@@ -55,7 +55,7 @@ def dividing_sampler(source: object) -> tuple[object, int]:
     That is 1 if there is none.
     """
     for sampler in _samplers(source):
-        for name in _REPLICAS:
+        for name in () if hasattr(sampler, "collate_fn") else _REPLICAS:
             if isinstance(replicas := getattr(sampler, name, None), int) and replicas > 1:
                 return sampler, replicas
     return None, 1

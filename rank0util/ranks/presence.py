@@ -20,6 +20,8 @@ from rank0util.ranks.store import Store, StoreAddress, store_survives_restarts
 from rank0util.ranks.topology import RankInfo
 from rank0util.ranks.waiting import check_interval, silence_limit
 
+_RENEWALS_A_LIMIT = 10
+
 
 class Notice(NamedTuple):
     info: RankInfo
@@ -37,12 +39,16 @@ class Presence:
     def __init__(self, address: StoreAddress, store: Store) -> None:
         self._address = address
         self._store = store
-        self._posted = False
+        self._silence_limit = silence_limit(len(address.members))
+        self._posted_at: float | None = None
         self._unchanged: dict[int, tuple[bytes | None, int]] = {}
 
     def post(self, info: RankInfo, *, waiting: bool, to_file: bool = True) -> None:
-        text = json.dumps(Notice(info, waiting, time.time())).encode()
-        first_time, self._posted = not self._posted, True
+        """Post or renew the notice. A rank that is not `waiting` has given up."""
+        now, first_time = time.monotonic(), self._posted_at is None
+        if waiting and self._posted_at and now - self._posted_at < self._silence_limit / _RENEWALS_A_LIMIT:
+            return
+        self._posted_at, text = now, json.dumps(Notice(info, waiting, time.time())).encode()
         if self._address.temporary and to_file and (first_time or not waiting):
             with contextlib.suppress(OSError), replacing(self._file(self._address.rank), 0o600) as file:
                 file.write(text)
@@ -52,11 +58,10 @@ class Presence:
 
     def withdraw(self, *, earlier: bool = False) -> None:
         """Remove the notice of this call, or one that an `earlier` call may have left."""
-        if self._posted or earlier:
-            self._posted = False
-            self.discard_file(self._address.rank)
-            if self._store.connected:
-                self._store.delete(_key(self._address.rank))
+        posted, self._posted_at = self._posted_at, None
+        self.discard_file(self._address.rank)
+        if (posted or earlier) and self._store.connected:
+            self._store.delete(_key(self._address.rank))
 
     def discard_file(self, rank: int) -> None:
         if self._address.temporary:
@@ -88,8 +93,7 @@ class Presence:
             return False
         text, (before, looks) = self._store.read(_key(rank)), self._unchanged.get(rank, (None, 0))
         self._unchanged[rank] = text, (looks := looks + 1 if text == before else 0)
-        ranks = len(self._address.members)
-        return looks * check_interval(ranks) > silence_limit(ranks)
+        return looks * check_interval(len(self._address.members)) > self._silence_limit
 
     def _file(self, rank: int) -> Path:
         job = hashlib.sha256(repr((user_id(), self._address.server)).encode()).hexdigest()[:16]

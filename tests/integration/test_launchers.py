@@ -5,6 +5,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.integration.reports import JOB, address, check_job, program
 from tests.launch import ROOT, free_port, launch, run_commands
 
@@ -52,6 +54,26 @@ def test_lightning_on_two_nodes_with_node_rank_set_and_rank_unset(tmp_path):
     nodes = [(command, {"NODE_RANK": node}) for node in range(2)]
     run_commands(nodes, env={**address(), "NODES": 2, "WORLD_SIZE": 4}, deadline=280)
     check_job(tmp_path, 4, source="single process", heads=[0, 0, 2, 2])
+
+
+@pytest.mark.parametrize(
+    "inherited",
+    [{"RANK": 0}, {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 1, "SLURM_JOB_NAME": "bash"}],
+    ids=["RANK", "Slurm"],
+)
+def test_lightnings_children_do_not_claim_their_parents_rank(tmp_path, inherited):
+    script = """if True:
+        from lightning.fabric import Fabric
+        from rank0util import on_rank0, world
+        print(on_rank0(join_timeout=5)(lambda: "value")(), world().source)
+        Fabric(accelerator="cpu", strategy="ddp", devices=2).launch()
+    """
+    (tmp_path / "train.py").write_text(script)
+    (finished,) = run_commands(
+        [([sys.executable, tmp_path / "train.py"], {**address(), "WORLD_SIZE": 1, **inherited})]
+    )
+    assert finished.output.count("value single process") == 1
+    assert finished.output.count("cache hit") == 1
 
 
 def test_the_lightning_example(tmp_path):
