@@ -16,6 +16,8 @@ class History:
 
     next_number: int = 0
     missed: dict[int, MissedCall] = field(default_factory=dict)
+    used_token: str = ""
+    """Of the last rendezvous that this rank joined. Its reply is not for any later call."""
 
     def miss(self, call: MissedCall) -> None:
         self.missed[call.number] = call

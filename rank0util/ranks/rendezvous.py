@@ -41,7 +41,6 @@ class Rendezvous:
         self._address, self._title, self._per_node = address, title, per_node
         self.join_timeout = join_timeout
         self._met = False
-        self._passed_token = ""
         self._checked_at = time.monotonic()
         self._record_as_missed(f"{self._title} was interrupted.")
         self.store = Store(address, title, self._check_first_rank)
@@ -127,10 +126,10 @@ class Rendezvous:
 
     def join(self) -> tuple[dict[str, Any], bytes]:
         """Hand in `info`, and return the first rank's reply with its payload."""
-        first, slot, handed_in = self._address.first, self._address.rank, json.dumps(self.info).encode()
+        first, rank, handed_in = self._address.first, self._address.rank, json.dumps(self.info).encode()
 
         def replied() -> bytes | None:
-            text = self.store.read(self._slot(slot))
+            text = self.store.read(self._slot(rank))
             return None if text == handed_in else text
 
         def check() -> None:
@@ -151,10 +150,10 @@ class Rendezvous:
             raise self._timed_out([first])
         head, _, payload = text.partition(b"\n")
         reply: dict[str, Any] = json.loads(head)
-        self.store.delete(self._slot(slot))
-        if "late" in reply:
-            self.token = ""
+        if "late" in reply:  # The slot stays, since the first rank is still reading the slots.
+            self.token = self._history.used_token = ""
             raise self._too_late(MissedCall(*reply["late"]), first)
+        self.store.delete(self._slot(rank))
         self._note_meeting(reply["number"])
         self.watched = dict(reply.get("watch", ()))
         if reply.get("last"):
@@ -203,9 +202,11 @@ class Rendezvous:
         """Whether the first rank has opened this call's rendezvous, and has our `info`."""
         try:
             text = self.store.read("open") if self.store.connect() else None
-            token, fields = json.loads(text) if text else (self._passed_token, ())
-            if token in (self.token, self._passed_token):
-                return bool(token) and token == self.token
+            if text is None:
+                return False
+            token, fields = json.loads(text)
+            if token == self._history.used_token:
+                return token == self.token
             first = RankInfo(*fields)
             self.store.write(f"{token}/rank/{self._address.rank}", info)
         except CoordinationError:
@@ -213,9 +214,8 @@ class Rendezvous:
             if rejoining or not self._address.temporary:
                 raise
             return False
-        if given_up(self.info, first):
-            # The first rank is late for a call that we have left. Our `info` tells it so.
-            self._passed_token = token
+        self._history.used_token = token
+        if given_up(self.info, first):  # The first rank is late for a call that we left, and now hears so.
             return False
         if self.token:
             self.store.delete(self._slot(self._address.rank))
@@ -255,7 +255,7 @@ class Rendezvous:
     def _too_late(self, missed: MissedCall, peer: int) -> Exception:
         self.info = self.info._replace(number=missed.number)
         when = f"Rank {peer} had given up the call when rank {self._address.rank} came."
-        return Failure.coordination(f"{missed.reason} ({when})").error()
+        return Failure.coordination(f"{missed.reason}\n{when}").error()
 
     def _check_notice(self, rank: int) -> None:
         """Raise if a rank that we wait for was here before us, and has left or died."""
@@ -288,7 +288,7 @@ class Rendezvous:
         if self._met:
             return
         self.info = self.info._replace(number=self._agreed_number())
-        self._record_as_missed(failure.message.partition("\n")[0].partition(" (Rank ")[0])
+        self._record_as_missed(failure.message.partition("\n")[0])
         if not self._address.temporary and not self.store.trouble:
             self.store.connect()
         self._presence.post(self.info._replace(missed=list(self._history.missed.values())), waiting=False)
