@@ -19,24 +19,26 @@ _devices: Any = torch.utils._device
 def default_device(device: str) -> Iterator[None]:
     """Make `device` the default, and then restore the earlier one, even if the block has set another."""
     modes, current = _modes._get_current_function_mode_stack(), _devices.CURRENT_DEVICE
-    set_by_user = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    set_by_user = dict(vars(torch._GLOBAL_DEVICE_CONTEXT))
     defaults = [str(mode.device) for mode in modes if isinstance(mode, _devices.DeviceContext)]
     try:
         # A mode slows every operation, so the CPU gets one only if it is not the default already.
         if {device, torch._C._get_default_device(), *defaults} != {"cpu"}:
             others = [mode for mode in modes if not isinstance(mode, _devices.DeviceContext)]
-            _set_modes([_PinnedDevice(device), *others], torch.device(device), None)
+            _set_modes([_PinnedDevice(device), *others], torch.device(device), {})
         yield
     finally:
         _set_modes(modes, current, set_by_user)
 
 
-def _set_modes(modes: list[Any], current: torch.device | None, set_by_user: object) -> None:
+def _set_modes(modes: list[Any], current: torch.device | None, set_by_user: dict[str, Any]) -> None:
     for _ in _modes._get_current_function_mode_stack():
         _modes._pop_mode()
     for mode in modes:
         _modes._push_mode(mode)
-    _devices.CURRENT_DEVICE, torch._GLOBAL_DEVICE_CONTEXT.device_context = current, set_by_user
+    _devices.CURRENT_DEVICE = current
+    vars(torch._GLOBAL_DEVICE_CONTEXT).clear()
+    vars(torch._GLOBAL_DEVICE_CONTEXT).update(set_by_user)
 
 
 class _PinnedDevice(_devices.DeviceContext):  # type: ignore[misc]

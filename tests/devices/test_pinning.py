@@ -133,7 +133,7 @@ def test_a_cpu_generator_and_an_inner_default_device_still_work():
             inner,
             drawn.device.type,
             torch.equal(before, generator.get_state()),
-            str(torch.get_default_device()),
+            torch.empty(1).device.type,
         )
 
     assert work() == ("cpu", "meta", False, "meta")
