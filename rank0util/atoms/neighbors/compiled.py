@@ -25,14 +25,14 @@ from rank0util.cache import Cache, cache_directory
 from rank0util.keys import digest_of
 from rank0util.log import logger
 
-_SOURCES = ("counts", "grid", "images", "kernel", "lanes", "records", "steps")
+_SOURCES = ("box", "counts", "exact", "grid", "kernel", "lanes", "records", "steps")
 
 
 @functools.cache
-def kernel_function() -> Callable[..., tuple[int, int]]:
+def kernel_function() -> Callable[..., int]:
     dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **steps.OPTIONS)(kernel.count_frames)
     dispatcher._cache = _KernelCache()
-    function: Callable[..., tuple[int, int]] = dispatcher
+    function: Callable[..., int] = dispatcher
     return function
 
 

@@ -13,7 +13,6 @@ from rank0util.atoms.frames import Frames
 from rank0util.atoms.neighbors import records
 from rank0util.atoms.neighbors.compiled import kernel_function
 from rank0util.atoms.neighbors.counts import Counts, earlier
-from rank0util.atoms.neighbors.lattice import images_per_atom
 
 _SMALLEST_TASK = 2_000
 """Atoms. Less work than this is not worth a thread."""
@@ -73,24 +72,16 @@ def _run(
     frames: Frames, lattices: NDArray[np.void], cutoff: float, overlaps: NDArray[np.void], task: _Task
 ) -> records.Output:
     offsets, lattices = frames.offsets[task.first : task.last + 1], lattices[task.first : task.last]
-    expected = (np.diff(offsets) * images_per_atom(lattices, cutoff)).max(initial=0) / task.slabs
-    capacity, rows, kinds = int(1.5 * expected) + 4096, 512, len(frames.type_names)
+    rows, kinds = 512, len(frames.type_names)
+    arrays = _frozen(frames.positions), _frozen(frames.types), _frozen(offsets)
+    scratch = _scratch(kinds, int(np.diff(offsets).max(initial=0)))
     while True:
         out = _output(kinds, rows, overlaps, offsets)
-        images_wanted, rows_wanted = kernel_function()(
-            _frozen(frames.positions),
-            _frozen(frames.types),
-            _frozen(offsets),
-            lattices,
-            cutoff,
-            (task.slab, task.slabs),
-            _scratch(kinds, capacity),
-            out,
-        )
-        if not images_wanted and not rows_wanted:
+        wanted = kernel_function()(*arrays, lattices, cutoff, (task.slab, task.slabs), scratch, out)
+        if not wanted:
             return out
         overlaps["partner"][_overlapping(out)] = 0
-        capacity, rows = max(capacity, images_wanted * 3 // 2), max(rows, 2 * rows_wanted)
+        rows = 2 * wanted
 
 
 def _overlapping(out: records.Output) -> NDArray[np.int64]:
@@ -104,25 +95,27 @@ def _frozen(array: NDArray[np.generic]) -> NDArray[np.generic]:
     return view
 
 
-def _scratch(kinds: int, capacity: int) -> records.Scratch:
+def _scratch(kinds: int, atoms: int) -> records.Scratch:
+    bins = records.BINS_PER_ATOM * atoms + 2
     return records.Scratch(
-        window=np.empty(1, records.WINDOW),
-        images=np.empty(capacity, records.IMAGE),
-        grids=np.empty(2, records.GRID),
-        points=np.empty(capacity, records.POINT),
-        centres=np.empty(capacity, records.POINT),
-        starts=np.empty(2 * capacity + 2, np.uint32),
-        block=_on_cache_line(1, records.BLOCK),
-        runs=np.empty(capacity + 1, records.RUN),
-        doubts=np.empty(capacity, np.uint32),
-        lanes=_on_cache_line(kinds, records.TYPE_LANES),
+        box=np.empty(1, records.BOX),
         present=np.empty(kinds, np.uint32),
+        atoms=np.empty(atoms, records.ATOM),
+        keys=np.empty(atoms, np.uint32),
+        starts=np.empty(bins, np.uint32),
+        points=np.empty(atoms, records.POINT),
+        centres=np.empty(atoms, records.POINT),
+        block=_on_cache_line(1, records.BLOCK),
+        ranges=np.empty(bins, records.BIN_RANGE),
+        candidates=np.empty(atoms + 2 * records.LANES, np.uint32),
+        nearest=_on_cache_line(atoms, records.NEAREST),
+        recheck=np.empty(atoms, records.RECHECK),
     )
 
 
 def _on_cache_line(length: int, dtype: np.dtype[np.void]) -> NDArray[np.void]:
-    """Zeros that start at a multiple of 64 bytes. A vector that straddles two lines is slow to update."""
-    raw = np.zeros(length * dtype.itemsize + 64, np.uint8)
+    """An array that starts at a multiple of 64 bytes. A vector that straddles two lines is slow to update."""
+    raw = np.empty(length * dtype.itemsize + 64, np.uint8)
     return np.frombuffer(raw, dtype, length, -raw.ctypes.data % 64)
 
 
@@ -130,7 +123,7 @@ def _output(kinds: int, rows: int, overlaps: NDArray[np.void], offsets: NDArray[
     per_type = np.zeros(kinds, records.TYPE_TOTALS)
     per_type["last_frame"] = -1
     closest = np.empty((kinds, kinds), records.PAIR)
-    closest[...] = (np.inf, -1, -1, 1.0)
+    closest[...] = (np.inf, -1, -1, 0.0)
     overlapping = np.empty(1 + offsets[-1] - offsets[0], np.int64)
     overlapping[0] = 0
     histograms = np.zeros(rows, np.int64), np.zeros((rows, kinds), np.int64)

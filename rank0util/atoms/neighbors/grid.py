@@ -1,113 +1,195 @@
-"""Kernel steps that sort images into bins. Lengths are in cutoffs."""
+"""Kernel steps that sort atoms into bins, and find the bins near a block of centres."""
 
 import math
 from typing import Any
 
 import numpy as np
 
+from rank0util.atoms.neighbors.lanes import store_range
+from rank0util.atoms.neighbors.records import BINS_PER_ATOM, LANES
 from rank0util.atoms.neighbors.steps import step
 
 _SLICES = 3.0
-"""Bins are this much thinner along x. A row of bins is one run in memory, so thin ones cost nothing."""
+"""Bins are this much thinner along x. A row of bins is one run in memory, so thin ones cost little."""
+_SHORTEST_DIVIDED = 3.0
+"""Cutoffs. Along a shorter axis, nearly every bin would be near every block."""
+_FEWEST_BINNED = 128
+_UNIT = 2.0**32
+
+Shape = tuple[int, int, int]
 
 
 @step
-def measure(images: Any, count: int, grid: Any) -> float:
-    """Set the grid's box around the first `count` images, and return its volume."""
-    x0 = y0 = z0 = math.inf
-    x1 = y1 = z1 = -math.inf
-    for index in range(count):
-        position = images[index].position
-        x0, y0, z0 = min(x0, position[0]), min(y0, position[1]), min(z0, position[2])
-        x1, y1, z1 = max(x1, position[0]), max(y1, position[1]), max(z1, position[2])
-    grid.low[0], grid.low[1], grid.low[2] = x0, y0, z0
-    grid.high[0], grid.high[1], grid.high[2] = x1, y1, z1
-    return max(x1 - x0, 0.5) * max(y1 - y0, 0.5) * max(z1 - z0, 0.5)
-
-
-@step
-def close_gaps(images: Any, count: int, grid: Any, radius: float, removed: Any) -> None:
-    """Cut empty slabs out of the box, but leave each gap wider than `radius`. No neighbor distance changes.
-
-    Otherwise one stray atom far away would put all the others into a single bin.
-    """
-    for axis in range(3):
-        low = grid.low[axis]
-        width = max(1.01 * radius, (grid.high[axis] - low) / count)
-        slabs = int((grid.high[axis] - low) / width) + 1
-        for slab in range(slabs):
-            removed[slab] = 0
-        for index in range(count):
-            removed[int((images[index].position[axis] - low) / width)] = 1
-        total, after_atoms = 0, True
-        for slab in range(slabs):
-            occupied = removed[slab] > 0
-            total += not (occupied or after_atoms)
-            removed[slab], after_atoms = total, occupied
-        for index in range(count):
-            position = images[index].position
-            position[axis] -= width * removed[int((position[axis] - low) / width)]
-
-
-@step
-def divide(grid: Any, volume: float, count: int, per_cube: float) -> None:
-    """Divide the box into rows so wide that a cube holds about `per_cube` of its `count` images."""
-    width = (volume * per_cube / count) ** (1 / 3) if count > 4 * per_cube else math.inf
+def divide(box: Any, atoms: int, kinds: int, per_cube: float) -> Shape:
+    """The bins along each axis, in rows so wide that a cube holds about `per_cube` atoms."""
+    if atoms < _FEWEST_BINNED:
+        return 1, 1, 1
+    x, y, z = box.period[0] / box.reach[0], box.period[1] / box.reach[1], box.period[2] / box.reach[2]
+    width = (x * y * z * per_cube / atoms) ** (1 / 3)
     while True:
-        bins = 1.0
-        for axis in range(3):
-            extent = max(grid.high[axis] - grid.low[axis], 1e-3)
-            along = max(np.floor(extent / width * (_SLICES if axis == 0 else 1.0) + 0.5), 1.0)
-            bins *= along
-            grid.shape[axis], grid.density[axis] = int(min(along, 2.0 * count)), along / extent
-        if bins <= 2 * count:
-            return
+        nx, ny, nz = _bins(x, width / _SLICES), _bins(y, width), _bins(z, width)
+        if nx * ny * nz * kinds <= BINS_PER_ATOM * atoms:
+            return int(nx), int(ny), int(nz)
         width *= 1.25
 
 
 @step
-def bin_along(grid: Any, axis: np.int64, offset: float) -> int:
-    """The bin that lies `offset` from the box's low side, or the nearest one."""
-    return int(min(max(offset * grid.density[axis], 0.0), grid.shape[axis] - 1.0))
+def _bins(length: float, width: float) -> float:
+    return 1.0 if length < _SHORTEST_DIVIDED else max(np.floor(length / width + 0.5), 1.0)
 
 
 @step
-def sort(
-    images: Any, count: int, types: Any, grid: Any, snake: np.bool_, origin: Any, starts: Any, out: Any
-) -> None:
-    """Copy the images to `out` in bin order, as float32 from `origin`. `starts` gets each bin's first.
+def sort(atoms: Any, box: Any, shape: Shape, kinds: int, scratch: Any, out: Any) -> None:
+    """Write the atoms to `out` as points, by kind and bin. `scratch.starts` gets the first of each.
 
-    In a snake, every other row and layer runs backwards, so that successive points are always close.
-    The passes are separate loops because a store to a computed address holds up the loads behind it.
+    With no kinds, the centres come first, and every other row and layer runs backwards, so that successive
+    ones are always close. The passes are separate loops because a store to a computed address holds up the
+    loads behind it.
     """
-    nx, ny, nz = grid.shape[0], grid.shape[1], grid.shape[2]
-    x0, y0, z0 = grid.low[0], grid.low[1], grid.low[2]
-    per_x, per_y, per_z = grid.density[0], grid.density[1], grid.density[2]
+    (nx, ny, nz), keys, starts = shape, scratch.keys, scratch.starts
     bins = nx * ny * nz
-    for index in range(bins + 1):
-        starts[index] = 0
-    for index in range(count):
-        image = images[index]
-        x = min(int((image.position[0] - x0) * per_x), nx - 1)
-        y = min(int((image.position[1] - y0) * per_y), ny - 1)
-        z = min(int((image.position[2] - z0) * per_z), nz - 1)
-        if snake:
-            y = ny - 1 - y if z & 1 else y
-            x = nx - 1 - x if (z * ny + y) & 1 else x
-        image.bin = (z * ny + y) * nx + x
-    for index in range(count):
-        starts[np.uint32(images[index].bin)] += 1
+    low = box.low[0], box.low[1], box.low[2]
+    scale = _UNIT / box.period[0], _UNIT / box.period[1], _UNIT / box.period[2]
+    for index in range(len(atoms)):
+        atom = atoms[index]
+        key = np.int64(atom.kind)
+        if bins > 1 or not kinds:
+            u, v, w = _fixed_point(atom, low, scale)
+            x, y, z = u * nx >> 32, v * ny >> 32, w * nz >> 32
+            if kinds:
+                key = ((key * nz + z) * ny + y) * nx + x
+            else:
+                y = ny - 1 - y if z & 1 else y
+                x = nx - 1 - x if (z * ny + y) & 1 else x
+                key = (z * ny + y) * nx + x if atom.is_centre else bins
+        keys[index] = key
+    for key in range(max(kinds, 1) * bins + 1):
+        starts[key] = 0
+    for index in range(len(atoms)):
+        starts[keys[index]] += 1
     total = 0
-    for index in range(bins + 1):
-        total += starts[index]
-        starts[index] = total
-    for index in range(count):
-        image = images[index]
-        starts[np.uint32(image.bin)] -= 1
-        image.bin = starts[np.uint32(image.bin)]
-    x0, y0, z0 = origin[0], origin[1], origin[2]
-    for index in range(count):
-        image = images[index]
-        point = out[np.uint32(image.bin)]
-        point.x, point.y, point.z = image.position[0] - x0, image.position[1] - y0, image.position[2] - z0
-        point.type, point.image = types[np.uint64(image.atom)], index
+    for key in range(max(kinds, 1) * bins + 1):
+        total += starts[key]
+        starts[key] = total
+    for index in range(len(atoms)):
+        starts[keys[index]] -= 1
+        keys[index] = starts[keys[index]]
+    for index in range(len(atoms)):
+        point = out[keys[index]]
+        point.u, point.v, point.w = _fixed_point(atoms[index], low, scale)
+        point.index = atoms[index].index
+
+
+@step
+def _fixed_point(atom: Any, low: Any, scale: Any) -> tuple[int, int, int]:
+    return (
+        int((atom.fraction[0] - low[0]) * scale[0]) & 0xFFFFFFFF,
+        int((atom.fraction[1] - low[1]) * scale[1]) & 0xFFFFFFFF,
+        int((atom.fraction[2] - low[2]) * scale[2]) & 0xFFFFFFFF,
+    )
+
+
+@step
+def find_ranges(block: Any, box: Any, shape: Shape, ranges: Any) -> int:
+    """List the bins within a cutoff of the block's bounding box, each once. Returns how many ranges.
+
+    The box's vectors are lower triangular, so a layer bounds z, and then a row bounds y, and then x.
+    """
+    nx, ny, nz = shape
+    if nx * ny * nz == 1:
+        ranges[0].first, ranges[0].stop = 0, 1
+        return 1
+    (u0, u1), (v0, v1), (w0, w1) = _bounds(block.u), _bounds(block.v), _bounds(block.w)
+    vectors, radius2, count = box.vectors, 1 + 2 * box.error, np.uint64(0)
+    ax, bx, by, cx, cy, cz = (
+        vectors[0, 0],
+        vectors[1, 0],
+        vectors[1, 1],
+        vectors[2, 0],
+        vectors[2, 1],
+        vectors[2, 2],
+    )
+    per_x, per_y, w_reach = 1 / ax, 1 / by, math.sqrt(radius2) / abs(cz)
+    z_first, layers = _span(w0 - w_reach, w1 + w_reach, nz)
+    for z in range(z_first, z_first + layers):
+        dw = _steps_to(z, layers, nz, w0, w1, (-w_reach, w_reach))
+        room = max(radius2 - _least(_scaled(dw, cz)) ** 2, 0.0)
+        y_shear, x_shear = _scaled(dw, cy), _scaled(dw, cx)
+        v_reach = _scaled((-math.sqrt(room) - y_shear[1], math.sqrt(room) - y_shear[0]), per_y)
+        y_first, rows = _span(v0 + v_reach[0], v1 + v_reach[1], ny)
+        for y in range(y_first, y_first + rows):
+            dv = _steps_to(y, rows, ny, v0, v1, v_reach)
+            x_reach = math.sqrt(max(room - _least(_sum(_scaled(dv, by), y_shear)) ** 2, 0.0))
+            shear = _sum(_scaled(dv, bx), x_shear)
+            du = _scaled((-x_reach - shear[1], x_reach - shear[0]), per_x)
+            x, columns = _span(u0 + du[0], u1 + du[1], nx)
+            row, x = (_wrapped(z, nz) * ny + _wrapped(y, ny)) * nx, _wrapped(x, nx)
+            ranges[count].first, ranges[count].stop = row + x, row + min(x + columns, nx)
+            count += np.uint64(1)
+            if x + columns > nx:
+                ranges[count].first, ranges[count].stop = row, row + x + columns - nx
+                count += np.uint64(1)
+    return int(count)
+
+
+Interval = tuple[float, float]
+
+
+@step
+def _bounds(lanes: Any) -> Interval:
+    low = high = lanes[0]
+    for lane in range(LANES):
+        low, high = min(low, lanes[lane]), max(high, lanes[lane])
+    return low / _UNIT, high / _UNIT
+
+
+@step
+def _span(low: float, high: float, bins: int) -> tuple[int, int]:
+    """The first bin between two fractions, which may lie outside the box, and how many: at most all."""
+    first, last = np.floor(low * bins), np.floor(high * bins)
+    return (int(first), int(last - first) + 1) if last - first + 1 < bins else (0, bins)
+
+
+@step
+def _steps_to(place: int, spanned: int, bins: int, low: float, high: float, limits: Interval) -> Interval:
+    """The steps within `limits` from `low` to `high` into a bin. If all bins are spanned, `limits`."""
+    if spanned == bins:
+        return limits
+    width = 1 / bins
+    return max(place * width - high, limits[0]), min((place + 1) * width - low, limits[1])
+
+
+@step
+def _wrapped(place: int, bins: int) -> int:
+    return place if 0 <= place < bins else place % bins
+
+
+@step
+def _scaled(interval: Interval, factor: float) -> Interval:
+    one, other = interval[0] * factor, interval[1] * factor
+    return min(one, other), max(one, other)
+
+
+@step
+def _sum(one: Interval, other: Interval) -> Interval:
+    return one[0] + other[0], one[1] + other[1]
+
+
+@step
+def _least(interval: Interval) -> float:
+    """The smallest magnitude within it."""
+    return max(interval[0], -interval[1], 0.0)
+
+
+@step
+def list_candidates(ranges: Any, starts: Any, candidates: Any) -> int:
+    """List the points in the ranges of bins, so that one long loop can take them. Returns how many."""
+    count = 0
+    for index in range(len(ranges)):
+        first, stop = np.int64(starts[ranges[index].first]), np.int64(starts[ranges[index].stop])
+        store_range(candidates, count, first)
+        store_range(candidates, count + LANES, first + LANES)
+        for done in range(2 * LANES, stop - first, LANES):
+            store_range(candidates, count + done, first + done)
+        count += stop - first
+    return count

@@ -1,20 +1,23 @@
-"""Sixteen float32 values that numba keeps in vector registers.
+"""Sixteen 32-bit values that numba keeps in vector registers.
 
-numba has no vector type, and LLVM does not vectorise a loop as short and irregular as the kernel's. These
-few operations state the vectors outright. LLVM maps them to whatever the CPU has: AVX-512, AVX2 or NEON.
-A lane says yes or no by its sign bit, since without AVX-512 a mask of 16 bits is dear to make.
+numba has no vector type, and LLVM does not vectorise loops as short and irregular as the kernel's. These few
+operations state the vectors outright. LLVM maps them to whatever the CPU has: AVX-512, AVX2 or NEON. Each
+operation decides whether the bits are integers or float32, and a number stands for itself in every lane.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from rank0util.atoms.neighbors.records import LANES
 
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
+_Operation = Callable[..., Any]
 
 
 class _Lanes(types.Type):
@@ -25,95 +28,120 @@ class _Lanes(types.Type):
 @register_model(_Lanes)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
+        super().__init__(manager, numba_type, _INTEGERS)
 
 
-@intrinsic
-def load(typing: Any, array: Any) -> Any:
-    """The first `LANES` values of a float32 array."""
+def _operation(reads: Any, result: Any = None) -> Callable[[_Operation], _Operation]:
+    """Let the kernel call `emit` without its builder. Arrays arrive as pointers, and the rest as `reads`."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_pointer(context, builder, array, args[0], _FLOATS), align=4)
+    def define(emit: _Operation) -> _Operation:
+        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            pairs = zip(signature.args[0], cgutils.unpack_tuple(builder, arguments[0]), strict=True)
+            value = emit(builder, *(_operand(context, builder, kind, each, reads) for kind, each in pairs))
+            if result is None:
+                return builder.bitcast(value, _INTEGERS)
+            return context.get_dummy_value() if result is types.none else value
 
-    return _Lanes()(array), emit
+        def typed(typing: Any, *operands: Any) -> Any:
+            return (result or _Lanes())(types.StarArgTuple.from_types(operands)), lower
 
+        operation: _Operation = intrinsic(typed)
+        return operation
 
-@intrinsic
-def excess(typing: Any, centres: Any, point: Any) -> Any:
-    """The squared distance, less one, from (x, y, z) lanes of centres to one float32 (x, y, z) point."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        total = ir.Constant(_FLOATS, -1.0)
-        for axis in range(3):
-            lanes, value = (builder.extract_value(arg, axis) for arg in args)
-            step = builder.fsub(lanes, _spread(builder, value))
-            total = builder.fadd(total, builder.fmul(step, step, flags=["contract"]), flags=["contract"])
-        return total
-
-    return _Lanes()(centres, point), emit
+    return define
 
 
-@intrinsic
-def near_zero_or_below(typing: Any, lanes: Any, band: Any, limits: Any) -> Any:
-    """Negative in the lanes that are within the number `band` of zero, or less than their `limits`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        size = builder.and_(builder.bitcast(args[0], _INTEGERS), ir.Constant(_INTEGERS, 2**31 - 1))
-        near = builder.sub(size, builder.bitcast(_spread(builder, args[1]), _INTEGERS))
-        below = builder.bitcast(builder.fsub(args[0], args[2]), _INTEGERS)
-        return builder.bitcast(builder.or_(near, below), _FLOATS)
-
-    return _Lanes()(lanes, types.float32, limits), emit
-
-
-@intrinsic
-def negatives(typing: Any, lanes: Any) -> Any:
-    """An integer with a bit for each negative lane."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _sign_bits(builder, builder.bitcast(args[0], _INTEGERS))
-
-    return types.int64(lanes), emit
-
-
-@intrinsic
-def any_negative(typing: Any, lanes: Any) -> Any:
-    """Non-zero if `negatives` is, and quicker."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits, half = builder.bitcast(args[0], _INTEGERS), ir.VectorType(ir.IntType(32), LANES // 2)
-        low, high = (
-            builder.shuffle_vector(bits, bits, ir.Constant(half, list(range(start, start + half.count))))
-            for start in (0, half.count)
+def _operand(context: Any, builder: Any, kind: Any, value: Any, reads: Any) -> Any:
+    if isinstance(kind, types.Array):
+        return builder.bitcast(context.make_array(kind)(context, builder, value).data, reads.as_pointer())
+    if isinstance(kind, types.Number):
+        number = context.cast(
+            builder, value, kind, types.float32 if kind in types.real_domain else types.uint32
         )
-        return _sign_bits(builder, builder.or_(low, high))
-
-    return types.int64(lanes), emit
-
-
-@intrinsic
-def count_negatives(typing: Any, array: Any, lanes: Any) -> Any:
-    """Add one to each of the first `LANES` values of an int32 array whose lane is negative."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = _pointer(context, builder, array, args[0], _INTEGERS)
-        ones = builder.lshr(builder.bitcast(args[1], _INTEGERS), ir.Constant(_INTEGERS, 31))
-        builder.store(builder.add(builder.load(pointer, align=4), ones), pointer, align=4)
-        return context.get_dummy_value()
-
-    return types.none(array, lanes), emit
+        first = builder.insert_element(
+            ir.Constant(ir.VectorType(number.type, LANES), None), number, ir.IntType(32)(0)
+        )
+        value = builder.shuffle_vector(first, first, ir.Constant(_INTEGERS, None))
+    return builder.bitcast(value, reads)
 
 
-def _sign_bits(builder: Any, integers: Any) -> Any:
-    signs = builder.icmp_signed("<", integers, ir.Constant(integers.type, None))
-    return builder.zext(builder.bitcast(signs, ir.IntType(integers.type.count)), ir.IntType(64))
+@_operation(_INTEGERS)
+def spread(builder: Any, number: Any) -> Any:
+    return number
 
 
-def _pointer(context: Any, builder: Any, array_type: Any, array: Any, vector_type: Any) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
-    return builder.bitcast(data, vector_type.as_pointer())
+@_operation(_INTEGERS)
+def load(builder: Any, array: Any) -> Any:
+    return builder.load(array, align=4)
 
 
-def _spread(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.Constant(_FLOATS, None), value, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.Constant(_INTEGERS, None))
+@_operation(_INTEGERS, types.none)
+def store(builder: Any, array: Any, lanes: Any) -> None:
+    builder.store(lanes, array, align=4)
+
+
+@_operation(_INTEGERS, types.none)
+def store_range(builder: Any, array: Any, place: Any, first: Any) -> None:
+    """Write `first`, `first + 1` and so on into a uint32 array, from `place` on."""
+    index = builder.zext(builder.extract_element(place, ir.IntType(32)(0)), ir.IntType(64))
+    start = builder.gep(builder.bitcast(array, ir.IntType(32).as_pointer()), [index])
+    numbers = builder.add(first, ir.Constant(_INTEGERS, list(range(LANES))))
+    builder.store(numbers, builder.bitcast(start, _INTEGERS.as_pointer()), align=4)
+
+
+@_operation(_INTEGERS)
+def wrapped_difference(builder: Any, one: Any, other: Any) -> Any:
+    """The difference of two fixed-point fractions as a float. Overflow makes it that of the nearest image."""
+    return builder.sitofp(builder.sub(one, other), _FLOATS)
+
+
+@_operation(_FLOATS)
+def multiply(builder: Any, one: Any, other: Any) -> Any:
+    return builder.fmul(one, other)
+
+
+@_operation(_FLOATS)
+def multiply_add(builder: Any, one: Any, other: Any, addend: Any) -> Any:
+    return builder.fadd(builder.fmul(one, other, flags=["contract"]), addend, flags=["contract"])
+
+
+@_operation(_INTEGERS)
+def add_counts(builder: Any, one: Any, other: Any) -> Any:
+    return builder.add(one, other)
+
+
+@_operation(_INTEGERS)
+def count_negatives(builder: Any, counts: Any, floats: Any) -> Any:
+    return builder.add(counts, builder.lshr(floats, ir.Constant(_INTEGERS, 31)))
+
+
+@_operation(_INTEGERS)
+def where_equal(builder: Any, one: Any, other: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.icmp_unsigned("==", one, other), then, otherwise)
+
+
+# Negative floats are ordered by their bits, so the rest are single integer instructions. Where no float is
+# negative, the result is not negative either.
+
+
+@_operation(_INTEGERS)
+def most_negative(builder: Any, one: Any, other: Any) -> Any:
+    return builder.select(builder.icmp_unsigned(">", one, other), one, other)
+
+
+@_operation(_INTEGERS)
+def least_negative(builder: Any, one: Any, other: Any) -> Any:
+    return builder.select(builder.icmp_signed("<", one, other), one, other)
+
+
+@_operation(_INTEGERS, types.float32)
+def most_negative_lane(builder: Any, floats: Any) -> Any:
+    signature = ir.FunctionType(ir.IntType(32), [_INTEGERS])
+    reduce = cgutils.get_or_insert_function(builder.module, signature, f"llvm.vector.reduce.umax.v{LANES}i32")
+    return builder.bitcast(builder.call(reduce, [floats]), ir.FloatType())
+
+
+@_operation(_INTEGERS, types.uint16)
+def negative_above(builder: Any, floats: Any, limit: Any) -> Any:
+    """A bit for each lane that lies between the negative `limit` and zero."""
+    return builder.bitcast(builder.icmp_signed("<", floats, limit), ir.IntType(LANES))

@@ -1,69 +1,89 @@
 """The memory that the CPU kernel works in. The kernel allocates nothing; its caller hands it these."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 LANES = 16
 """Centres that the kernel handles at once, one in each lane of a vector register."""
+BINS_PER_ATOM = 4
+"""The most bins that a frame has, counting each type's apart."""
 
 _VECTOR = (np.float64, (3,))
-_FLOAT_LANES = (np.float32, (LANES,))
+_INTEGER_LANES = (np.uint32, (LANES,))
 
-WINDOW = np.dtype(
+BOX = np.dtype(
     [
-        ("low", *_VECTOR),  # the fractional box outside which no centre has a neighbor
+        ("low", *_VECTOR),  # of the atoms' fractional coordinates
         ("high", *_VECTOR),
-        ("axis", np.int64),  # the centres are the atoms from `own_low` up to `own_high` along this axis
-        ("own_low", np.float64),
-        ("own_high", np.float64),
-        ("edges", np.int64),
+        ("period", *_VECTOR),  # the box, as a fraction of the reduced cell
+        ("reach", *_VECTOR),  # the cutoff with room for rounding, likewise
+        ("images", np.int64, (3,)),  # how many images of one atom the cutoff can reach along each axis
+        ("vectors", np.float64, (3, 3)),  # lower triangular, in cutoffs
+        ("error", np.float64),  # bounds the error of an estimated squared distance, in squared cutoffs
+    ]
+)
+ATOM = np.dtype(
+    [
+        ("fraction", *_VECTOR),
+        ("index", np.uint32),  # within its frame
+        ("kind", np.uint16),  # the place of its type in `Scratch.present`
+        ("is_centre", np.uint16),
+    ]
+)
+POINT = np.dtype([("u", np.uint32), ("v", np.uint32), ("w", np.uint32), ("index", np.uint32)])
+"""An atom's place in the box, in units of 2**-32 of its vectors, and its index within its frame."""
+BIN_RANGE = np.dtype([("first", np.uint32), ("stop", np.uint32)])
+BLOCK = np.dtype(
+    [
+        *((name, *_INTEGER_LANES) for name in ("u", "v", "w", "index", "type")),
+        ("count", *_INTEGER_LANES),  # each centre's neighbors of the type in hand
+        ("total", *_INTEGER_LANES),  # and of all types so far
+        ("nearest", np.float32, (LANES,)),  # the excess of its nearest neighbor of the type in hand
+    ]
+)
+NEAREST = np.dtype([("excess", np.float32, (LANES,))])
+RECHECK = np.dtype([("count", *_INTEGER_LANES), ("point", np.uint32), ("lanes", np.uint32)])
+TYPE_TOTALS = np.dtype(
+    [("atoms", np.int64), ("pairs", np.int64), ("last_frame", np.int64), ("kind", np.int64)]
+)
+PAIR = np.dtype(
+    [
         ("d2", np.float64),
-        ("watch", np.float64),
-        ("margin", np.float64),  # bounds the error of an approximate distance, in cutoffs
+        ("centre", np.int64),
+        ("neighbor", np.int64),
+        ("threshold", np.float64),  # the excess up to which a pair may be closer, or overlap
     ]
 )
-IMAGE = np.dtype(
-    [
-        ("position", *_VECTOR),  # in the upright cell, in cutoffs
-        ("atom", np.int64),
-        ("shift", np.int32, (3,)),  # reduced cells away from the wrapped atom
-        ("bin", np.int32),
-    ]
-)
-GRID = np.dtype([("low", *_VECTOR), ("high", *_VECTOR), ("density", *_VECTOR), ("shape", np.int64, (3,))])
-POINT = np.dtype(
-    [("x", np.float32), ("y", np.float32), ("z", np.float32), ("type", np.uint32), ("image", np.uint32)]
-)
-RUN = np.dtype([("first", np.uint32), ("last", np.uint32)])
-BLOCK = np.dtype([("x", *_FLOAT_LANES), ("y", *_FLOAT_LANES), ("z", *_FLOAT_LANES)])
-TYPE_LANES = np.dtype(
-    [
-        ("count", np.int32, (LANES,)),  # each centre's neighbors of this type
-        ("watch", *_FLOAT_LANES),  # the squared distance below which one of them may set a record
-    ]
-)
-TYPE_TOTALS = np.dtype([("atoms", np.int64), ("pairs", np.int64), ("last_frame", np.int64)])
-PAIR = np.dtype([("d2", np.float64), ("centre", np.int64), ("neighbor", np.int64), ("watch", np.float64)])
 FRAME_TOTALS = np.dtype([("edges", np.int64), ("d2", np.float64)])
 OVERLAP_RECORD = np.dtype([("d2", np.float64), ("partner", np.int64)])  # partner is an index plus one
 
 
-class Scratch(NamedTuple):
-    """Working memory for one frame at a time."""
+class Frame(NamedTuple):
+    number: int
+    first: int  # its first atom's index among those of all frames
+    positions: NDArray[np.float64]
+    types: NDArray[np.int32]
+    lattice: Any  # a `LATTICE` record
+    cutoff: float
 
-    window: NDArray[np.void]  # [1]
-    images: NDArray[np.void]  # [capacity], the centres first
-    grids: NDArray[np.void]  # [2], of the points and of the centres
-    points: NDArray[np.void]  # [capacity], all images in bin order
-    centres: NDArray[np.void]  # [capacity], the centres in an order that keeps near ones together
-    starts: NDArray[np.uint32]  # [2 * capacity + 2], each bin's first point
-    block: NDArray[np.void]  # [1]
-    runs: NDArray[np.void]  # [capacity + 1], the points near the block
-    doubts: NDArray[np.uint32]  # [capacity], those of them to measure again
-    lanes: NDArray[np.void]  # [T]
+
+class Scratch(NamedTuple):
+    """Working memory for one frame at a time, of up to N atoms. Most of it is never touched."""
+
+    box: NDArray[np.void]  # [1]
     present: NDArray[np.uint32]  # [T], the types that occur in the frame
+    atoms: NDArray[np.void]  # [N]
+    keys: NDArray[np.uint32]  # [N], for sorting
+    starts: NDArray[np.uint32]  # [BINS_PER_ATOM * N + 2], the first point of each type and bin
+    points: NDArray[np.void]  # [N], the atoms by type and bin
+    centres: NDArray[np.void]  # [N], in an order that keeps near ones together
+    block: NDArray[np.void]  # [1]
+    ranges: NDArray[np.void]  # [BINS_PER_ATOM * N + 2], the bins near the block
+    candidates: NDArray[np.uint32]  # [N + 2 * LANES], the points of one type in those bins
+    nearest: NDArray[np.void]  # [N], each candidate's nearest image to each centre
+    recheck: NDArray[np.void]  # [N], the candidates that are too close to the cutoff to tell
 
 
 class Output(NamedTuple):

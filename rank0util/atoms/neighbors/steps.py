@@ -14,4 +14,7 @@ OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 def step(function: _Function) -> _Function:
     """Compile `function` for calls from other steps only, which spares the time to build its wrappers."""
-    return cast(_Function, numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function))
+    return cast(
+        _Function,
+        numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function),
+    )

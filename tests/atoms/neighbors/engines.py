@@ -31,6 +31,20 @@ def liquid(atoms, frames=1):
     return Frames(positions, types, np.arange(frames + 1) * atoms, [cell] * frames, None, ["A", "B"])
 
 
+def awkward_frame(rng):
+    """Enough atoms for bins: a skewed or thin cell, open axes, vacuum, stray atoms, ties and overlaps."""
+    atoms = rng.choice([130, 600, 1500, 4500])
+    sides = np.exp(rng.uniform(-1.3, 1.3, 3))
+    cell = (np.eye(3) + rng.uniform(-0.4, 0.4, (3, 3)) * rng.integers(2)) * sides[:, None]
+    cell *= np.cbrt(atoms * rng.choice([8, 30, 3000]) / abs(np.linalg.det(cell)))
+    fractions = rng.random((atoms, 3)) * rng.choice([1, 1, 0.5], 3) + rng.random(3)
+    if rng.random() < 0.3:
+        fractions = fractions.round(1)
+    fractions[: rng.choice([0, 3, atoms // 2])] += rng.choice([0, 0.3, 1e4], 3)
+    types = rng.integers(-1, rng.choice([1, 3, 40]), atoms)
+    return one_frame(fractions @ cell, cell, rng.random(3) < 0.7, types, list(map(str, range(40))))
+
+
 _PAIR = np.array([[0, 0, 0], [1.0, 0, 0]])
 EDGE_CASES = {
     "no frames": Frames(np.zeros((0, 3)), [], [0], None, None, []),

@@ -10,6 +10,7 @@ from rank0util import DatasetError, Rank0Error
 from rank0util.atoms import Frames, neighbor_stats
 from rank0util.atoms.neighbors import Engine
 from tests.atoms.brute_force import CUTOFFS, expected_stats, hard_frames, neighbor_pairs, one_frame
+from tests.atoms.neighbors.engines import awkward_frame, by_torch, plain
 
 CUBE = np.eye(3) * 10
 
@@ -51,6 +52,14 @@ def test_a_large_skewed_frame_equals_vesin_on_any_number_of_threads(pbc):
     alone = neighbor_stats(frames, 5.0, threads=1)
     assert alone.histogram == vesin_histogram(frames, 5.0)
     assert neighbor_stats(frames, 5.0, threads=2) == neighbor_stats(frames, 5.0, threads=4) == alone
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_binned_frames_of_awkward_shapes_equal_the_torch_engine(seed):
+    frames = awkward_frame(np.random.default_rng(seed))
+    wanted = by_torch(frames, 4.0, "cpu")
+    for threads in (1, 3):
+        assert plain(Engine("cpu", threads).count(frames, 4.0)) == wanted
 
 
 def test_frames_of_very_different_sizes_are_shared_between_threads():
