@@ -35,7 +35,7 @@ def lease(path: Path, name: str, waiting: Callable[[], bool]) -> Iterator[None]:
             stack.callback(_release, path, marker, os.getpid())
             _held.add(claim)
             stack.callback(_held.discard, claim)
-            if os.name == "posix":
+            if hasattr(os, "fork"):  # On Windows the lease is not renewed, and a long miss may be repeated.
                 with contextlib.suppress(OSError):
                     stack.enter_context(_kept_alive(path, marker))
         yield

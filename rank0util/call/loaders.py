@@ -54,8 +54,8 @@ def dividing_sampler(source: object) -> tuple[object, int]:
 
     That is 1 if there is none.
     """
-    for sampler in _samplers(source):
-        for name in () if hasattr(sampler, "collate_fn") else _REPLICAS:
+    for sampler in _samplers(source)[hasattr(source, "collate_fn") :]:  # Not a loader's own attributes.
+        for name in _REPLICAS:
             if isinstance(replicas := getattr(sampler, name, None), int) and replicas > 1:
                 return sampler, replicas
     return None, 1

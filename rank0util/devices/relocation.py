@@ -30,9 +30,9 @@ class RelocatingPickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _load_storage(saved: bytes, device: str) -> Any:
     import torch
 
+    restore: Any = torch.serialization.default_restore_location
+
     def place(storage: Any, location: str) -> Any:
-        return torch.serialization.default_restore_location(
-            storage, location if location in _EVERYWHERE else device
-        )
+        return restore(storage, location if location in _EVERYWHERE else device)
 
     return torch.load(io.BytesIO(saved), map_location=place, weights_only=False)

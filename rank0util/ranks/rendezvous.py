@@ -206,7 +206,7 @@ class Rendezvous:
                 return False
             token, fields = json.loads(text)
             if token == self._history.used_token:
-                return token == self.token
+                return bool(token == self.token)
             first = RankInfo(*fields)
             self.store.write(f"{token}/rank/{self._address.rank}", info)
         except CoordinationError:

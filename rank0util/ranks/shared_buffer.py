@@ -103,7 +103,7 @@ def map_file(file: IO[bytes]) -> memoryview:
     Python's `mmap` keeps a descriptor open for that long, so a job that keeps many results would run out.
     """
     size = os.fstat(file.fileno()).st_size
-    if os.name != "posix" or not size:
+    if not hasattr(mmap, "MAP_PRIVATE") or not size:
         file.seek(0)  # Windows cannot replace a file that is mapped.
         return memoryview(bytearray(file.read()))
     libc = _libc()

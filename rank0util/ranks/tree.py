@@ -181,7 +181,9 @@ class Tree:
     def _look_for_stopped_peers(self) -> None:
         """Fail if a neighbour on this machine stays suspended. This is called at each wake-up."""
         self._wakes += 1
-        for peer, pid in self._pids.items() if self._wakes % _WAKES_BETWEEN_LOOKS == 0 else ():
+        if self._wakes % _WAKES_BETWEEN_LOOKS:
+            return
+        for peer, pid in self._pids.items():
             seconds = self._stopped_for.pop(peer, 0.0) + _WAKES_BETWEEN_LOOKS * WAKE_SECONDS
             if is_stopped(pid):
                 self._stopped_for[peer] = seconds
