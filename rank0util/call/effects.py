@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rank0util.keys import is_library_class, known_identity, no_effect, without_cached_properties
+from rank0util.codec import per_class, slots_of
+from rank0util.keys import class_names, is_library_class, known_identity, no_effect, without_cached_properties
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _NAMED = 4
@@ -46,7 +47,8 @@ class ArgumentWatch:
         self._budget = budget
         self._before: list[tuple[str, Any, dict[str, Any]]] = []
         self._restorers: list[Callable[[], object]] = []
-        pending, seen = collections.deque(arguments.items()), set()
+        pending = collections.deque(arguments.items())
+        seen: set[int] = set()
         while pending and len(seen) < budget:
             label, value = pending.popleft()
             if type(value) in _SCALARS or id(value) in seen:
@@ -139,18 +141,12 @@ def _attributes(value: Any) -> dict[str, Any] | None:
     attributes: dict[str, Any] = {}
     with contextlib.suppress(AttributeError):
         attributes = without_cached_properties(cls, object.__getattribute__(value, "__dict__"))
-    for name, slot in _slots(cls).items():
+    for name, slot in slots_of(cls).items():
         with contextlib.suppress(AttributeError):
             attributes[name] = slot.__get__(value)
     if is_library_class(cls):
         return {name: item for name, item in attributes.items() if name[:1] != "_" or name in _HOLD_DATA}
     return attributes
-
-
-@functools.lru_cache(maxsize=1024)
-def _slots(cls: type) -> dict[str, Any]:
-    members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
-    return {name: member for name, member in members if type(member) is types.MemberDescriptorType}
 
 
 def _restorer(value: Any) -> Callable[[], object] | None:
@@ -243,7 +239,6 @@ def _is_lazy(value: Any) -> bool:
     return _is_lazy_class(cls)
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _is_lazy_class(cls: type) -> bool:
-    names = (f"{base.__module__.partition('.')[0]} {base.__name__}" for base in cls.__mro__)
-    return hasattr(cls, "__dask_graph__") or not _LAZY.isdisjoint(names)
+    return hasattr(cls, "__dask_graph__") or not _LAZY.isdisjoint(class_names(cls))

@@ -99,9 +99,9 @@ class Call:
                 with coordinator.alarm.armed():
                     result = self._obtain(coordinator)
                 with contextlib.closing(result.shared):
-                    metadata = {"cached": result.cached, "call": self.metadata, "notes": self._notes}
                     self._warn_of(self._notes)
-                    coordinator.share(result.shared, metadata)
+                    sent = {"cached": result.cached, "call": self.metadata, "notes": self._notes}
+                    coordinator.share(result.shared, sent)
                 return Outcome(result.value, result.cached, self.metadata)
             shared, metadata = self.receive(coordinator)
         self._warn_of(metadata["notes"])

@@ -1,6 +1,6 @@
 """A value to checksummed bytes and back. The same bytes go to disk, to other ranks and between processes."""
 
-from rank0util.codec.classes import DecodeError
+from rank0util.codec.classes import DecodeError, per_class, slots_of
 from rank0util.codec.layout import (
     FORMAT,
     PYTHON,
@@ -29,5 +29,7 @@ __all__ = [
     "checksum_of",
     "decode",
     "encode",
+    "per_class",
     "read_summary",
+    "slots_of",
 ]

@@ -1,14 +1,17 @@
 """Names for the user's classes that mean the same in a script, in an import of it and in a spawned child."""
 
 import contextlib
+import functools
 import importlib
 import inspect
 import sys
+import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from rank0util.errors import Rank0Error
 
+T = TypeVar("T")
 Home = Callable[..., Any] | None
 
 HOME = ""
@@ -76,3 +79,19 @@ class Names:
                 if isinstance(cell.cell_contents, type) and cell.cell_contents.__qualname__ == qualname:
                     return cell.cell_contents
         return None
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Remember the function's answer for each class."""
+    return functools.lru_cache(maxsize=4096)(function)
+
+
+@per_class
+def slots_of(cls: type) -> dict[str, Any]:
+    """The descriptors of its instances' slots."""
+    members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
+    return {
+        name: member
+        for name, member in members
+        if isinstance(member, types.MemberDescriptorType) and name != "__dict__"
+    }

@@ -6,7 +6,6 @@ The names and fields here are part of format 1. Add kinds; change none.
 import collections
 import dataclasses
 import enum
-import functools
 import itertools
 import pathlib
 import struct
@@ -17,7 +16,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from rank0util.codec import tensors
-from rank0util.codec.classes import Names
+from rank0util.codec.classes import Names, slots_of
 
 Description = tuple[str, Iterable[Any]]
 
@@ -200,14 +199,8 @@ def _field_names(cls: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(cls)]
 
 
-@functools.lru_cache(maxsize=256)
-def _slots(cls: type) -> dict[str, Any]:
-    members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
-    return {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
-
-
 def attributes_of(value: Any) -> dict[str, Any]:
-    slots = {name: getattr(value, name) for name in _slots(type(value)) if hasattr(value, name)}
+    slots = {name: getattr(value, name) for name in slots_of(type(value)) if hasattr(value, name)}
     return {**getattr(value, "__dict__", {}), **slots}
 
 
@@ -225,7 +218,7 @@ def maker_like(model: Any) -> Callable[[Iterable[Any]], Any]:
 
 
 def _maker(cls: type, names: Sequence[str]) -> Callable[[Iterable[Any]], Any]:
-    slots, new = _slots(cls), object.__new__
+    slots, new = slots_of(cls), object.__new__
 
     def make_with_slots(attributes: Iterable[Any]) -> Any:
         value: Any = new(cls)

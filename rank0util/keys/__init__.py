@@ -9,7 +9,7 @@ from rank0util.keys.calls import (
 from rank0util.keys.comparison import argument_digests
 from rank0util.keys.fields import Identities, without_cached_properties
 from rank0util.keys.files import FileSet
-from rank0util.keys.identities import known_identity, no_effect, register_key
+from rank0util.keys.identities import class_names, known_identity, no_effect, register_key
 from rank0util.keys.observed import (
     Observer,
     Record,
@@ -36,6 +36,7 @@ __all__ = [
     "argument_digests",
     "by_content",
     "call_key",
+    "class_names",
     "depends_on",
     "digest_of",
     "is_library_class",

@@ -144,8 +144,7 @@ def keys_of(
         return {indices.setdefault(path, len(indices)) for path in paths}
 
     located = [
-        numbered(path for named in parts.paths.values() for path in (*sorted(named.located), *named.lists))
-        for parts, _ in calls
+        numbered(path for named in parts.paths.values() for path in named.roots()) for parts, _ in calls
     ]
     read = [numbered(path for named in parts.paths.values() for path in named.contents) for parts, _ in calls]
     always_read = set().union(*read)

@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from rank0util.codec import per_class, slots_of
 from rank0util.errors import CacheKeyError
 from rank0util.keys.field_uses import WHOLE, Chain, Step, field_uses
 from rank0util.keys.identities import Attributes, declared_identity, known_identity
@@ -118,13 +119,12 @@ def all_fields(value: Any) -> dict[str, Any] | None:
         return {name: beside[name] for name in beside if name not in value} | dict(value)
     if issubclass(type(value), tuple):
         return dict(zip(value._fields, value, strict=True)) | own if hasattr(value, "_fields") else None
-    if cls is not types.SimpleNamespace and any(base.__new__ is not object.__new__ for base in cls.__mro__):
+    makers = (
+        vars(base).get("__new__") for base in cls.__mro__ if base not in (object, types.SimpleNamespace)
+    )
+    if any(type(maker) is types.BuiltinFunctionType for maker in makers):
         return None  # Some of its state is in C.
-    members = (item for base in cls.__mro__ for item in vars(base).items())
-    slots = [
-        name for name, member in members if type(member) is types.MemberDescriptorType and name != "__dict__"
-    ]
-    return own | {name: getattr(value, name, Absent.FIELD) for name in slots}
+    return own | {name: getattr(value, name, Absent.FIELD) for name in slots_of(cls)}
 
 
 def without_cached_properties(cls: type, attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def without_cached_properties(cls: type, attributes: Mapping[str, Any]) -> dict[
     return {name: item for name, item in attributes.items() if name not in cached}
 
 
-@functools.lru_cache(maxsize=4096)
+@per_class
 def _cached_properties(cls: type) -> frozenset[str]:
     members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
     return frozenset(name for name in members if issubclass(type(members[name]), functools.cached_property))

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -228,7 +229,7 @@ def _status(path: str) -> os.stat_result | str:
         return MISSING
 
 
-def _signatures_digest(found: object) -> str:
+def _signatures_digest(found: Any) -> str:
     return "s" + xxhash.xxh3_128_hexdigest(marshal.dumps(found, 2))  # Later versions note what is shared.
 
 

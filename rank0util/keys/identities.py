@@ -5,7 +5,6 @@ That state may hold caches, locks and random names, or leave out the data. No li
 
 import builtins
 import contextlib
-import functools
 import glob
 import io
 import json
@@ -16,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from rank0util.codec import per_class
 from rank0util.keys.hdf5 import files_behind
 
 T = TypeVar("T")
@@ -52,11 +52,15 @@ def declared_identity(cls: type) -> Identity | None:
     return None
 
 
-@functools.lru_cache(maxsize=4096)
+@per_class
 def known_identity(cls: type) -> Identity | None:
     """The table's row for the nearest class. A row may return `NotImplemented` for the pickled state."""
-    names = (f"{str(base.__module__).partition('.')[0]} {base.__name__}" for base in cls.__mro__)
-    return next((_TABLE[name] for name in names if name in _TABLE), None)
+    return next((_TABLE[name] for name in class_names(cls) if name in _TABLE), None)
+
+
+def class_names(cls: type) -> list[str]:
+    """Of it and its bases, as "package Class", since libraries move their classes between modules."""
+    return [f"{str(base.__module__).partition('.')[0]} {base.__name__}" for base in cls.__mro__]
 
 
 def no_effect(value: Any) -> None:
@@ -238,7 +242,6 @@ def _each(names: str, identity: Identity) -> dict[str, Identity]:
     return {f"{package} {name}": identity for name in classes}
 
 
-# By top-level package and class name, since libraries move their classes between modules.
 _TABLE: dict[str, Identity] = {
     **_each("logging Logger LoggerAdapter Handler", no_effect),
     **_each("os _Environ", no_effect),

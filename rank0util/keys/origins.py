@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from rank0util.codec import per_class
 from rank0util.codec.classes import SCRIPT_NAMES
 
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -62,7 +63,7 @@ def is_installed(path: str) -> bool:
     return path.startswith(_STANDARD_LIBRARY) or not _INSTALLED.isdisjoint(path.split(os.sep))
 
 
-@functools.lru_cache(maxsize=4096)
+@per_class
 def is_library_class(cls: type) -> bool:
     package = str(cls.__module__).partition(".")[0]
     return package == "rank0util" or (package not in SCRIPT_NAMES and _is_library(package))

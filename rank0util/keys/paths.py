@@ -45,6 +45,9 @@ class Named:
     absent: set[str] = field(default_factory=set)
     """Strings that name nothing yet."""
 
+    def roots(self) -> list[str | tuple[str, ...]]:
+        return [*sorted(self.located), *self.lists]
+
 
 def absolute(path: str) -> str:
     """Links are left in place, so that pointing one elsewhere shows as a change."""

@@ -208,7 +208,7 @@ def _ordinary_tensor(tensor: Any) -> bytes | None:
 
 @functools.lru_cache(maxsize=4096)
 def _tensor_prefixes(dtype: Any, shape: tuple[int, ...], size: int) -> tuple[bytes, bytes]:
-    fields = "tuple", "strided", tensors.short_name(dtype), list(shape), []
+    fields: list[Any] = ["tuple", "strided", tensors.short_name(dtype), list(shape), []]
     return b"".join(map(Hasher().token, fields)) + b"#", text_token(f"numpy.array uint8 {(size,)}")
 
 

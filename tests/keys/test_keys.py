@@ -35,12 +35,6 @@ def key_reaching(value):
     return call_key(lambda: value, (), {}).digest
 
 
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    """Or a generated string might name one of the project's folders."""
-    monkeypatch.chdir(tmp_path)
-
-
 class Plain:
     def __init__(self, **attributes):
         vars(self).update(attributes)

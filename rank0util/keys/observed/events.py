@@ -11,6 +11,7 @@ An event is a kind, a name and a state. For most kinds the name is a path, as th
 | written, appended, made | replaced the file, added to it, or made the folder | |
 | variable, set | read or set an environment variable | a digest |
 | program, declared, problem | started a program, called `depends_on`, or met a fault | |
+| stream, failed | opened a pipe or a device, or got an error that says nothing about the file | |
 | cwd, loader | asked for the working directory, or had a DataLoader draw a seed | |
 """
 
@@ -21,7 +22,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -43,11 +44,17 @@ _OUR_READERS = tuple(
 
 
 class Listener:
-    def __init__(self, home: str) -> None:
+    def __init__(self, home: str, on_end: Callable[[], None]) -> None:
+        self.on_end = on_end
         self.home = home
         """The package of the decorated function, which counts as the user's even if it is installed."""
         self.folder = ""
         """Where `os.chdir` has led since the start."""
+
+    def end(self) -> None:
+        with contextlib.suppress(ValueError):  # Another thread was first.
+            listeners.remove(self)
+            self.on_end()
 
     def add(self, kind: str, name: str, state: Any) -> None:
         raise NotImplementedError
@@ -60,8 +67,8 @@ class Listener:
 class Observer(Listener):
     """The first state of everything that one piece of work has looked at."""
 
-    def __init__(self, home: str) -> None:
-        super().__init__(home)
+    def __init__(self, home: str, on_end: Callable[[], None]) -> None:
+        super().__init__(home, on_end)
         self.started = time.time_ns()
         self.cwd = working_directory()
         self.read: dict[str, Signature] = {}
@@ -74,7 +81,7 @@ class Observer(Listener):
         if kind == "read":
             self.read.setdefault(name, state)
         elif kind == "listed":
-            self.listings.append((name, *state))
+            self.listings.append((name, state[0], state[1]))
         elif kind == "loader":
             self.loader_seeds += 1
         elif kind == "written":
@@ -112,8 +119,8 @@ class Observer(Listener):
 class Journal(Listener):
     """Stands for an observer in another process. Nothing is buffered, since pools kill their workers."""
 
-    def __init__(self, path: str, home: str) -> None:
-        super().__init__(home)
+    def __init__(self, path: str, home: str, on_end: Callable[[], None]) -> None:
+        super().__init__(home, on_end)
         self.path = path
         self._sent: set[tuple[str, str]] = set()
 
@@ -128,8 +135,7 @@ class Journal(Listener):
             except OSError:  # Either the work is over, or its observer must learn that reads are missing.
                 with contextlib.suppress(OSError):
                     os.unlink(self.path)
-                with contextlib.suppress(ValueError):
-                    listeners.remove(self)
+                self.end()
 
     def journal(self) -> str:
         return self.path
@@ -215,7 +221,7 @@ def _become_a_reporter() -> None:
     listeners.clear()
     for listener in inherited:
         if path := listener.journal():
-            listeners.append(Journal(path, listener.home))
+            listeners.append(Journal(path, listener.home, listener.on_end))
             listeners[-1].folder = listener.folder
 
 

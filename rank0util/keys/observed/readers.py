@@ -41,15 +41,14 @@ def depends_on(*paths_or_globs: str | os.PathLike[str]) -> None:
 @contextlib.contextmanager
 def observing(home: str) -> Iterator[Observer]:
     """Observe this process and the workers that it uses. `home` is the package of the work."""
-    observer = Observer(home)
+    observer = Observer(home, _spies.remove)
     _spies.install()
     listeners.append(observer)
     try:
         yield observer
     finally:
         if observer in listeners:  # It is not in a forked child.
-            listeners.remove(observer)
-            _spies.remove()
+            observer.end()
             observer.collect()
 
 
@@ -59,7 +58,7 @@ def reporting_to(wanted: Mapping[str, str]) -> None:
     for path, home in wanted.items():
         if path not in known:
             _spies.install()
-            listeners.append(Journal(path, home))
+            listeners.append(Journal(path, home, _spies.remove))
 
 
 class _Reported:
@@ -291,7 +290,7 @@ _INPUT_FILE = _before(note_sources, (0, "input_file"))
 _POLARS_FORMATS = ("csv", "parquet", "ipc", "ndjson", "lines", "delta")
 
 _HANDLERS: dict[str, dict[str, Handler]] = {
-    "io": {"open": _open, "FileIO": _open},
+    "io": {"open": _open, "FileIO": _open, "open_code": _before(note_sources, (0, "path"))},
     "os": {
         "open": _os_open,
         **dict.fromkeys(("stat", "lstat"), _stat),

@@ -26,6 +26,7 @@ from rank0util.ranks import JOB_VARIABLES
 _DIGESTED_FILES = 1000
 _DIGESTED_BYTES = 256 << 20
 _ROWS_FIRST = 20
+_LMDB_LOCKS = ("lock.mdb", "db-lock")
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 _SCRATCH = "/dev/shm/"
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__)))) + os.sep
@@ -49,8 +50,14 @@ class Scope(NamedTuple):
     follows_code: bool = True
 
     def joined(self, other: "Scope") -> "Scope":
-        lists = [[*mine, *theirs] for mine, theirs in zip(self[:-1], other[:-1], strict=True)]  # type: ignore[misc]
-        return Scope(*lists, self.follows_code)  # type: ignore[call-arg, arg-type]
+        return Scope(
+            [*self.located, *other.located],
+            [*self.by_content, *other.by_content],
+            [*self.in_globals, *other.in_globals],
+            [*self.libraries, *other.libraries],
+            [*self.seeds, *other.seeds],
+            self.follows_code,
+        )
 
 
 class Row(NamedTuple):
@@ -166,7 +173,9 @@ def _kind_of_path(path: str, detail: str) -> str:
 def _names_digest(folder: str, names: Iterable[str], detail: str) -> str:
     """`detail` holds the glob patterns that were matched there, and the names that the work itself made."""
     patterns, own = json.loads(detail)
-    kept = {name for name in names if name != "__pycache__" and not is_own_name(name)}.difference(own)
+    kept = {
+        name for name in names if not name.endswith(("__pycache__", *_LMDB_LOCKS)) and not is_own_name(name)
+    }.difference(own)
     if patterns:
         matched = {name for part in patterns if part != "**" for name in fnmatch.filter(kept, part)}
         if patterns[-1] != "**":
@@ -234,7 +243,7 @@ class _Recorder:
         observer, files = self._observer, {}
         for path, signature in observer.read.items():
             folder, _, name = path.rpartition(os.sep)
-            if name in self._special_names or name.endswith((".py", ".r0", ".r0tmp", ".lease")):
+            if name in self._special_names or name.endswith((".py", ".r0", ".r0tmp", ".lease", *_LMDB_LOCKS)):
                 if self._is_input(path, self._own):
                     files[path] = signature
             elif not self._is_left_out(folder or path[: -len(name)]):
@@ -321,7 +330,7 @@ class _Recorder:
 
     def _is_input(self, path: str, own: set[str], *, code: bool = False) -> bool:
         folder, name = os.path.split(path)
-        if self._is_left_out(folder) or is_own_name(name):
+        if self._is_left_out(folder) or is_own_name(name) or name.endswith(_LMDB_LOCKS):
             return False
         place = self._place(path)
         if place in own or place in self._covered or self._is_system(os.path.join(place, "")):

@@ -181,7 +181,7 @@ def _namespace(holder: Any) -> Mapping[Any, Any]:
     """Empty for an extension module, where C code and pickle must find the real thing."""
     if type(holder) is not dict:
         with contextlib.suppress(Exception):
-            return vars(holder)
+            return dict(vars(holder))
         return {}
     spec = holder.get("__spec__") if holder is not sys.modules["builtins"].__dict__ else None
     origin = str(getattr(spec, "origin", ""))
@@ -208,7 +208,7 @@ def _swap_defaults(function: types.FunctionType, replacements: Mapping[int, Any]
         function.__defaults__ = tuple(replacements.get(id(value), value) for value in function.__defaults__)
 
 
-def _swap_static(method: Any, replacements: Mapping[int, Any]) -> None:
+def _swap_method(method: Any, replacements: Mapping[int, Any]) -> None:
     method.__init__(replacements.get(id(method.__func__), method.__func__))
 
 
@@ -220,6 +220,7 @@ def _swap_partial(partial: Any, replacements: Mapping[int, Any]) -> None:
 _ATTRIBUTES: dict[type, Callable[[Any, Mapping[int, Any]], None]] = {
     types.CellType: _swap_cell,
     types.FunctionType: _swap_defaults,
-    staticmethod: _swap_static,
+    staticmethod: _swap_method,
+    classmethod: _swap_method,
     functools.partial: _swap_partial,
 }
