@@ -72,4 +72,6 @@ def _headline(report: OomReport, name: str) -> str:
     more = f", and {report.count - 1} more like it" if report.count > 1 else ""
     excerpt = "".join(c if c.isprintable() else " " for c in report.text[:_EXCERPT])
     excerpt += "..." if len(report.text) > _EXCERPT else ""
-    return f"{verdict}\n  {name}, line {report.line}{more} (rule {report.match.rule}):\n    {excerpt}"
+    text = f"{verdict}\n  {name}, line {report.line}{more} (rule {report.match.rule}):\n    {excerpt}"
+    encoding = sys.stdout.encoding or "utf-8"  # A batch job may have an ASCII locale.
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -55,8 +55,8 @@ _NO_MEMORY_LEFT = OomMatch(certain=False, retryable=True, memory="host", rule="m
 
 
 def printed_lines(text: str) -> list[str]:
-    """The lines of `text`, without terminal colours."""
-    return _COLOURS.sub("", text).splitlines()
+    """The lines of `text`, without terminal colours or the no-break spaces of a web page."""
+    return _COLOURS.sub("", text).replace("\xa0", " ").splitlines()
 
 
 def _classify_text(text: str) -> OomMatch | None:

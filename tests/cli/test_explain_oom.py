@@ -65,6 +65,7 @@ STEP = "step 2000 loss 1.9\n"
     [
         ("Out of memory while the data is scanned\n" + DEVICE, "Device"),
         (DEVICE + "The job failed: out of memory\n", "Device"),
+        (DEVICE.replace(" ", "\xa0"), "Device"),
         (WARNING + KILL, "Host"),
         (DEVICE + STEP + KILL, "Host"),
         (DEVICE + KILL, "Device"),
