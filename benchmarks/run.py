@@ -13,6 +13,7 @@ from pathlib import Path
 import command
 import files
 import formats
+import grids
 import kernel
 import parallel
 import steps
@@ -30,6 +31,7 @@ BENCHMARKS: dict[str, Callable[[Path], object]] = {
     "memory": parallel.memory_a_frame,
     "command": command.against_deepmd,
     "accumulate": steps.against_plain,
+    "grids": grids.against_dask,
     "delivery": lambda folder: subprocess.run(
         [sys.executable, Path(__file__).with_name("delivery.py")], check=True
     ),

@@ -37,6 +37,11 @@ def test_a_rank_that_is_short_of_memory_trains_in_step_with_the_other(tmp_path):
     assert len({re.search(r"sum of weights (\S+)", rank.output)[1] for rank in (free, short)}) == 1
 
 
+def test_a_zarr_store_is_normalised(tmp_path):
+    output = run_alone("normalise_zarr.py", cwd=tmp_path)
+    assert output.count("mean 0.00 and std 1.00") == 4
+
+
 def test_inference_covers_every_item(tmp_path):
     output = run_alone("inference.py", cwd=tmp_path)
     assert "50,000 rows" in output

@@ -1,125 +1,136 @@
-"""The arrays in npy, npz and HDF5 files, read a block at a time. Nothing is ever unpickled."""
+"""The arrays in a file or a zarr store. Nothing is ever unpickled."""
 
 import contextlib
-import lzma
+import functools
 import math
 import os
 import stat
 import zipfile
-import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rank0util.arrays.blocks import Block, Blocks, as_float64, regions
+from rank0util.arrays import labelled
+from rank0util.arrays.blocks import Region
+from rank0util.arrays.fields import Field
 from rank0util.arrays.npy_header import HEAD_BYTES, MAGIC, Header, parse_header
 from rank0util.errors import DatasetError
 from rank0util.extras import require
-from rank0util.log import logger
+
+ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _HDF5_OFFSETS = (0, 512, 1024, 2048, 4096)  # MATLAB, for one, puts a block of its own first.
-_DAMAGE = (
-    OSError,
-    ValueError,
-    EOFError,
-    KeyError,
-    TypeError,
-    RuntimeError,
-    OverflowError,
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-)
 
-
-@dataclass(frozen=True)
-class StoredArray:
-    name: str | None
-    """None for the one array of an npy file."""
-    dtype: np.dtype[Any]
-    content: Blocks
-    """Readable until the file's next array is asked for."""
-
-
-def arrays_in(path: str) -> Iterator[StoredArray]:
-    """The format is told by the file's first bytes. Iterate inside `naming(path)`."""
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise DatasetError("this is not a file; name the npy, npz or HDF5 files themselves")
-    with open(path, "rb") as file:
-        start = file.read(_HDF5_OFFSETS[-1] + len(_HDF5_MAGIC))
-        file.seek(0)
-        if start.startswith(MAGIC):
-            yield _npy(None, file, status.st_size)
-        elif start.startswith(b"PK"):
-            yield from _npz(file)
-        elif any(start.startswith(_HDF5_MAGIC, offset) for offset in _HDF5_OFFSETS):
-            yield from _hdf5(path)
-        else:
-            raise DatasetError("this is not an npy, npz or HDF5 file")
+Fields = dict[str | None, Field]
+"""By name. The one array of an npy file has none."""
 
 
 @contextlib.contextmanager
-def naming(place: str) -> Iterator[None]:
-    """Turn whatever a bad file raises into a `DatasetError` that names it."""
-    try:
-        yield
-    except DatasetError as error:
-        raise DatasetError(f"{place}: {error}") from None
-    except _DAMAGE as error:
-        raise DatasetError(f"{place}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
+def open_fields(path: str) -> Iterator[Fields]:
+    """The format is told by the file's first bytes. Use inside `naming(path)`."""
+    status = os.stat(path)
+    with contextlib.ExitStack() as stack:
+        if is_zarr_store(path):
+            yield labelled.open_with_xarray(path, "zarr", stack)
+            return
+        if not stat.S_ISREG(status.st_mode):
+            raise DatasetError("this is not a file or a zarr store; name the files themselves")
+        file = stack.enter_context(open(path, "rb"))
+        start = file.read(_HDF5_OFFSETS[-1] + len(_HDF5_MAGIC))
+        file.seek(0)
+        if start.startswith(MAGIC):
+            yield {None: _npy("the array", file, status.st_size)}
+        elif start.startswith(b"PK"):
+            yield _npz(stack.enter_context(zipfile.ZipFile(file)), stack)
+        elif any(start.startswith(_HDF5_MAGIC, offset) for offset in _HDF5_OFFSETS):
+            yield _hdf5(path, stack)
+        elif start.startswith(b"CDF"):
+            yield _netcdf3(path, status.st_size, stack)
+        else:
+            yield labelled.open_with_xarray(path, None, stack)
 
 
-def _npz(file: IO[bytes]) -> Iterator[StoredArray]:
-    with zipfile.ZipFile(file) as archive:
-        for member in archive.infolist():
-            if member.filename.endswith(".npy"):
-                with archive.open(member) as stream:
-                    yield _npy(member.filename.removesuffix(".npy"), stream, member.file_size)
+def is_zarr_store(path: str) -> bool:
+    return any(os.path.isfile(os.path.join(path, name)) for name in ZARR_METADATA)
 
 
-def _npy(name: str | None, stream: IO[bytes], size: int) -> StoredArray:
-    header = parse_header(stream.read(HEAD_BYTES), name or "the array")
+def _npz(archive: zipfile.ZipFile, stack: contextlib.ExitStack) -> Fields:
+    fields: Fields = {}
+    for member in archive.infolist():
+        if member.filename.endswith(".npy"):
+            name, stream = member.filename.removesuffix(".npy"), stack.enter_context(archive.open(member))
+            fields[name] = _npy(name, stream, member.file_size, streamed=True)
+    return fields
+
+
+def _npy(name: str, stream: IO[bytes], size: int, *, streamed: bool = False) -> Field:
+    header = parse_header(stream.read(HEAD_BYTES), name)
     if not header.dtype.hasobject:
-        header.check_size(size, name or "the array")
-    return StoredArray(name, header.dtype, Blocks(header.shape, _npy_blocks(stream, header)))
+        header.check_size(size, name)
+    read = functools.partial(_read_npy, stream, header)
+    return Field(header.dtype, header.shape, read, fortran=header.fortran, streamed=streamed)
 
 
-def _npy_blocks(stream: IO[bytes], header: Header) -> Iterator[Block]:
-    stream.seek(header.start)
-    for region in regions(header.shape[::-1] if header.fortran else header.shape):
-        sizes = [part.stop - part.start for part in region]
-        raw = stream.read(math.prod(sizes) * header.dtype.itemsize)
-        block = as_float64(np.frombuffer(raw, header.dtype).reshape(sizes))
-        yield (region[::-1], block.T) if header.fortran else (region, block)
+def _read_npy(stream: IO[bytes], header: Header, region: Region) -> NDArray[Any]:
+    """`region` is one run of the file."""
+    order: Any = "F" if header.fortran else "C"
+    first = np.ravel_multi_index([part.start for part in region], header.shape, order=order)
+    sizes = [part.stop - part.start for part in region]
+    stream.seek(header.start + int(first) * header.dtype.itemsize)
+    raw = stream.read(math.prod(sizes) * header.dtype.itemsize)
+    return np.frombuffer(raw, header.dtype).reshape(sizes, order=order)
 
 
-def _hdf5(path: str) -> Iterator[StoredArray]:
+def _netcdf3(path: str, size: int, stack: contextlib.ExitStack) -> Fields:
+    fields = labelled.open_with_xarray(path, "netcdf4", stack)
+    # The netCDF library reads zeros past the end of the file.
+    least = sum(
+        math.prod(field.shape) * field.dtype.itemsize
+        for field in fields.values()
+        if not field.dtype.hasobject
+    )
+    if size < least:
+        raise DatasetError(f"it is truncated: it has {size:,} bytes, but its variables take {least:,}")
+    return fields
+
+
+def _hdf5(path: str, stack: contextlib.ExitStack) -> Fields:
     h5py = require("h5py", extra="formats", purpose=f"Reading {path}")
-    with h5py.File(path, "r", locking=False) as file:
-        names: list[str] = []
-        file.visit(names.append)
-        for name in names:
-            dataset = file[name]
-            if isinstance(dataset, h5py.Dataset) and dataset.shape is not None:
-                yield StoredArray(name, dataset.dtype, Blocks(dataset.shape, _hdf5_blocks(dataset)))
+    with contextlib.ExitStack() as plain:
+        file = plain.enter_context(h5py.File(path, "r", locking=False))
+        if "_NCProperties" not in file.attrs:
+            names: list[str] = []
+            file.visit(names.append)
+            datasets = {name: item for name in names if isinstance(item := file[name], h5py.Dataset)}
+            if not any(_is_from_netcdf(path, dataset.attrs) for dataset in datasets.values()):
+                stack.push(plain.pop_all())
+                return {name: _hdf5_field(item) for name, item in datasets.items() if item.shape is not None}
+    return labelled.open_with_xarray(path, "netcdf4", stack)
 
 
-def _hdf5_blocks(dataset: Any) -> Iterator[Block]:
-    """netCDF-4 files mark gaps and pack values with attributes. The stored numbers would mislead."""
-    if dataset.size and not dataset.is_virtual and dataset.id.get_storage_size() == 0:
-        raise DatasetError("it was created but never written")
-    attributes = dataset.attrs
-    marks = [np.ravel(attributes[name]) for name in ("_FillValue", "missing_value") if name in attributes]
-    gaps = np.concatenate(marks).astype(dataset.dtype) if marks else None
-    scale = float(np.ravel(attributes.get("scale_factor", 1))[0])
-    offset = float(np.ravel(attributes.get("add_offset", 0))[0])
-    if (scale, offset) != (1, 0):
-        logger.info("%s: applying scale_factor and add_offset", dataset.name)
-    for region in regions(dataset.shape, dataset.chunks):
-        stored = dataset[region]
-        block = as_float64(stored) * scale + offset
-        yield region, block if gaps is None else np.where(np.isin(stored, gaps), np.nan, block)
+def _is_from_netcdf(path: str, attributes: Any) -> bool:
+    """Older releases of the library do not sign their files."""
+    if "_Netcdf4Dimid" in attributes or "_Netcdf4Coordinates" in attributes:
+        return True
+    return "DIMENSION_LIST" in attributes and path.lower().endswith((".nc", ".nc4"))
+
+
+def _hdf5_field(dataset: Any) -> Field:
+    unwritten = (
+        dataset.size
+        and not dataset.is_virtual
+        and not dataset.external
+        and dataset.id.get_storage_size() == 0
+    )
+    packing = labelled.packing_in(dataset.attrs)
+    return Field(
+        dataset.dtype,
+        dataset.shape,
+        lambda region: labelled.unpacked(np.asarray(dataset[region]), packing),
+        dataset.chunks,
+        flaw="it was created but never written" if unwritten else None,
+        external=bool(dataset.is_virtual or dataset.external),
+    )

@@ -8,13 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.arrays.blocks import Region, as_float64, in_blocks
+from rank0util.arrays.blocks import as_numpy, broadcast_part, everything, real_array, regions
+from rank0util.arrays.coordinates import permutation
+from rank0util.arrays.labelled import fields_of, is_labelled
+from rank0util.arrays.weights import Weights
 from rank0util.errors import DatasetError
 
 Axis = int | Sequence[int] | None
 _Floats = NDArray[np.float64]
 
+STATISTICS = ("count", "mean", "std", "rms", "min", "max", "nan_count", "inf_count")
+
 _MAX_CHANNELS = 1 << 25
+_DOT_LENGTH = 4096
+_WORKING_BYTES = 16
+"""For each value of a block: float64 copies of it and of its weight."""
 # The rows of the state, each with the shape of the channels. Counts are exact in float64 up to 2**53.
 _COUNT, _NANS, _INFS, _WEIGHT, _MEAN, _SQUARES, _MIN, _MAX = range(8)
 _NOTHING = (0, 0, 0, 0, 0, 0, np.inf, -np.inf)
@@ -39,23 +47,25 @@ class Moments:
     def update(self, array: Any, weights: Any = None) -> "Moments":
         """Add an array or tensor, and return self.
 
-        `weights` must broadcast to its shape. A value whose weight is zero is left out altogether.
+        `weights` must broadcast to its shape, or both be DataArrays. A value whose weight is zero is left out
+        altogether.
         """
-        source = in_blocks(array)
-        axes = channel_axes(self.axis, source.shape)
-        channels = tuple(source.shape[axis] for axis in axes) or (1,)
-        spread = None if weights is None else _spread(weights, source.shape)
-        state = self._state_for(channels)
-        for region, block in source.blocks:
-            values = _by_channel(block, axes)
-            added = _measure(values, None if spread is None else _by_channel(spread[region], axes))
-            _combine(state, tuple(region[axis] for axis in axes), added)
+        array = real_array(array)
+        shape = tuple(array.shape)
+        axes = channel_axes(self.axis, shape)
+        spread = None
+        if weights is not None and is_labelled(array):
+            spread = Weights.of(weights).aligned(fields_of(array)[None], everything(shape))
+        elif weights is not None:
+            spread = Weights.of(weights).by_position(shape)
+        self._state_for(tuple(shape[axis] for axis in axes) or (1,))
+        self._add(array, spread, axes, [0] * len(axes))
         return self
 
     def merge(self, other: "Moments") -> "Moments":
         """Add all that `other` has seen, and return self."""
         if other._state is not None:
-            _combine(self._state_for(other._state.shape[1:]), (), other._state.copy())
+            _combine(self._state_for(other._state.shape[1:]), other._state.copy())
         return self
 
     @property
@@ -96,8 +106,7 @@ class Moments:
 
     def to_dict(self) -> dict[str, Any]:
         """A list for each statistic, fit for strict JSON: None stands for NaN."""
-        names = ("count", "mean", "std", "rms", "min", "max", "nan_count", "inf_count")
-        columns = {name: getattr(self, name) for name in names}
+        columns = {name: getattr(self, name) for name in STATISTICS}
         return {
             name: np.where(np.isfinite(column), column.astype(object), np.array(None)).tolist()
             for name, column in columns.items()
@@ -109,20 +118,108 @@ class Moments:
     def _row(self, row: int) -> _Floats:
         return np.empty(0) if self._state is None else self._state[row]
 
+    def _label(self, channel: Sequence[int]) -> Any:
+        """What messages and tables call a channel."""
+        return channel[0] if len(channel) == 1 else tuple(channel)
+
     def _state_for(self, channels: tuple[int, ...]) -> _Floats:
+        check_channels(self.axis, channels, None if self._state is None else self._state.shape[1:])
         if self._state is None:
-            if math.prod(channels) > _MAX_CHANNELS:
-                raise DatasetError(
-                    f"axis {self.axis} gives {math.prod(channels):,} channels, and the limit is "
-                    f"{_MAX_CHANNELS:,}; is it the channel axis?"
-                )
             self._state = np.multiply.outer(_NOTHING, np.ones(channels))
-        if self._state.shape[1:] != channels:
-            before, now = ("×".join(map(str, shape)) for shape in (self._state.shape[1:], channels))
-            raise DatasetError(
-                f"{now} channels on axis {self.axis}, after {before} in earlier data; is it the channel axis?"
-            )
         return self._state
+
+    def _add(self, array: Any, weights: _Floats | None, axes: tuple[int, ...], first: Sequence[int]) -> None:
+        """Add an array whose channels start at `first`, a block at a time."""
+        assert self._state is not None
+        for region in regions(everything(array.shape), _WORKING_BYTES):
+            block = as_numpy(array[region])
+            own = None if weights is None else np.broadcast_to(broadcast_part(weights, region), block.shape)
+            channels = (
+                slice(at + region[axis].start, at + region[axis].stop)
+                for at, axis in zip(first, axes, strict=True)
+            )
+            _combine(self._state[(slice(None), *channels)], _measure(block, own, axes))
+
+    def _merge_at(self, channels: Sequence[Sequence[int]], other: "Moments") -> None:
+        """Add `other`, whose channels are at these positions of each axis."""
+        assert self._state is not None and other._state is not None
+        where: Any = (slice(None), *np.ix_(*channels))
+        state = self._state[where]
+        _combine(state, other._state)
+        self._state[where] = state
+
+
+@dataclass(eq=False, repr=False, init=False)
+class LabelledMoments(Moments):
+    """Of channels along named dimensions. `coords` has the labels of each of `dims` that has any."""
+
+    dims: tuple[str, ...]
+    coords: dict[str, list[Any]]
+
+    def __init__(self, axis: Axis, dims: Sequence[str], coords: dict[str, list[Any]]) -> None:
+        super().__init__(axis)
+        self.dims, self.coords = tuple(dims), coords
+
+    def merge(self, other: Moments) -> Moments:
+        """Channels are matched by their labels."""
+        if not isinstance(other, LabelledMoments) or not (self.dims or other.dims):
+            return super().merge(other)
+        if other.dims != self.dims:
+            raise DatasetError(
+                f"its channels are along {other.dims}, but those of earlier data along {self.dims}"
+            )
+        channels = [
+            permutation(dim, _labels(other, dim), _labels(self, dim), size, "earlier data")
+            for dim, size in zip(self.dims, other.count.shape, strict=True)
+        ]
+        self._state_for(other.count.shape)
+        self._merge_at(channels, other)
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        coords = {
+            dim: [None if each != each else each for each in labels] for dim, labels in self.coords.items()
+        }
+        return {"dims": list(self.dims), "coords": coords, **super().to_dict()}
+
+    def _label(self, channel: Sequence[int]) -> Any:
+        labels = [
+            self.coords[dim][at] if dim in self.coords else at
+            for dim, at in zip(self.dims, channel, strict=False)
+        ]
+        return super()._label(labels or channel)
+
+
+def _labels(moments: LabelledMoments, dim: str) -> NDArray[Any] | None:
+    return np.array(moments.coords[dim]) if dim in moments.coords else None
+
+
+def to_data(moments: Moments) -> dict[str, Any]:
+    """Plain values, which a cache shared between users can hold."""
+    return dict(vars(moments))
+
+
+def from_data(data: dict[str, Any]) -> Moments:
+    moments = (
+        LabelledMoments(data["axis"], data["dims"], data["coords"])
+        if "dims" in data
+        else Moments(data["axis"])
+    )
+    moments._state = np.array(data["_state"])
+    return moments
+
+
+def check_channels(axis: object, channels: tuple[int, ...], earlier: tuple[int, ...] | None) -> None:
+    if math.prod(channels) > _MAX_CHANNELS:
+        raise DatasetError(
+            f"axis {axis} gives {math.prod(channels):,} channels, and the limit is {_MAX_CHANNELS:,}; "
+            "is it the channel axis?"
+        )
+    if earlier not in (None, channels):
+        before, now = ("×".join(map(str, shape or ())) for shape in (earlier, channels))
+        raise DatasetError(
+            f"{now} channels on axis {axis}, after {before} in earlier data; is it the channel axis?"
+        )
 
 
 def channel_axes(axis: Axis, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -135,52 +232,58 @@ def channel_axes(axis: Axis, shape: tuple[int, ...]) -> tuple[int, ...]:
     return axes
 
 
-def _spread(weights: Any, shape: tuple[int, ...]) -> _Floats:
-    try:
-        values = as_float64(weights)
-        spread = np.broadcast_to(values, shape)
-    except (TypeError, ValueError):
-        given = tuple(getattr(weights, "shape", ())) or type(weights).__name__
-        raise DatasetError(f"the weights, {given}, do not broadcast to the array's shape {shape}") from None
-    if not np.all(np.isfinite(values) & (values >= 0)):
-        raise DatasetError("weights must be finite and not negative")
-    return spread
-
-
-def _by_channel(block: _Floats, axes: tuple[int, ...]) -> _Floats:
+def _by_channel(block: NDArray[Any], axes: tuple[int, ...]) -> NDArray[Any]:
     """[*channels, values], with each channel's values side by side so that numpy sums them pairwise."""
     moved = np.moveaxis(block, axes, range(len(axes)))
     return np.ascontiguousarray(moved).reshape(*(moved.shape[: len(axes)] or (1,)), -1)
 
 
+def _dot(one: _Floats, other: _Floats) -> _Floats:
+    """Along the last axis. BLAS is several times as fast as einsum, and keeps to one thread on short runs."""
+    cut = one.shape[-1] - one.shape[-1] % _DOT_LENGTH
+    rows = one[..., :cut].reshape(*one.shape[:-1], cut // _DOT_LENGTH, 1, _DOT_LENGTH)
+    columns = other[..., :cut].reshape(*one.shape[:-1], cut // _DOT_LENGTH, _DOT_LENGTH, 1)
+    total: _Floats = np.einsum("...i,...i->...", one[..., cut:], other[..., cut:])
+    return total + (rows @ columns).sum((-3, -2, -1)) if cut else total
+
+
 @np.errstate(over="ignore", invalid="ignore")
-def _measure(values: _Floats, weights: _Floats | None) -> _Floats:
+def _measure(block: NDArray[Any], given: _Floats | None, axes: tuple[int, ...]) -> _Floats:
     """The state of one block. Squares are taken about the block's own mean, so nothing large cancels."""
+    stored = _by_channel(block, axes)
+    values, weights = stored.astype(np.float64), None if given is None else _by_channel(given, axes).copy()
     state = np.zeros((len(_NOTHING), *values.shape[:-1]))
-    used = np.isfinite(values)
-    if weights is None and used.all():
-        state[_COUNT] = state[_WEIGHT] = values.shape[-1]
-        state[_MIN], state[_MAX], state[_MEAN] = values.min(-1), values.max(-1), values.mean(-1)
-        state[_SQUARES] = np.square(values - state[_MEAN][..., None]).sum(-1)
+    state[_MIN], state[_MAX] = stored.min(-1), stored.max(-1)
+    if np.isfinite(state[_MIN : _MAX + 1]).all() and (weights is None or weights.all()):
+        # The usual case. It works in place, since page faults in temporaries cost more than the sums.
+        state[_COUNT] = values.shape[-1]
+        state[_WEIGHT] = values.shape[-1] if weights is None else weights.sum(-1)
+        state[_MEAN] = (values.sum(-1) if weights is None else _dot(values, weights)) / state[_WEIGHT]
+        values -= state[_MEAN][..., None]
+        state[_SQUARES] = _dot(
+            values, values if weights is None else np.multiply(weights, values, out=weights)
+        )
         return state
 
+    used = np.isfinite(values)
     wanted = True if weights is None else weights > 0
     used &= wanted
     state[_COUNT] = used.sum(-1)
     state[_NANS], state[_INFS] = (np.isnan(values) & wanted).sum(-1), (np.isinf(values) & wanted).sum(-1)
     state[_MIN] = values.min(-1, where=used, initial=np.inf)
     state[_MAX] = values.max(-1, where=used, initial=-np.inf)
-    weights = np.where(used, 1.0 if weights is None else weights, 0.0)
+    weights = used.astype(np.float64) if weights is None else np.multiply(weights, used, out=weights)
+    np.copyto(values, 0.0, where=~used)
     state[_WEIGHT] = weights.sum(-1)
-    state[_MEAN] = _ratio((weights * np.where(used, values, 0.0)).sum(-1), state[_WEIGHT])
-    state[_SQUARES] = (weights * np.square(np.where(used, values - state[_MEAN][..., None], 0.0))).sum(-1)
+    state[_MEAN] = _ratio(_dot(values, weights), state[_WEIGHT])
+    values -= state[_MEAN][..., None]
+    state[_SQUARES] = _dot(values, np.multiply(weights, values, out=weights))
     return state
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _combine(whole: _Floats, channels: Region, added: _Floats) -> None:
-    """Add one state to some channels of another, by the pairwise update of Chan, Golub and LeVeque."""
-    state = whole[(slice(None), *channels)]
+def _combine(state: _Floats, added: _Floats) -> None:
+    """Add one state to another, by the pairwise update of Chan, Golub and LeVeque."""
     share = _ratio(added[_WEIGHT], state[_WEIGHT] + added[_WEIGHT])
     shift = added[_MEAN] - state[_MEAN]
     state[_SQUARES] += added[_SQUARES] + state[_WEIGHT] * share * shift * shift

@@ -1,112 +1,243 @@
-"""One pass over files or batches."""
+"""One pass over files, xarray objects or batches."""
 
+import itertools
+import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import EllipsisType
+from typing import Any, overload
 
 import numpy as np
 
 from rank0util.arrays.blocks import REAL_KINDS
-from rank0util.arrays.files import StoredArray, arrays_in, naming
-from rank0util.arrays.moments import Axis, Moments, channel_axes
-from rank0util.errors import DatasetError
+from rank0util.arrays.fields import listed, naming
+from rank0util.arrays.files import open_fields
+from rank0util.arrays.labelled import fields_of, is_labelled, with_dimensions
+from rank0util.arrays.moments import Axis, LabelledMoments, Moments
+from rank0util.arrays.pieces import measure
+from rank0util.arrays.plan import Plan
+from rank0util.arrays.request import Request
+from rank0util.arrays.scan import ArrayScan, Scanned
+from rank0util.arrays.weights import COSLAT, Weights
+from rank0util.errors import DatasetError, Rank0Error
+from rank0util.limits import usable_cpus
 from rank0util.log import logger
+from rank0util.ranks import ranks_on_node, world
 
-_LISTED = 10
+Cache = bool | str | os.PathLike[str]
 
 
-def array_stats(data: Any, axis: Axis = 1, *, weights: Any = None, key: int | str | None = None) -> Moments:
+@overload
+def array_stats(
+    data: Any, axis: Axis | EllipsisType = ..., *, key: list[str], **options: Any
+) -> dict[str, Moments]: ...
+@overload
+def array_stats(
+    data: Any, axis: Axis | EllipsisType = ..., *, key: int | str | None = None, **options: Any
+) -> Moments: ...
+def array_stats(  # type: ignore[misc]
+    data: Any,
+    axis: Axis | EllipsisType = ...,
+    *,
+    weights: Any = None,
+    key: int | str | list[str] | None = None,
+    keep: str | Iterable[str] | None = None,
+    select: Mapping[str, Any] | None = None,
+    diff: str | None = None,
+    cache: Cache = False,
+    threads: int | None = None,
+    distributed: bool = False,
+) -> Moments | dict[str, Moments]:
     """The statistics of each channel, in one streaming pass. Warns of constant and empty channels.
 
-    `data` is an array, a tensor or the path of an npy, npz or HDF5 file, or any iterable of those, such as a
-    DataLoader. `axis` is as for `Moments`. `key` picks the array from a batch that is a tuple (by default the
-    first) or a dict, or from a file that holds several. `weights` must broadcast to each array, or be a
-    function from a batch to such weights.
+    Args:
+        data: An array, a tensor, a DataArray, a Dataset, or the path of a file or a zarr store. Or any
+            iterable of those, such as a DataLoader.
+        axis: The channel axis, as for `Moments`. The default is 1.
+        weights: Numbers that broadcast to each array, a DataArray, which is aligned by name, "coslat", or a
+            function from a batch to weights.
+        key: Picks the array from a batch that is a tuple (by default the first) or a dict, or from a file or
+        a Dataset that holds several. With a list of names, the result is a dict. keep: The dimensions of the
+        channels, by name, in place of `axis`. select: For each dimension, a label or a slice of labels. Both
+        ends are included. diff: Take the statistics of the differences along this dimension, across files
+        too. cache: True or a directory, for files. Every rank then calls this, and rank 0 scans unless the
+        cache has the result, as it has after `rank0util array-stats`. threads: The most CPUs that a scan of
+        files takes on this rank. distributed: Share the scan of files between all ranks, which must all call
+        this and see the files.
     """
-    moments = Moments(axis)
+    if keep is not None and axis is not ...:
+        raise DatasetError("give the channels by axis or by keep, not both")
+    keys = key if isinstance(key, list) else [] if key is None else [key]
+    request = Request.of(
+        keys, 1 if axis is ... else axis, keep, select, diff, None if callable(weights) else weights
+    )
     single = isinstance(data, str | os.PathLike | Mapping) or hasattr(data, "shape")
-    for index, item in enumerate([data] if single else data):
-        if isinstance(item, str | os.PathLike):
-            _add_file(moments, os.fspath(item), weights, key)
-            continue
-        try:
-            moments.update(_pick(item, key), weights(item) if callable(weights) else weights)
-        except DatasetError as error:
-            raise DatasetError(f"batch {index}: {error}") from None
-    _review(moments, "array_stats")
-    return moments
-
-
-def file_stats(
-    paths: Iterable[str], axis: Axis, weights: Any, keys: Sequence[str]
-) -> dict[str | None, Moments]:
-    """Statistics by array name, pooled over the files. With no `keys`, of every array that suits `axis`."""
-    results: dict[str | None, Moments] = {}
-    for path in paths:
-        with naming(path):
-            for name, moments in _scan(path, axis, weights, keys).items():
-                with naming(name or "the array"):
-                    results.setdefault(name, Moments(axis)).merge(moments)
-    empty = [name for name, moments in results.items() if _is_empty(moments)]
-    for name in empty if len(empty) < len(results) else ():
-        logger.warning("leaving out %s: it has no data", name or "the npy files' array")
-        del results[name]
-    for name, moments in results.items():
-        _review(moments, name or "the array")
-    return results
-
-
-def _scan(path: str, axis: Axis, weights: Any, keys: Sequence[str]) -> dict[str | None, Moments]:
-    wanted = [key.strip("/") for key in keys]
-    results, names, skipped = {}, [], []
-    for array in arrays_in(path):
-        names.append(array.name)
-        if wanted and array.name not in wanted:
-            continue
-        if reason := _unsuitable(array, axis, weights):
-            skipped.append(f"{array.name}: {reason}" if array.name else reason)
-            continue
-        with naming(array.name or "the array"):
-            results[array.name] = Moments(axis).update(array.content, weights)
-    if missing := [key for key in wanted if key not in names]:
-        raise DatasetError(f"no array is named {missing[0]!r}; it holds {_listed(names)}")
-    if not results or (wanted and skipped):
-        raise DatasetError(skipped[0] if skipped else "it holds no array")
-    for reason in skipped:
-        logger.warning("%s: leaving out %s", path, reason)
-    return results
-
-
-def _unsuitable(array: StoredArray, axis: Axis, weights: Any) -> str | None:
-    shape = array.content.shape
-    if array.dtype.hasobject:
-        return "it holds Python objects, which are never unpickled"
-    if array.dtype.kind not in REAL_KINDS:
-        return f"statistics need real numbers, not {array.dtype}"
-    try:
-        channel_axes(axis, shape)
-        np.broadcast_to(False if weights is None else weights, shape)
-    except DatasetError as error:
-        return str(error)
-    except ValueError:
-        return f"weights of shape {np.shape(weights)} do not broadcast to its shape {shape}"
-    return None
-
-
-def _add_file(moments: Moments, path: str, weights: Any, key: int | str | None) -> None:
-    if callable(weights):
+    items = iter([data] if single else data)
+    first = list(itertools.islice(items, 1))
+    if first and (_is_path(first[0]) or diff is not None):
+        first += items
+    all_paths = bool(first) and all(map(_is_path, first))
+    if callable(weights) and any(map(_is_path, first)):
         raise TypeError("for a file, weights must be an array and not a function")
-    with naming(path):
-        if key is None and len(names := [array.name for array in arrays_in(path)]) > 1:
-            raise DatasetError(f"it holds {_listed(names)}; choose one with key=")
-        (found,) = _scan(path, moments.axis, weights, [] if key is None else [str(key)]).values()
-        moments.merge(found)
+    if all_paths:
+        paths = list(map(os.fspath, first))
+        found = scan_files(
+            paths, request, single=key is None, cache=cache, threads=threads, distributed=distributed
+        )
+    elif cache or distributed:
+        raise DatasetError("cache and distributed are for files; put a pass over other data under @on_rank0")
+    elif diff is not None and all(map(is_labelled, first)) and not callable(weights):
+        found = _scan_objects(first, [f"batch {index}" for index in range(len(first))], request)
+    else:
+        found = _scan_batches(itertools.chain(first, items), request, key, weights)
+    if isinstance(key, list):
+        arrays = reviewed(found, default_axis=axis is ... and keep is None)
+        return {name: arrays[name.strip("/")] for name in key}
+    name = key if isinstance(key, str) else "array_stats"
+    pooled = replace(found, arrays={name: _only(found)})
+    return reviewed(pooled, default_axis=axis is ... and keep is None)[name]
+
+
+def scan_files(
+    paths: Sequence[str],
+    request: Request,
+    *,
+    cache: Cache,
+    threads: int | None,
+    distributed: bool,
+    single: bool = False,
+    together: bool = False,
+) -> Scanned:
+    """Other ranks take part if there is a cache, or with `distributed` or `together`."""
+    if threads is not None and (not isinstance(threads, numbers.Integral) or threads < 1):
+        raise Rank0Error(f"threads must be a whole number of at least 1, not {threads!r}")
+    local = not (cache or distributed or together)
+    share = (os.cpu_count() or 1) // ranks_on_node() if local or distributed else usable_cpus()
+    workers = int(threads or max(1, min(usable_cpus(), share)))
+    scan = ArrayScan(paths, request, single=single, cache=cache, workers=workers, distributed=distributed)
+    found = scan.scanned(local=local)
+    return found if local or world().rank == 0 else replace(found, notes=[])
+
+
+def read_weights(path: str) -> Weights | str:
+    """From a file of one array, unless `path` is "coslat"."""
+    if path == COSLAT:
+        return path
+    with naming(path), open_fields(path) as fields:
+        found = [field for field in fields.values() if field.is_data]
+        if len(found) != 1 or found[0].dtype.kind not in REAL_KINDS:
+            raise DatasetError("it is not an npy file of numbers, nor another that holds just one array")
+        return Weights.of(found[0])
+
+
+def reviewed(found: Scanned, *, default_axis: bool) -> dict[str | None, Moments]:
+    """The arrays that have data, after warnings of all that is odd."""
+    for note in found.notes:
+        logger.warning("%s", note)
+    arrays = {name: moments for name, moments in found.arrays.items() if not _is_empty(moments)}
+    for name in (name for name in found.arrays if name not in arrays):
+        if not arrays or found.named:
+            raise DatasetError(
+                f"{name or 'the array'}: there is no data, or none selected with a weight above zero"
+            )
+        logger.warning("leaving out %s: it has no data", name or "the npy files' array")
+    taken: dict[tuple[str, ...], list[str | None]] = {}
+    for name, moments in arrays.items():
+        _warn_of_odd_channels(moments, name or "the array")
+        if default_axis and isinstance(moments, LabelledMoments) and moments.dims:
+            taken.setdefault(moments.dims, []).append(name)
+    for (dim,), names in taken.items():
+        logger.warning(
+            "%s: the channels are along %r, its second dimension; name others with keep", listed(names), dim
+        )
+    return arrays
+
+
+def _is_path(item: object) -> bool:
+    return isinstance(item, str | os.PathLike)
+
+
+def _scan_objects(objects: Sequence[Any], places: Sequence[str], request: Request) -> Scanned:
+    plan, sources = Plan(request, places), list(map(fields_of, objects))
+    for source, fields in enumerate(sources):
+        if None in fields and request.keys == (objects[source].name,):
+            sources[source] = fields = {request.keys[0]: fields[None]}
+        with naming(places[source]):
+            plan.add(source, fields)
+    if plan.ambiguity:
+        raise DatasetError(f"{plan.ambiguity}; choose one with key=")
+    results = (
+        (
+            each,
+            measure(each.piece, lambda part: with_dimensions(sources[part.source][part.name], request.dims)),
+        )
+        for each in list(plan.pieces())
+    )
+    return Scanned(plan.merged(results), list(plan.notes.values()), None, bool(request.keys))
+
+
+def _scan_batches(batches: Iterator[Any], request: Request, key: Any, weights: Any) -> Scanned:
+    totals: dict[str | None, Moments] = {}
+    notes: dict[str, None] = {}
+    for index, batch in enumerate(batches):
+        place = os.fspath(batch) if _is_path(batch) else f"batch {index}"
+        own = request.with_weights(weights(batch)) if callable(weights) else request
+        if _is_path(batch):
+            found = scan_files([place], own, single=key is None, cache=False, threads=1, distributed=False)
+        elif is_labelled(batch):
+            found = _scan_objects([batch], [place], own)
+        else:
+            found = None
+        if found is not None and request.diff is not None:
+            raise DatasetError("diff needs all files, or all xarray objects and weights that are no function")
+        try:
+            for name in key if isinstance(key, list) else [None]:
+                if found is None:
+                    _add_batch(
+                        totals.setdefault(name, Moments(request.axis)),
+                        batch,
+                        key if name is None else name,
+                        own,
+                    )
+                    continue
+                notes |= dict.fromkeys(found.notes)
+                moments = _only(found) if name is None else found.arrays[name]
+                if name not in totals or not totals[name].count.size:
+                    totals[name] = moments
+                elif not _is_empty(moments):
+                    totals[name].merge(moments)
+        except DatasetError as error:
+            raise DatasetError(f"{place}: {error}") from None
+    return Scanned(totals or {None: Moments(request.axis)}, list(notes), None, named=True)
+
+
+def _add_batch(moments: Moments, batch: Any, key: int | str | None, request: Request) -> None:
+    if request.dims or request.keep is not None or isinstance(request.weights, str):
+        raise DatasetError(
+            "keep, select, diff and coslat need named dimensions: a file, a DataArray or a Dataset"
+        )
+    moments.update(_pick(batch, key), request.weights)
+
+
+def _only(found: Scanned) -> Moments:
+    """Plain files of one array each are pooled, whatever it is called."""
+    first, *others = found.arrays.values()
+    if found.ambiguity or (
+        others and any(isinstance(each, LabelledMoments) for each in found.arrays.values())
+    ):
+        raise DatasetError(
+            f"{found.ambiguity or f'the files hold {listed(list(found.arrays))}'}; choose one with key="
+        )
+    for moments in others:
+        first.merge(moments)
+    return first
 
 
 def _pick(batch: Any, key: int | str | None) -> Any:
     if isinstance(batch, Mapping):
         if key not in batch:
-            raise DatasetError(f"it is a dict of {_listed(list(batch))}; choose one with key=")
+            raise DatasetError(f"it is a dict of {listed(list(batch))}; choose one with key=")
         return batch[key]
     if key is None:
         first = batch[0] if isinstance(batch, tuple | list) and batch else None
@@ -125,22 +256,13 @@ def _is_empty(moments: Moments) -> bool:
     return not np.any(moments.count + moments.nan_count + moments.inf_count)
 
 
-def _review(moments: Moments, name: str) -> None:
-    if _is_empty(moments):
-        raise DatasetError(f"{name}: there is no data, or none with a weight above zero")
+def _warn_of_odd_channels(moments: Moments, name: str) -> None:
     findings = {
         "constant, so dividing by the standard deviation would fail": moments.min == moments.max,
         "without any finite value": moments.count == 0,
         "partly infinite, and those values are left out": moments.inf_count > 0,
     }
     for finding, mask in findings.items():
-        if channels := [
-            index[0] if len(index) == 1 else tuple(index) for index in np.argwhere(mask).tolist()
-        ]:
+        if channels := [moments._label(index) for index in np.argwhere(mask).tolist()]:
             subject = "channel {} is" if len(channels) == 1 else "channels {} are"
-            logger.warning("%s: %s %s", name, subject.format(_listed(channels)), finding)
-
-
-def _listed(items: Sequence[Any]) -> str:
-    shown = ", ".join("one unnamed array" if item is None else repr(item) for item in items[:_LISTED])
-    return f"{shown} and {len(items) - _LISTED} more" if len(items) > _LISTED else shown or "nothing"
+            logger.warning("%s: %s %s", name, subject.format(listed(channels)), finding)

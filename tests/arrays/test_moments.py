@@ -36,7 +36,7 @@ def test_batches_blocks_and_merging_do_not_change_the_answer(data):
 
     updated, merged = Moments(axis), Moments(axis)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "BLOCK_VALUES", data.draw(st.integers(4, 100)))
+        patch.setattr(blocks, "BLOCK_BYTES", 8 * data.draw(st.integers(4, 100)))
         for batch in data.draw(st.permutations(batches)):
             updated.update(batch, weights)
             merged.merge(Moments(axis).update(batch, weights))

@@ -1,8 +1,5 @@
 import io
-import subprocess
-import sys
 import tracemalloc
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -40,7 +37,7 @@ def assert_describes(moments, array):
 @pytest.mark.parametrize("name", WRITERS)
 @pytest.mark.parametrize("block", [4, 40])
 def test_every_format_in_blocks_of_any_size(tmp_path, monkeypatch, name, block):
-    monkeypatch.setattr(blocks, "BLOCK_VALUES", block)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 8 * block)
     WRITERS[name](tmp_path / name, ARRAY)
     assert_describes(array_stats(tmp_path / name), ARRAY)
     assert_describes(array_stats([str(tmp_path / name), ARRAY + 1]), np.concatenate([ARRAY, ARRAY + 1]))
@@ -99,7 +96,7 @@ def test_a_file_of_several_arrays_needs_a_key(tmp_path):
             array_stats(tmp_path / "two.npz", key=key)
 
 
-def test_netcdf_packing_and_gaps_are_applied(tmp_path):
+def test_packing_and_gaps_are_applied_in_plain_hdf5_too(tmp_path):
     with h5py.File(tmp_path / "era5.nc", "w") as file:
         file["t2m"] = np.array([-10, 10, -32767], np.int16)
         file["t2m"].attrs.update(scale_factor=[0.5], add_offset=280.0, _FillValue=np.int16([-32767]))
@@ -145,10 +142,3 @@ def test_a_damaged_file_gives_a_result_or_our_error(tmp_path, save, index, flip)
     else:
         assert flip is not None
         assert save is np.save or moments.to_dict() == array_stats(np.eye(3)).to_dict()
-
-
-def test_the_example_computes_once():
-    command = [sys.executable, Path(__file__).parents[2] / "examples" / "channel_stats.py"]
-    first, second = (subprocess.run(command, capture_output=True, text=True, timeout=200) for _ in range(2))
-    assert "pressure     mean  10132" in first.stdout, first.stderr
-    assert (second.stdout, "cache hit" in second.stderr) == (first.stdout, True)

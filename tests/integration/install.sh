@@ -29,3 +29,7 @@ fi
 # Naming the installed torch keeps pip from replacing it.
 torch="$("$venv/bin/python" -c 'from importlib.metadata import version; print(version("torch").split("+")[0])')"
 "$venv/bin/python" -m pip install --quiet "torch==$torch" accelerate lightning deepspeed
+
+# The peer of array-stats has its own requirements for xarray and zarr.
+[ -x "$venv/mllam/bin/python" ] || "$venv/bin/python" -m venv "$venv/mllam"
+"$venv/mllam/bin/python" -m pip install --quiet "mllam-data-prep==0.7.0" "dataclass-wizard<1"
