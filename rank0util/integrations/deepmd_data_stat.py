@@ -88,13 +88,20 @@ class _Task:
     def intercept(self, *, last: bool) -> None:
         """Only rank 0 asks its model for statistics. Just before that, all ranks name the labels."""
 
+        def without_collective(action: Callable[[], None], operation: str) -> None:
+            """3.2 would broadcast a failure to open the `stat_file`, to ranks that are waiting elsewhere."""
+            del self.trainer._run_stat_on_chief
+            if self.trainer.rank == 0:
+                action()
+
         def add_data_requirement(labels: list[Any]) -> None:
             del self.data.add_data_requirement
             self.data.add_data_requirement(labels)
+            self.trainer._run_stat_on_chief = without_collective
             if self.trainer.rank == 0:
                 self._model.compute_or_load_stat = functools.partial(self._on_rank0, labels, last)
             else:
-                _run_on_rank0(None)
+                deepmd_start_up(None)
 
         self.data.add_data_requirement = add_data_requirement
 
@@ -121,7 +128,7 @@ class _Task:
 
         del self._model.compute_or_load_stat
         compute_or_load = functools.partial(self._model.compute_or_load_stat, sampled_func, **options)
-        states = _run_on_rank0(lambda: self._obtain(compute_or_load, labels, stat_file_path))
+        states = deepmd_start_up(lambda: self._obtain(compute_or_load, labels, stat_file_path))
         if precomputing():
             if last:
                 sys.exit(0)
@@ -185,14 +192,9 @@ class _Task:
                 deepmd_stat_file_origin.refresh(now, origin)
 
 
-def _run_on_rank0(work: Callable[[], Any] | None) -> Any:
-    """Every rank calls this, so the others wait outside any collective, and learn of a failure."""
-    from deepmd.pt.utils.env import DEVICE
-
-    return on_rank0(device=DEVICE, cache=False, key={"work": None})(deepmd_start_up)(work)
-
-
+@on_rank0(cache=False, key={"work": None})
 def deepmd_start_up(work: Any) -> Any:
+    """Every rank calls this, so the others wait outside any collective, and learn of a failure."""
     return work()
 
 

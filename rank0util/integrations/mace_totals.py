@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util import DatasetError, __version__, by_content, on_rank0
+from rank0util import DatasetError, __version__, by_content
 from rank0util.atoms import Frames, neighbor_stats, read_frames
+from rank0util.call import Call, Options
 from rank0util.keys import digest_of
 from rank0util.log import logger
 
@@ -83,10 +84,12 @@ def totals_of(graphs: Sequence[Any], like: Totals) -> Totals:
 @functools.lru_cache(maxsize=1)  # MACE asks twice
 def shared_totals(dataset: Any) -> Totals:
     """Every rank calls this. Rank 0 does the work, unless the cache has it."""
-    return Totals(**mace_statistics([part for part in _parts(dataset) if len(part)]))
+    options = Options(key={"parts": lambda parts: list(map(_identity, parts))}, version=(__version__, 1))
+    call = Call(mace_statistics, ([part for part in _parts(dataset) if len(part)],), {}, options)
+    call.observed = False  # The key holds all that it reads.
+    return Totals(**call.run().value)
 
 
-@on_rank0(key={"parts": lambda parts: list(map(_identity, parts))}, version=(__version__, 1))
 def mace_statistics(parts: list[Any]) -> dict[str, Any]:
     heads = [graph.head for part in parts for graph in (part if isinstance(part, list) else [part[0]])]
     totals = Totals.empty(max(map(int, heads)) + 1, parts[0][0].node_attrs.shape[1])

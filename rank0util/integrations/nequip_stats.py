@@ -17,6 +17,7 @@ _HARMLESS_TRANSFORMS = (
     "StressSignFlipTransform",
     "AddNaNStressTransform",
 )
+_LABEL_FIELDS = {"energy_key": "total_energy", "forces_key": "forces"}
 _LOADER_SPEED = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
 _LOADER_ORDER = ("_target_", "batch_size", "shuffle", "collate_fn")
 _NOT_TRAINING_DATA = ("_", "val_", "test_", "predict_", "trainer", "num_datasets", "generator_state")
@@ -105,9 +106,7 @@ def _by_kernel(datamodule: Any) -> dict[str, Any]:
 
 def _is_stock(target: Any, *names: str) -> bool:
     """Whether this is NequIP's or torch's own class or function, and has one of `names`, if any."""
-    return target.__module__.startswith(("nequip.", "torch.")) and target.__name__ in (
-        names or [target.__name__]
-    )
+    return target.__module__.startswith(("nequip.", "torch.")) and (not names or target.__name__ in names)
 
 
 def _scan(dataset: dict[str, Any]) -> tuple[DatasetStats, dict[str, int]]:
@@ -128,6 +127,9 @@ def _scan(dataset: dict[str, Any]) -> tuple[DatasetStats, dict[str, int]]:
     report = dataset_stats(file, cutoff, frames=frames, cache=False, **keys)
     if report.problem_count or report.unlabelled or any("converted to" in note for note in report.notes):
         raise DatasetError(f"{file} has overlapping atoms, missing or non-finite labels, or other units")
+    rivals = [key for label in (report.energy, report.forces) if label for key in label.rival_keys]
+    if mapped := [key for key in rivals if _key_mapping(dataset).get(key) in _LABEL_FIELDS.values()]:
+        raise DatasetError(f"{mapped[0]} is a second key for a label in {file}")
     numbers = {name: int(mapper.lookup_table[atomic_numbers[name]]) for name in report.types}
     if min(numbers.values()) < 0:
         raise DatasetError(f"{file} has an element that the model has no type for")
@@ -151,18 +153,21 @@ def _cutoff_and_mapper(transforms: list[dict[str, Any]]) -> tuple[float, Any]:
     return cutoffs[0], _built(mappers[0])
 
 
+def _key_mapping(dataset: dict[str, Any]) -> dict[str, str]:
+    mapping = {"energy": "total_energy", "forces": "forces", **(dataset.get("key_mapping") or {})}
+    return {key: field for key, field in mapping.items() if key not in (dataset.get("exclude_keys") or ())}
+
+
 def _label_keys(dataset: dict[str, Any]) -> dict[str, Any]:
-    """The keys that NequIP would read the labels from. Of several it picks one frame by frame."""
+    """The keys that NequIP reads the first frame's labels from."""
     import ase.io
 
     atoms = next(
         ase.io.iread(dataset["file_path"], index=slice(1), parallel=False, **dataset.get("ase_args") or {})
     )
     present = {*atoms.info, *atoms.arrays, *getattr(atoms.calc, "results", ())}
-    present -= set(dataset.get("exclude_keys") or ())
-    mapping = {"energy": "total_energy", "forces": "forces", **(dataset.get("key_mapping") or {})}
-    keys = {}
-    for option, field in (("energy_key", "total_energy"), ("forces_key", "forces")):
+    keys, mapping = {}, _key_mapping(dataset)
+    for option, field in _LABEL_FIELDS.items():
         found = [key for key in present if mapping.get(key) == field]
         if len(found) != 1:
             raise DatasetError(f"{len(found)} keys of {dataset['file_path']} map to {field}")

@@ -72,16 +72,16 @@ def precompute(project):
 def test_a_torchrun_script_stops_before_it_trains_and_the_job_hits(precompute, project):
     run = precompute(TORCHRUN_SCRIPT, "--", "train.py", "--lr", "1", env={"RANK": "3", "WORLD_SIZE": "8"})
     assert run.code == 0 and "total 3 of 1" in run.output
-    assert re.search(r"^total +stored +0\.\d s\nThe job will save 0\.\d s", run.output, re.MULTILINE)
+    assert re.search(r"^total +stored +(\d+\.\d) s\nThe job will save \1 s", run.output, re.MULTILINE)
     assert not (project.folder / "checkpoint").exists()
-    for rank in fork_ranks(_job, 2, project.folder, "train.py", "--lr", "1", env={"BACKEND": "gloo"}):
+    for rank in fork_ranks(_job, 2, project.folder, "train.py", "--lr", "2", env={"BACKEND": "gloo"}):
         assert "total 3 of 2" in rank.output and "scanning" not in rank.output
 
 
 def test_a_second_run_finds_the_result_and_succeeds(precompute):
     precompute("total(config)")
     run = precompute("total(config); total(config)", "--", "-m", "train")
-    assert run.code == 0 and len(re.findall(r"total +found +0\.[1-9]", run.output)) == 1
+    assert run.code == 0 and len(re.findall(r"total +found +(?!0\.0 )", run.output)) == 1
 
 
 def test_until_stops_once_that_function_is_stored(precompute, cache_dir):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch import ROOT, run_commands
+from tests.launch import ROOT, run_commands, torchrun
 
 SCRIPTS = Path(__file__).parent / "scripts"
 DEADLINE = 900
@@ -51,3 +51,24 @@ def check_equal(ours, stock, where="figures"):
         assert ours == pytest.approx(stock, rel=1e-9, abs=1e-11, nan_ok=True), where
     else:
         assert ours == stock, where
+
+
+def on_two_ranks(trainer, *arguments, cwd):
+    """The trainer's launcher under torchrun."""
+    return run(trainer, "python", *torchrun(2)[1:], *_launcher(trainer), *arguments, cwd=cwd).output
+
+
+def precompute(trainer, *arguments, cwd):
+    """The trainer's launcher under `precompute`, which must leave `cwd` as it was."""
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in cwd.rglob("*")}
+
+    before = contents()
+    output = run(trainer, "rank0util", "precompute", "--", *_launcher(trainer), *arguments, cwd=cwd).output
+    assert contents() == before
+    return output
+
+
+def _launcher(trainer):
+    return "-m", f"rank0util.integrations.{trainer.rstrip('0123456789')}"

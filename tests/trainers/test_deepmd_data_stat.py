@@ -44,6 +44,7 @@ CASES = {
     "long_type_map": seeded(with_model(MIXED, type_map=["O", "H", *(f"Element{n}" for n in range(30))])),
     "multi_task": seeded(shared_descriptor()),
     "hdf5": seeded(input_for("../data.hdf5#/", descriptor(sel=[12, 24]))),
+    "lmdb": seeded(input_for("../data.lmdb", MIXED["model"]["descriptor"])),
     "fine_tuning": seeded(input_for("../data/b", MIXED["model"]["descriptor"])),
     "fine_tuning_with_a_new_type": seeded(input_for("../carbon", MIXED["model"]["descriptor"], "OHC")),
 }
@@ -61,6 +62,7 @@ def write_data(root):
         system = write_system(root / name, frames=6, seed=seed, **carbon)
         np.save(system / "set.000" / "fparam.npy", np.random.default_rng(seed).normal(size=(6, 1)))
     dpdata.LabeledSystem(root / "data" / "a", "deepmd/npy").to("deepmd/hdf5", str(root / "data.hdf5"))
+    dpdata.LabeledSystem(root / "data" / "a", "deepmd/npy").to("deepmd/lmdb", str(root / "data.lmdb"))
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -78,18 +80,26 @@ def runs(release, tmp_path_factory):
         )
         for name, config in CASES.items()
         for run, side in {"stock": "stock", "miss": "ours", "hit": "ours"}.items()
+        if name != "lmdb" or release == "deepmd"
     ]
     return ask_each(release, "deepmd_figures.py", steps, root)
 
 
+def skip_if_absent(runs, case):
+    if f"stock {case}" not in runs:
+        pytest.skip("this release reads no LMDB")
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_a_seeded_run_trains_the_model_of_a_stock_run(runs, case):
+    skip_if_absent(runs, case)
     for run in ("miss", "hit"):
         check_equal(runs[f"{run} {case}"]["figures"], runs[f"stock {case}"]["figures"], run)
 
 
 @pytest.mark.parametrize("case", [name for name in CASES if not name.startswith("fine")])
 def test_a_second_run_samples_nothing(runs, case):
+    skip_if_absent(runs, case)
     assert SAMPLED in runs[f"miss {case}"]["log"] and SAMPLED not in runs[f"hit {case}"]["log"]
 
 

@@ -5,7 +5,7 @@ import ase.io
 import pytest
 
 from tests.atoms.samples import REFERENCE, labelled, structures, write_xyz
-from tests.trainers.environments import ask_each, check_equal, run
+from tests.trainers.environments import ask, ask_each, check_equal, on_two_ranks, precompute, run
 from tests.trainers.test_mace import SMALL, with_mace_keys
 
 E0S = {1: -13.0, 6: -1029.0, 8: -2041.0}
@@ -91,3 +91,15 @@ def test_the_kernel_counts_the_files_that_mace_would_turn_into_graphs(runs, case
 def test_other_settings_hit_and_get_their_own_figures(runs, case):
     assert "mace_statistics: cache hit" in runs[f"ours {case} again"]["log"]
     check_equal(runs[f"ours {case} again"]["figures"], runs[f"stock {case} again"]["figures"])
+
+
+def test_two_ranks_train_two_heads_on_what_precompute_left_and_save_the_figures_of_a_stock_run(tmp_path):
+    write_data(tmp_path)
+    settings, ranks = flags(CASES["heads"]), ["--distributed", "--launcher=torchrun"]
+    run("mace", "mace_run_train", *settings, cwd=tmp_path)
+    assert "mace_statistics  stored" in precompute("mace", *settings, *ranks, "--device=cuda", cwd=tmp_path)
+    output = on_two_ranks("mace", *settings, *ranks, "--lr=0.002", "--work_dir=ours", cwd=tmp_path)
+    assert "mace_statistics: cache hit" in output
+    ours, stock = ask("mace", "mace_saved.py", "ours/model.model", "model.model", cwd=tmp_path)
+    check_equal(ours, stock)
+    assert stock["mean"][0] != pytest.approx(stock["mean"][1], abs=0.1)

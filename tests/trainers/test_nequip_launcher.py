@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from tests.atoms.samples import labelled, structures, write_xyz
-from tests.trainers.environments import ask_each, check_equal
+from tests.trainers.environments import ask, ask_each, check_equal, on_two_ranks, precompute, run
 from tests.trainers.test_mace import with_mace_keys
-from tests.trainers.test_nequip import COMMON, TYPES, with_statistics
+from tests.trainers.test_nequip import COMMON, STATISTICS, TYPES, trained, with_statistics
 
 MAPPED = {"REF_energy": "total_energy", "REF_forces": "forces"}
 ENERGY_ONLY = {"_target_": "nequip.data.EnergyOnlyDataStatisticsManager", "type_names": TYPES}
@@ -66,8 +66,8 @@ def write_data(folder):
     with_mace_keys(write_xyz(folder / "renamed.xyz", frames))
     ase.io.write(folder / "train.aselmdb", frames)
     for atoms in frames:
-        atoms.info["REF_energy"] = 1.0
-    write_xyz(folder / "both.xyz", frames)
+        atoms.info["REF_energy"], atoms.arrays["REF_forces"] = 1.0, atoms.positions
+    write_xyz(folder / "both.xyz", [frames[0].copy(), *frames])
 
 
 @pytest.fixture(scope="module")
@@ -111,3 +111,21 @@ def test_the_figures_follow_the_data_and_the_code_of_a_transform(runs, root):
     }
     before = runs["ours xyz"]["figures"]["forces_rms"]
     assert now["own_transform"] == pytest.approx(20 * before) and now["mapped_keys"] != pytest.approx(before)
+
+
+def test_two_ranks_train_on_what_precompute_left_and_save_the_figures_of_a_stock_run(generated, tmp_path):
+    settings = with_statistics(generated, ["H", "C", "O"], STATISTICS)
+    stock = trained(tmp_path, settings)
+    on_gpus = ["+trainer.accelerator=gpu", "+trainer.devices=8", "-cn", "config"]
+    assert "nequip_statistics  stored" in precompute("nequip", *on_gpus, cwd=tmp_path)
+    changes = ["+trainer.devices=2", "+trainer.strategy={_target_:nequip.train.SimpleDDPStrategy}"]
+    changes += ["training_module.optimizer.lr=0.002"]
+    for name, launch in {"torchrun": on_two_ranks, "lightning": by_lightning}.items():
+        output = launch("nequip", *changes, f"trainer.callbacks.0.filename={name}", cwd=tmp_path)
+        assert "nequip_statistics: cache hit" in output and "computing" not in output
+        check_equal(ask("nequip", "nequip_checkpoint.py", f"{name}.ckpt", cwd=tmp_path)["model"], stock)
+
+
+def by_lightning(trainer, *arguments, cwd):
+    """Lightning starts the second rank itself, after the first has its statistics."""
+    return run(trainer, "python", "-m", "rank0util.integrations.nequip", *arguments, cwd=cwd).output

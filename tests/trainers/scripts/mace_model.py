@@ -6,7 +6,7 @@ from pathlib import Path
 
 import mace.cli.run_train
 import mace.modules
-import torch
+from mace_saved import figures
 
 answer = Path(sys.argv.pop(1))
 passes = []
@@ -24,13 +24,4 @@ mace.modules.compute_avg_num_neighbors = recorded(mace.modules.compute_avg_num_n
 mace.modules.scaling_classes.update({name: recorded(f) for name, f in mace.modules.scaling_classes.items()})
 mace.cli.run_train.main()
 
-model = torch.load("model.model", weights_only=False)
-figures = {
-    "atomic_numbers": model.atomic_numbers.tolist(),
-    "atomic_energies": model.atomic_energies_fn.atomic_energies.ravel().tolist(),
-    "avg_num_neighbors": float(model.interactions[0].avg_num_neighbors),
-    "mean": model.scale_shift.shift.item(),
-    "std": model.scale_shift.scale.item(),
-    "r_max": model.r_max.item(),
-}
-answer.write_text(json.dumps({"figures": figures, "passes": passes}))
+answer.write_text(json.dumps({"figures": figures("model.model"), "passes": passes}))
