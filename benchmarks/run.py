@@ -17,6 +17,7 @@ import grids
 import kernel
 import parallel
 import steps
+import trainers
 
 BENCHMARKS: dict[str, Callable[[Path], object]] = {
     "kernel": lambda folder: kernel.against_vesin(),
@@ -32,6 +33,9 @@ BENCHMARKS: dict[str, Callable[[Path], object]] = {
     "command": command.against_deepmd,
     "accumulate": steps.against_plain,
     "grids": grids.against_dask,
+    "deepmd": trainers.deepmd_start_up,
+    "mace": lambda folder: trainers.statistics_pass("mace", folder),
+    "nequip": lambda folder: trainers.statistics_pass("nequip", folder),
     "delivery": lambda folder: subprocess.run(
         [sys.executable, Path(__file__).with_name("delivery.py")], check=True
     ),
