@@ -17,7 +17,7 @@ demo: export OMP_NUM_THREADS := 1
 demo: $(READY)
 	rm -rf build/demo
 	$(BIN)/python examples/make_dataset.py build/demo/data
-	$(BIN)/rank0util stats build/demo/data --cutoff 6
+	$(BIN)/rank0util precompute -- examples/train_ddp.py build/demo/data
 	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
 		examples/train_ddp.py build/demo/data
 
@@ -41,7 +41,7 @@ test-trainers: $(READY)
 	$(BIN)/pytest -q -rs tests/trainers
 
 bench: $(READY)
-	tests/trainers/install.sh deepmd
+	tests/trainers/install.sh deepmd mace nequip
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 bench-gpu: $(READY)

@@ -1,7 +1,7 @@
 """Train a tiny pair potential with DistributedDataParallel, sized and scaled by the dataset's statistics.
 
 python examples/make_dataset.py data
-rank0util stats data --cutoff 6                          # optional: the job then finds the result
+rank0util precompute -- examples/train_ddp.py data       # optional: the job then finds the result
 torchrun --nproc-per-node 2 examples/train_ddp.py data
 """
 

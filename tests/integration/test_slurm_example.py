@@ -21,5 +21,5 @@ def test_the_training_job_finds_what_the_precompute_job_left(cluster, tmp_path):
 
     run(sys.executable, "examples/make_dataset.py", tmp_path / "data")
     submit("train", "--wait", f"--dependency=afterok:{submit('precompute')}")
-    assert "120 frames, 7,680 atoms, 2 types (computed)" in (tmp_path / "precompute.log").read_text()
+    assert "dataset_stats  stored" in (tmp_path / "precompute.log").read_text()
     assert (tmp_path / "train.log").read_text().count("statistics found in the cache") == 2
