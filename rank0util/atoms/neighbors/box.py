@@ -101,7 +101,8 @@ def fit_box(atoms: Any, frame: Frame, rounding: float, box: Any, work: Any) -> N
             length += abs(box.vectors[axis, other])
         reach = box.reach[axis] / box.period[axis] + _FIXED_POINT_ERROR
         box.images[axis] = int(2 * reach) + 1
-        margin += length * (_FIXED_POINT_ERROR + _FLOAT32_ERROR * (reach + (box.images[axis] > 1)))
+        # A block's centres may be measured from its middle, which is up to one reach from them.
+        margin += length * (_FIXED_POINT_ERROR + _FLOAT32_ERROR * (3 * reach + (box.images[axis] > 1)))
     box.error = (1 + margin) ** 2 * (1 + _FLOAT32_ERROR) - 1
 
 

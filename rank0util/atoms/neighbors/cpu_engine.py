@@ -97,17 +97,20 @@ def _frozen(array: NDArray[np.generic]) -> NDArray[np.generic]:
 
 def _scratch(kinds: int, atoms: int) -> records.Scratch:
     bins = records.BINS_PER_ATOM * atoms + 2
+    points, centres, candidates = (
+        records.Points(*rows) for rows in np.zeros((3, 4, atoms + records.LANES), np.uint32)
+    )
     return records.Scratch(
         box=np.empty(1, records.BOX),
         present=np.empty(kinds, np.uint32),
         atoms=np.empty(atoms, records.ATOM),
         keys=np.empty(atoms, np.uint32),
         starts=np.empty(bins, np.uint32),
-        points=np.empty(atoms, records.POINT),
-        centres=np.empty(atoms, records.POINT),
+        points=points,
+        centres=centres,
         block=_on_cache_line(1, records.BLOCK),
         ranges=np.empty(bins, records.BIN_RANGE),
-        candidates=np.empty(atoms + 2 * records.LANES, np.uint32),
+        candidates=candidates,
         nearest=_on_cache_line(atoms, records.NEAREST),
         recheck=np.empty(atoms, records.RECHECK),
     )

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from rank0util.atoms.neighbors.lanes import store_range
 from rank0util.atoms.neighbors.records import BINS_PER_ATOM, LANES
 from rank0util.atoms.neighbors.steps import step
 
@@ -75,9 +74,9 @@ def sort(atoms: Any, box: Any, shape: Shape, kinds: int, scratch: Any, out: Any)
         starts[keys[index]] -= 1
         keys[index] = starts[keys[index]]
     for index in range(len(atoms)):
-        point = out[keys[index]]
-        point.u, point.v, point.w = _fixed_point(atoms[index], low, scale)
-        point.index = atoms[index].index
+        place = keys[index]
+        out.u[place], out.v[place], out.w[place] = _fixed_point(atoms[index], low, scale)
+        out.atom[place] = atoms[index].index
 
 
 @step
@@ -182,14 +181,15 @@ def _least(interval: Interval) -> float:
 
 
 @step
-def list_candidates(ranges: Any, starts: Any, candidates: Any) -> int:
-    """List the points in the ranges of bins, so that one long loop can take them. Returns how many."""
-    count = 0
-    for index in range(len(ranges)):
-        first, stop = np.int64(starts[ranges[index].first]), np.int64(starts[ranges[index].stop])
-        store_range(candidates, count, first)
-        store_range(candidates, count + LANES, first + LANES)
-        for done in range(2 * LANES, stop - first, LANES):
-            store_range(candidates, count + done, first + done)
-        count += stop - first
-    return count
+def middle_of(block: Any, box: Any) -> tuple[bool, Shape]:
+    """Whether a neighbor's image is always the one nearest to the block's middle, and that point."""
+    bounds, is_compact = (_bounds(block.u), _bounds(block.v), _bounds(block.w)), True
+    for axis in range(3):
+        half, reach = (bounds[axis][1] - bounds[axis][0]) / 2, box.reach[axis] / box.period[axis]
+        is_compact &= half <= reach and half + reach < 0.499
+    return is_compact, (_halfway(bounds[0]), _halfway(bounds[1]), _halfway(bounds[2]))
+
+
+@step
+def _halfway(interval: Interval) -> int:
+    return int((interval[0] + interval[1]) * (_UNIT / 2))

@@ -16,9 +16,9 @@ import numpy as np
 
 from rank0util.atoms.neighbors.box import fit_box, keep_slab, wrap_atoms
 from rank0util.atoms.neighbors.exact import measure_pair, note_pair
-from rank0util.atoms.neighbors.grid import Shape, divide, find_ranges, list_candidates, sort
+from rank0util.atoms.neighbors.grid import Shape, divide, find_ranges, middle_of, sort
 from rank0util.atoms.neighbors.lanes import (
-    add_counts,
+    add_integers,
     count_negatives,
     least_negative,
     load,
@@ -29,13 +29,18 @@ from rank0util.atoms.neighbors.lanes import (
     negative_above,
     spread,
     store,
+    subtract,
     where_equal,
     wrapped_difference,
 )
-from rank0util.atoms.neighbors.records import LANES, Frame, Output, Scratch
+from rank0util.atoms.neighbors.records import LANES, Frame, Output, Points, Scratch
 from rank0util.atoms.neighbors.steps import step
 
-_ATOMS_PER_CUBE = 5.0
+_ATOMS_PER_CUBE = 4.0
+_UNIT = 2.0**-32
+
+Middle = tuple[bool, Shape]
+"""As `middle_of` returns it."""
 
 
 def count_frames(
@@ -75,11 +80,12 @@ def count_frames(
         own_images, least = measure_pair(frame, box, atoms[0].index, atoms[0].index), 0.0
         for start in range(0, centres, LANES):
             size = min(LANES, centres - start)
-            _load_block(order[start : start + size], frame.types, block)
+            _load_block(order, start, size, frame.types, block)
             ranges = scratch.ranges[: find_ranges(block, box, shape, scratch.ranges)]
+            middle = middle_of(block, box) if bins > 1 else (False, shape)
             for kind in range(kinds):
-                listed = list_candidates(ranges, scratch.starts[kind * bins :], scratch.candidates)
-                rechecks, nearest = _estimate(block, box, scratch.candidates[:listed], scratch)
+                listed = _list_candidates(ranges, scratch.starts[kind * bins :], middle, box, scratch)
+                rechecks, nearest = _estimate(listed, middle, scratch)
                 least = min(least, nearest)
                 _correct_counts(frame, size, rechecks, scratch, out)
                 _note_nearest(frame, size, listed, scratch.present[kind], least, scratch, out)
@@ -91,58 +97,103 @@ def count_frames(
 
 
 @step
-def _load_block(centres: Any, types: Any, block: Any) -> None:
+def _load_block(centres: Points, start: int, size: int, types: Any, block: Any) -> None:
     """Spare lanes repeat the last centre."""
     for lane in range(LANES):
-        centre = centres[np.uint64(min(lane, len(centres) - 1))]
-        block.u[lane], block.v[lane], block.w[lane] = centre.u, centre.v, centre.w
-        block.index[lane], block.type[lane], block.total[lane] = centre.index, types[centre.index], 0
+        place = np.uint64(start + min(lane, size - 1))
+        block.u[lane], block.v[lane], block.w[lane] = centres.u[place], centres.v[place], centres.w[place]
+        block.index[lane], block.type[lane], block.total[lane] = (
+            centres.atom[place],
+            types[centres.atom[place]],
+            0,
+        )
 
 
 @step
-def _estimate(block: Any, box: Any, candidates: Any, scratch: Scratch) -> tuple[int, float]:
+def _list_candidates(ranges: Any, starts: Any, middle: Middle, box: Any, scratch: Scratch) -> int:
+    """Copy the points in the ranges of bins, so that one long loop can take them. Returns how many.
+
+    For a compact block they become Cartesian floats from its middle, which spares that loop the wrapping.
+    """
+    points, candidates, (is_compact, origin), units = (
+        scratch.points,
+        scratch.candidates,
+        middle,
+        _rows(box, _UNIT),
+    )
+    count = 0
+    for index in range(len(ranges)):
+        first, stop = np.int64(starts[ranges[index].first]), np.int64(starts[ranges[index].stop])
+        place, shift = first, count - first
+        while True:
+            moved = load(points.u, place), load(points.v, place), load(points.w, place)
+            if is_compact:
+                moved = _offsets(moved, origin, units)
+            store(candidates.u, moved[0], place + shift)
+            store(candidates.v, moved[1], place + shift)
+            store(candidates.w, moved[2], place + shift)
+            store(candidates.atom, load(points.atom, place), place + shift)
+            place += LANES
+            if place >= stop:
+                break
+        count += stop - first
+    return count
+
+
+@step
+def _estimate(listed: int, middle: Middle, scratch: Scratch) -> tuple[int, float]:
     """The inner loop, which fills in the block's `count` and `nearest`.
 
     Returns how many candidates it listed to recheck, and the smallest excess.
     """
-    points, nearest_images, recheck = scratch.points, scratch.nearest, scratch.recheck
-    u, v, w, own = load(block.u), load(block.v), load(block.w), load(block.index)
-    vectors, (na, nb, nc) = box.vectors, (box.images[0], box.images[1], box.images[2])
-    a, b, c = _row(vectors, 0, 0.5), _row(vectors, 1, 0.5), _row(vectors, 2, 0.5)
-    fine_a, fine_b, fine_c = (
-        _row(vectors, 0, 2.0**-32),
-        _row(vectors, 1, 2.0**-32),
-        _row(vectors, 2, 2.0**-32),
+    block, box, (us, vs, ws, atoms) = scratch.block[0], scratch.box[0], scratch.candidates
+    (is_compact, origin), nearest_images, recheck = middle, scratch.nearest, scratch.recheck
+    units, halves, (na, nb, nc) = (
+        _rows(box, _UNIT),
+        _rows(box, 0.5),
+        (box.images[0], box.images[1], box.images[2]),
     )
     # With an even number of images, the two in the middle lie half a box from the wrapped difference.
-    u, v, w = add_counts(u, na + 1 << 31), add_counts(v, nb + 1 << 31), add_counts(w, nc + 1 << 31)
+    own, u, v, w = load(block.index), load(block.u), load(block.v), load(block.w)
+    centres = add_integers(u, na + 1 << 31), add_integers(v, nb + 1 << 31), add_integers(w, nc + 1 << 31)
+    if is_compact:
+        centres = _offsets(centres, origin, units)
     limit, uncertain = np.float32(-1 - box.error), np.float32(-2 * box.error)
     counts, nearest, rechecks = spread(0), spread(1.0), np.uint64(0)
-    for index in range(len(candidates)):
-        point = points[candidates[index]]
-        du, dv, dw = (
-            wrapped_difference(point.u, u),
-            wrapped_difference(point.v, v),
-            wrapped_difference(point.w, w),
-        )
-        x = multiply_add(du, fine_a[0], multiply_add(dv, fine_b[0], multiply(dw, fine_c[0])))
-        y, z = multiply_add(dv, fine_b[1], multiply(dw, fine_c[1])), multiply(dw, fine_c[2])
-        base = where_equal(point.index, own, math.inf, limit)
-        if na * nb * nc == 1:
+    for index in range(np.uint64(listed)):
+        if is_compact:
+            x, y, z = (
+                subtract(us[index], centres[0]),
+                subtract(vs[index], centres[1]),
+                subtract(ws[index], centres[2]),
+            )
+        else:
+            x, y, z = _offsets((us[index], vs[index], ws[index]), centres, units)
+        base = where_equal(atoms[index], own, math.inf, limit)
+        if is_compact or na * nb * nc == 1:
             low = high = multiply_add(x, x, multiply_add(y, y, multiply_add(z, z, base)))
             count = count_negatives(0, low)
         else:
-            count, low, high = _over_images(x, y, z, base, (a, b, c), (na, nb, nc))
-        counts, nearest = add_counts(counts, count), most_negative(nearest, low)
+            count, low, high = _over_images(x, y, z, base, halves, (na, nb, nc))
+        counts, nearest = add_integers(counts, count), most_negative(nearest, low)
         store(nearest_images[index].excess, low)
         lanes = negative_above(high, uncertain)
         if lanes:
-            recheck[rechecks].point, recheck[rechecks].lanes = candidates[index], lanes
+            recheck[rechecks].index, recheck[rechecks].lanes = atoms[index], lanes
             store(recheck[rechecks].count, count)
             rechecks += np.uint64(1)
     store(block.count, counts)
     store(block.nearest, nearest)
     return int(rechecks), float(most_negative_lane(nearest))
+
+
+@step
+def _offsets(points: Any, origins: Any, units: Any) -> tuple[Any, Any, Any]:
+    """The Cartesian steps, in cutoffs, from fixed-point origins to the points' nearest images."""
+    (a, b, c), u = units, wrapped_difference(points[0], origins[0])
+    v, w = wrapped_difference(points[1], origins[1]), wrapped_difference(points[2], origins[2])
+    x = multiply_add(u, a[0], multiply_add(v, b[0], multiply(w, c[0])))
+    return x, multiply_add(v, b[1], multiply(w, c[1])), multiply(w, c[2])
 
 
 @step
@@ -170,6 +221,12 @@ def _over_images(x: Any, y: Any, z: Any, base: Any, vectors: Any, images: Shape)
 
 
 @step
+def _rows(box: Any, scale: float) -> Any:
+    """The box's vectors times `scale`, as float32."""
+    return _row(box.vectors, 0, scale), _row(box.vectors, 1, scale), _row(box.vectors, 2, scale)
+
+
+@step
 def _row(matrix: Any, row: int, scale: float) -> tuple[np.float32, np.float32, np.float32]:
     return (
         np.float32(matrix[row, 0] * scale),
@@ -185,7 +242,7 @@ def _correct_counts(frame: Frame, size: int, rechecks: int, scratch: Scratch, ou
         pair = scratch.recheck[index]
         for lane in range(size):
             if pair.lanes >> lane & 1:
-                centre, other = block.index[lane], scratch.points[pair.point].index
+                centre, other = block.index[lane], pair.index
                 found, d2 = measure_pair(frame, scratch.box[0], centre, other)
                 note_pair(frame, centre, other, d2, out)
                 block.count[lane] += found - pair.count[lane]
@@ -203,7 +260,7 @@ def _note_nearest(
         if excess <= max(out.closest[block.type[lane], other_type].threshold, min(least + slack, 0.0)):
             for index in range(listed):
                 if scratch.nearest[index].excess[lane] <= min(excess + slack, 0.0):
-                    centre, other = block.index[lane], scratch.points[scratch.candidates[index]].index
+                    centre, other = block.index[lane], scratch.candidates.atom[index]
                     note_pair(frame, centre, other, measure_pair(frame, box, centre, other)[1], out)
 
 

@@ -71,28 +71,33 @@ def spread(builder: Any, number: Any) -> Any:
 
 
 @_operation(_INTEGERS)
-def load(builder: Any, array: Any) -> Any:
-    return builder.load(array, align=4)
+def load(builder: Any, array: Any, place: Any = None) -> Any:
+    return builder.load(_at(builder, array, place), align=4)
 
 
 @_operation(_INTEGERS, types.none)
-def store(builder: Any, array: Any, lanes: Any) -> None:
-    builder.store(lanes, array, align=4)
+def store(builder: Any, array: Any, lanes: Any, place: Any = None) -> None:
+    builder.store(lanes, _at(builder, array, place), align=4)
 
 
-@_operation(_INTEGERS, types.none)
-def store_range(builder: Any, array: Any, place: Any, first: Any) -> None:
-    """Write `first`, `first + 1` and so on into a uint32 array, from `place` on."""
+def _at(builder: Any, array: Any, place: Any) -> Any:
+    if place is None:
+        return array
     index = builder.zext(builder.extract_element(place, ir.IntType(32)(0)), ir.IntType(64))
-    start = builder.gep(builder.bitcast(array, ir.IntType(32).as_pointer()), [index])
-    numbers = builder.add(first, ir.Constant(_INTEGERS, list(range(LANES))))
-    builder.store(numbers, builder.bitcast(start, _INTEGERS.as_pointer()), align=4)
+    return builder.bitcast(
+        builder.gep(builder.bitcast(array, ir.IntType(32).as_pointer()), [index]), array.type
+    )
 
 
 @_operation(_INTEGERS)
 def wrapped_difference(builder: Any, one: Any, other: Any) -> Any:
     """The difference of two fixed-point fractions as a float. Overflow makes it that of the nearest image."""
     return builder.sitofp(builder.sub(one, other), _FLOATS)
+
+
+@_operation(_FLOATS)
+def subtract(builder: Any, one: Any, other: Any) -> Any:
+    return builder.fsub(one, other)
 
 
 @_operation(_FLOATS)
@@ -106,7 +111,7 @@ def multiply_add(builder: Any, one: Any, other: Any, addend: Any) -> Any:
 
 
 @_operation(_INTEGERS)
-def add_counts(builder: Any, one: Any, other: Any) -> Any:
+def add_integers(builder: Any, one: Any, other: Any) -> Any:
     return builder.add(one, other)
 
 

@@ -32,8 +32,6 @@ ATOM = np.dtype(
         ("is_centre", np.uint16),
     ]
 )
-POINT = np.dtype([("u", np.uint32), ("v", np.uint32), ("w", np.uint32), ("index", np.uint32)])
-"""An atom's place in the box, in units of 2**-32 of its vectors, and its index within its frame."""
 BIN_RANGE = np.dtype([("first", np.uint32), ("stop", np.uint32)])
 BLOCK = np.dtype(
     [
@@ -44,7 +42,7 @@ BLOCK = np.dtype(
     ]
 )
 NEAREST = np.dtype([("excess", np.float32, (LANES,))])
-RECHECK = np.dtype([("count", *_INTEGER_LANES), ("point", np.uint32), ("lanes", np.uint32)])
+RECHECK = np.dtype([("count", *_INTEGER_LANES), ("index", np.uint32), ("lanes", np.uint32)])
 TYPE_TOTALS = np.dtype(
     [("atoms", np.int64), ("pairs", np.int64), ("last_frame", np.int64), ("kind", np.int64)]
 )
@@ -69,6 +67,15 @@ class Frame(NamedTuple):
     cutoff: float
 
 
+class Points(NamedTuple):
+    """Atoms, with room for `LANES` more. Their coordinates are in units of 2**-32 of the box's vectors."""
+
+    u: NDArray[np.uint32]
+    v: NDArray[np.uint32]
+    w: NDArray[np.uint32]
+    atom: NDArray[np.uint32]  # its index within its frame
+
+
 class Scratch(NamedTuple):
     """Working memory for one frame at a time, of up to N atoms. Most of it is never touched."""
 
@@ -77,11 +84,11 @@ class Scratch(NamedTuple):
     atoms: NDArray[np.void]  # [N]
     keys: NDArray[np.uint32]  # [N], for sorting
     starts: NDArray[np.uint32]  # [BINS_PER_ATOM * N + 2], the first point of each type and bin
-    points: NDArray[np.void]  # [N], the atoms by type and bin
-    centres: NDArray[np.void]  # [N], in an order that keeps near ones together
+    points: Points  # [N], the atoms by type and bin
+    centres: Points  # [N], in an order that keeps near ones together
     block: NDArray[np.void]  # [1]
     ranges: NDArray[np.void]  # [BINS_PER_ATOM * N + 2], the bins near the block
-    candidates: NDArray[np.uint32]  # [N + 2 * LANES], the points of one type in those bins
+    candidates: Points  # [N], the points of one type in those bins
     nearest: NDArray[np.void]  # [N], each candidate's nearest image to each centre
     recheck: NDArray[np.void]  # [N], the candidates that are too close to the cutoff to tell
 
