@@ -29,13 +29,13 @@ _NO_CELL = np.zeros((3, 3))
 
 def against_usual_readers(folder: Path) -> None:
     print("Times as fast as the format's usual reader and vesin, one thread each")
-    crystals, molecules = workloads.crystals(3000), workloads.molecules(20_000)
+    crystals, molecules = workloads.crystals(3000), workloads.molecules(10_000)
     cases = {
         "a.aselmdb": (crystals, _write_database, read_with_ase, "ase.io.iread", 4),
         "a.db": (crystals, _write_database, read_with_ase, "ase.io.iread", 2),
         "a.traj": (crystals, ase.io.write, read_with_ase, "ase.io.iread", 2),
         "spice.h5": (molecules, _write_conformers, _read_conformers, "h5py", 3),
-        "mace.h5": (crystals, _write_mace, _read_mace, "h5py", 3),
+        "mace.h5": (workloads.crystals(1000), _write_mace, _read_mace, "h5py", 3),
         "a.json": (crystals, _write_json, _read_json, "json, without pymatgen", 3),
         "a.parquet": (crystals, _write_parquet, _read_parquet, "pyarrow", 3),
     }

@@ -26,7 +26,11 @@ def _restored(value: Any) -> Any:
         return value
     if "__ndarray__" in value:
         shape, dtype, numbers = value["__ndarray__"]
-        return numbers if "complex" in dtype else np.array(numbers, dtype).reshape(shape)
+        return (
+            numbers
+            if not dtype.startswith(("float", "int", "uint", "bool"))
+            else np.fromiter(numbers, dtype, len(numbers)).reshape(shape)
+        )
     if value.get("__ase_objtype__") == "cell":
         return _restored(value["array"])
     return {key: _restored(item) if type(item) in (dict, list) else item for key, item in value.items()}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from rank0util.atoms.readers.options import ReadOptions
@@ -25,6 +26,7 @@ _LOOKS_LIKE = {
 _ABOUT_A_LABEL = re.compile(r"units?$|weight|generat", re.IGNORECASE)
 
 
+@lru_cache(maxsize=1024)
 def looks_like(label: str, key: str) -> bool:
     return bool(_LOOKS_LIKE[label].search(key)) and not _ABOUT_A_LABEL.search(key)
 

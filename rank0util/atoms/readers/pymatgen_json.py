@@ -91,7 +91,7 @@ def _structure(record: dict[str, Any]) -> Structure:
     key = "abc" if lattice and sites and "abc" in sites[0] else "xyz"
     points = real_numbers(key, [number for site in sites for number in site[key]], (len(sites), 3))
     species = [each for site in sites for each in site["species"]]
-    if len(species) != len(sites) or any(each.get("occu", 1) != 1 for each in species):
+    if len(species) != len(sites) or {each.get("occu", 1) for each in species} - {1}:
         raise ValueError("a site is partly occupied, so its type is not known. Order the structure first")
     values = [record, *(record[key] for key in _NESTED_LABELS if type(record.get(key)) is dict)]
     values.append(stored.get("properties") or {})

@@ -12,6 +12,7 @@ from rank0util.atoms.readers.keys import KeyChooser, looks_like
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, within
 from rank0util.atoms.readers.structures import Structure, StructureReader
+from rank0util.errors import DatasetError
 
 _BATCH = re.compile(r".*/config_batch_\d+")
 _TENSORS = ("stress", "virials")
@@ -35,27 +36,23 @@ class MaceBatches:
 
 
 def _structure(config: Group) -> Structure:
-    numbers, positions = config.array("atomic_numbers")[:], config.array("positions")[:]
+    """MACE stores what is absent as the word None."""
+    numbers, positions = config.numbers("atomic_numbers"), config.numbers("positions")
+    if numbers is None or positions is None:
+        raise DatasetError(f"{config.where} lacks its atomic_numbers or its positions")
     nested = "properties" in config.names  # in later versions of MACE
-    labels, values = config.at("properties") if nested else config, {}
+    labels = config.at("properties") if nested else config
+    values: dict[str, Any] = {}
     for key in labels.names:
         if key in _TENSORS or looks_like("energy", key) or looks_like("forces", key):
-            value = _value(labels, key)
+            value = labels.numbers(key)
             if value is not None and not value.any():  # A missing label may be zeros with a weight of 0.
                 weights, name = (config.at("property_weights"), key) if nested else (config, f"{key}_weight")
-                value = None if _value(weights, name) == 0 else value
+                value = None if weights.numbers(name) == 0 else value
             values[key] = value
     if len(numbers) == 1 and "config_type" in config.names:
         values["config_type"] = config.array("config_type", "SO")[:][0].decode()
-    pbc = _value(config, "pbc")
+    pbc = config.numbers("pbc")
     pbc = False if pbc is None else pbc
-    cell = _value(config, "cell")
+    cell = config.numbers("cell")
     return Structure(numbers, positions, np.zeros((3, 3)) if cell is None else cell, pbc, [values])
-
-
-def _value(group: Group, name: str) -> Any:
-    """None for what is absent, which MACE stores as the word."""
-    if name not in group.names:
-        return None
-    array = group.array(name, "fiubSO")
-    return None if array.dtype.kind in "SO" else array[:]

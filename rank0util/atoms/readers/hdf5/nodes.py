@@ -50,10 +50,13 @@ class Array(Node):
 
     def __init__(self, handle: Any, file: str, path: str) -> None:
         super().__init__(handle, file, path)
-        self.dtype: np.dtype[Any] = handle.dtype
         self.shape: tuple[int, ...] = handle.shape or (1,)
         if handle.get_offset() is None:  # It is not one run of this file's bytes.
             self._check_storage()
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.handle.dtype)
 
     def _check_storage(self) -> None:
         layout, stored = self.handle.get_create_plist(), self.handle.get_storage_size()
@@ -72,6 +75,10 @@ class Array(Node):
 
 
 class Group(Node):
+    def __init__(self, handle: Any, file: str, path: str) -> None:
+        super().__init__(handle, file, path)
+        self._arrays: dict[str, Array] = {}
+
     @cached_property
     def _links(self) -> dict[str, int]:
         """Each member's kind of link."""
@@ -117,12 +124,30 @@ class Group(Node):
         return group
 
     def array(self, name: str, kinds: str = "fiu") -> Array:
-        handle = self._open(name, self._links.get(name))
-        if isinstance(handle, h5py.h5d.DatasetID):
-            array = Array(handle, self.file, f"{self.path}/{name}")
-            if array.dtype.kind in kinds:
-                return array
-        raise DatasetError(f"{self.where}/{name} is not an array of the right type")
+        array = self._array(name)
+        if array.dtype.kind not in kinds:
+            raise DatasetError(f"{array.where} is not an array of the right type")
+        return array
+
+    def _array(self, name: str) -> Array:
+        if name not in self._arrays:
+            handle = self._open(name, self._links.get(name))
+            if not isinstance(handle, h5py.h5d.DatasetID):
+                raise DatasetError(f"{self.where}/{name} is not an array")
+            self._arrays[name] = Array(handle, self.file, f"{self.path}/{name}")
+        return self._arrays[name]
+
+    def numbers(self, name: str) -> NDArray[np.float64] | None:
+        """A small array as float64, in half the time of `array`. None if it is absent, or is text."""
+        if name not in self._links:
+            return None
+        array = self._array(name)
+        values = np.empty(array.shape)
+        try:
+            array.handle.read(h5py.h5s.ALL, h5py.h5s.ALL, values, h5py.h5t.NATIVE_DOUBLE)
+        except (OSError, TypeError):
+            return None if array.dtype.kind in "SO" else array[:].astype(np.float64)
+        return values
 
     @property
     def address(self) -> tuple[int, int]:
