@@ -12,6 +12,7 @@ LAYERS = [
     "log",
     "progress",
     "extras",
+    "text",
     "limits",
     "context",
     "codec",

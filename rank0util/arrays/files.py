@@ -7,6 +7,7 @@ import os
 import stat
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def open_fields(path: str) -> Iterator[Fields]:
     status = os.stat(path)
     with contextlib.ExitStack() as stack:
         if is_zarr_store(path):
-            yield labelled.open_with_xarray(path, "zarr", stack)
+            yield _zarr(path, stack)
             return
         if not stat.S_ISREG(status.st_mode):
             raise DatasetError("this is not a file or a zarr store; name the files themselves")
@@ -84,6 +85,24 @@ def _read_npy(stream: IO[bytes], header: Header, region: Region) -> NDArray[Any]
     return np.frombuffer(raw, header.dtype).reshape(sizes, order=order)
 
 
+def _zarr(path: str, stack: contextlib.ExitStack) -> Fields:
+    """xarray opens only groups whose arrays all have dimension names. The others are read as plain arrays."""
+    zarr = require("zarr", extra="formats", purpose=f"Reading {path}")
+    root = zarr.open(path, mode="r")
+    if isinstance(root, zarr.Array):
+        return {None: _plain_field(root)}
+    try:
+        return labelled.open_with_xarray(path, "zarr", stack)
+    except KeyError:
+        return {array.path: _plain_field(array) for array in _zarr_arrays(root)}
+
+
+def _zarr_arrays(group: Any) -> Iterator[Any]:
+    yield from (array for _, array in sorted(group.arrays()))
+    for _, inner in sorted(group.groups()):
+        yield from _zarr_arrays(inner)
+
+
 def _netcdf3(path: str, size: int, stack: contextlib.ExitStack) -> Fields:
     fields = labelled.open_with_xarray(path, "netcdf4", stack)
     # The netCDF library reads zeros past the end of the file.
@@ -119,18 +138,18 @@ def _is_from_netcdf(path: str, attributes: Any) -> bool:
 
 
 def _hdf5_field(dataset: Any) -> Field:
-    unwritten = (
-        dataset.size
-        and not dataset.is_virtual
-        and not dataset.external
-        and dataset.id.get_storage_size() == 0
-    )
-    packing = labelled.packing_in(dataset.attrs)
+    external = bool(dataset.is_virtual or dataset.external)
+    unwritten = dataset.size and not external and dataset.id.get_storage_size() == 0
+    flaw = "it was created but never written" if unwritten else None
+    return replace(_plain_field(dataset), flaw=flaw, external=external)
+
+
+def _plain_field(array: Any) -> Field:
+    """Of h5py or zarr."""
+    packing = labelled.packing_in(array.attrs)
     return Field(
-        dataset.dtype,
-        dataset.shape,
-        lambda region: labelled.unpacked(np.asarray(dataset[region]), packing),
-        dataset.chunks,
-        flaw="it was created but never written" if unwritten else None,
-        external=bool(dataset.is_virtual or dataset.external),
+        np.dtype(array.dtype),
+        array.shape,
+        lambda region: labelled.unpacked(np.asarray(array[region]), packing),
+        array.chunks,
     )

@@ -9,6 +9,7 @@ import netCDF4
 import numpy as np
 import pytest
 import xarray
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -228,6 +229,14 @@ def test_labelled_weights_on_a_square_grid(capsys, caplog):
 def test_a_mistake_is_named(options, words):
     with pytest.raises(DatasetError, match=words):
         array_stats(weather(), **{"key": "t"} | options)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_zarr_without_dimension_names(version):
+    u = weather().sp.values
+    zarr.open_group("a.zarr", mode="w", zarr_format=version).create_group("run").create_array("u", data=u)
+    for path, key in (("a.zarr", "run/u"), ("a.zarr/run/u", None)):
+        np.testing.assert_allclose(array_stats(path, key=key, cache=True).std, u.std((0, 2)))
 
 
 def test_a_truncated_netcdf3_file_is_refused(tmp_path):

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from rank0util.arrays.npy_header import HEAD_BYTES
+from rank0util.arrays import HEAD_BYTES
 from rank0util.atoms.readers import deepmd
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, MAX_TYPES
 from rank0util.atoms.readers.chunks import Block

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.arrays.npy_header import HEAD_BYTES, Header, parse_header
+from rank0util.arrays import HEAD_BYTES, Header, parse_header
 from rank0util.atoms.readers.names import describe_start
 from rank0util.errors import DatasetError
 
