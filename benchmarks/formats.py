@@ -29,9 +29,9 @@ _NO_CELL = np.zeros((3, 3))
 
 def against_usual_readers(folder: Path) -> None:
     print("Times as fast as the format's usual reader and vesin, one thread each")
-    crystals, molecules = workloads.crystals(3000), workloads.molecules(10_000)
+    crystals, molecules = workloads.crystals(2000), workloads.molecules(10_000)
     cases = {
-        "a.aselmdb": (crystals, _write_database, read_with_ase, "ase.io.iread", 4),
+        "a.aselmdb": (workloads.crystals(8000), _write_database, read_with_ase, "ase.io.iread", 4),
         "a.db": (crystals, _write_database, read_with_ase, "ase.io.iread", 2),
         "a.traj": (crystals, ase.io.write, read_with_ase, "ase.io.iread", 2),
         "spice.h5": (molecules, _write_conformers, _read_conformers, "h5py", 3),

@@ -13,7 +13,7 @@ from workloads import CUTOFF, WORKLOADS
 from rank0util.atoms import Frames, neighbor_stats
 from rank0util.limits import usable_cpus
 
-TARGETS = {"water": 6, "crystals": 8, "molecules": 20, "large": 5}
+TARGETS = {"water": 10, "crystals": 10, "molecules": 20, "large": 10}
 
 
 def against_vesin() -> None:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import orjson
 
+_NESTED = (dict, list)
+
 
 def parse(text: bytes | str) -> Any:
     try:
@@ -20,10 +22,10 @@ def loads(text: bytes | str) -> Any:
 
 
 def _restored(value: Any) -> Any:
-    if type(value) is list:
-        return list(map(_restored, value)) if value and type(value[0]) is dict else value
     if type(value) is not dict:
-        return value
+        return (
+            list(map(_restored, value)) if type(value) is list and value and type(value[0]) is dict else value
+        )
     if "__ndarray__" in value:
         shape, dtype, numbers = value["__ndarray__"]
         return (
@@ -33,4 +35,7 @@ def _restored(value: Any) -> Any:
         )
     if value.get("__ase_objtype__") == "cell":
         return _restored(value["array"])
-    return {key: _restored(item) if type(item) in (dict, list) else item for key, item in value.items()}
+    for key, item in value.items():
+        if type(item) in _NESTED and item:
+            value[key] = _restored(item)
+    return value

@@ -9,11 +9,14 @@ from numpy.typing import NDArray
 
 VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]
 """Where each component of a symmetric 3 by 3 matrix is among xx, yy, zz, yz, xz and xy."""
+_FLOAT64 = np.dtype(np.float64)
 
 
 def real_numbers(key: str, value: Any, shape: tuple[int, ...]) -> NDArray[np.float64]:
     """A float64 copy of `value`, which has that shape or the same numbers in a row. Raises ValueError."""
     array = np.array(value)
+    if array.dtype is _FLOAT64 and array.shape == shape:
+        return array
     if array.dtype.kind not in "fiu":
         raise ValueError(f"{key} should be numbers, not {str(value)[:40]!r}")
     if array.shape != shape and array.shape != (size := math.prod(shape),):

@@ -6,7 +6,10 @@ that many bytes. The first two answers are the number of records and the start o
 
 import os
 import sys
-from typing import Any
+
+TYPE_CHECKING = False  # Importing `typing` would take longer than the rest of the start.
+if TYPE_CHECKING:
+    from typing import Any
 
 _MAPPED_BYTES = 16 * 2**20
 """Pages that were read stay resident until the file is closed, so it is reopened after this many bytes."""
@@ -19,7 +22,7 @@ def _answer(data: bytes | None) -> None:
     sys.stdout.buffer.write(data or b"")
 
 
-def _open(path: str) -> Any:
+def _open(path: str) -> "Any":
     import lmdb
 
     environment = lmdb.open(path, subdir=False, readonly=True, lock=False)

@@ -19,7 +19,7 @@ from rank0util.atoms.readers.lmdb_records import AseRecords, DeepmdRecords
 from rank0util.atoms.readers.names import describe_start
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Indices, Selection, within
-from rank0util.atoms.readers.sources import Part, Source, even_parts, library_errors
+from rank0util.atoms.readers.sources import Part, Source, even_parts, library_errors, unreadable
 from rank0util.errors import DatasetError
 from rank0util.extras import require
 
@@ -47,10 +47,14 @@ def _decoded(
     for start in range(0, len(wanted), _KEYS_AT_ONCE):
         frames = [int(frame) for frame in wanted[start : start + _KEYS_AT_ONCE]]
         for frame, data in zip(frames, store.get_many(list(map(records.key, frames))), strict=True):
-            with library_errors(f"{store.name}, frame {frame}"):
+            try:
                 if data is None:
                     raise ValueError(f"its record {records.key(frame).decode()!r} is missing")
                 record = records.decode(frame, data)
+            except DatasetError:
+                raise
+            except Exception as error:
+                raise unreadable(f"{store.name}, frame {frame}", error) from error
             yield frame, record
 
 
