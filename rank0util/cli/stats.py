@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import json
 import os
 import sys
 from pathlib import Path
@@ -11,7 +12,6 @@ from rank0util.atoms import DatasetStats, FrameResults, NeighborStats, is_frame_
 from rank0util.atoms.exports import TRAINERS, export
 from rank0util.atoms.readers import ReadOptions, dataset_format
 from rank0util.cli.cache_flags import add_cache_arguments, chosen_cache
-from rank0util.cli.json_text import json_text
 from rank0util.cli.stats_table import stats_table
 from rank0util.errors import DatasetError, Rank0Error
 from rank0util.extras import require
@@ -153,8 +153,8 @@ def _present(report: DatasetStats, args: argparse.Namespace) -> None:
     if args.sel:
         for item, neighbors in zip(data["neighbors"], report.neighbors, strict=True):
             item["truncated"] = _truncated(neighbors, args.sel)
-    shown = json_text(data) if args.json else stats_table(data)
-    saved, advice = json_text(data), ""
+    saved, advice = json.dumps(data, indent=2, allow_nan=False) + "\n", ""
+    shown = saved if args.json else stats_table(data)
     if args.export:
         exported = export(report, args.export, args.output)
         saved, advice = exported.text, exported.instructions
