@@ -14,7 +14,7 @@ DP = Path(__file__).parents[1] / ".venv-deepmd" / "bin" / "dp"
 
 def against_deepmd(folder: Path) -> None:
     data, what = (
-        Path(os.environ.get("RANK0UTIL_TEST_DATA", ""), "datasets/dp_water"),
+        workloads.REAL_WATER,
         "DeePMD-kit's water example",
     )
     if not data.is_dir():

@@ -8,9 +8,9 @@ import numba
 import workloads
 from measure import median_times, report, require_equal
 from peer import Answer, each_frame, vesin_answer
-from workloads import CUTOFF, WORKLOADS
+from workloads import CUTOFF, REAL_WATER, WORKLOADS
 
-from rank0util.atoms import Frames, neighbor_stats
+from rank0util.atoms import Frames, neighbor_stats, read_frames
 from rank0util.limits import usable_cpus
 
 TARGETS = {"water": 10, "crystals": 10, "molecules": 20, "large": 10}
@@ -18,11 +18,13 @@ TARGETS = {"water": 10, "crystals": 10, "molecules": 20, "large": 10}
 
 def against_vesin() -> None:
     print("Times as fast as vesin's half list and bincount, one thread each")
-    for name, target in TARGETS.items():
-        frames = WORKLOADS[name]()
+    cases = {name: (WORKLOADS[name](), target) for name, target in TARGETS.items()}
+    if REAL_WATER.is_dir():
+        cases["DeePMD-kit's water example"] = next(read_frames(REAL_WATER)), 10
+    for name, (frames, target) in cases.items():
         ours, peer = partial(neighbor_stats, frames, CUTOFF, threads=1), partial(_peer, frames)
         require_equal(name, [Answer.of(ours()), peer()])
-        mine, theirs = (1e6 * seconds / len(frames.types) for seconds in median_times(ours, peer, rounds=21))
+        mine, theirs = (1e6 * seconds / len(frames.types) for seconds in median_times(ours, peer, rounds=11))
         report(name, theirs / mine, f"{mine:.3f} against {theirs:.2f} µs an atom", least=target)
 
 

@@ -1,5 +1,8 @@
 """The four generated workloads that the benchmarks share. Lengths are in ångström."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 from ase.data import chemical_symbols
 from numpy.typing import NDArray
@@ -7,6 +10,7 @@ from numpy.typing import NDArray
 from rank0util.atoms import Frames
 
 CUTOFF = 6.0
+REAL_WATER = Path(os.environ.get("RANK0UTIL_TEST_DATA", ""), "datasets/dp_water")
 WATER_BOX = 12.4447
 """Holds 64 molecules at the density of liquid water."""
 

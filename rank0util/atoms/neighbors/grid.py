@@ -19,7 +19,7 @@ Shape = tuple[int, int, int]
 
 
 @step
-def divide(box: Any, atoms: int, kinds: int, per_cube: float) -> Shape:
+def divide(box: Any, atoms: int, kinds: Any, per_cube: float) -> Shape:
     """The bins along each axis, in rows so wide that a cube holds about `per_cube` atoms."""
     if atoms < _FEWEST_BINNED:
         return 1, 1, 1
@@ -38,7 +38,7 @@ def _bins(length: float, width: float) -> float:
 
 
 @step
-def sort(atoms: Any, box: Any, shape: Shape, kinds: int, scratch: Any, out: Any) -> None:
+def sort(atoms: Any, box: Any, shape: Shape, kinds: Any, scratch: Any, out: Any) -> None:
     """Write the atoms to `out` as points, by kind and bin. `scratch.starts` gets the first of each.
 
     With no kinds, the centres come first, and every other row and layer runs backwards, so that successive
@@ -51,7 +51,7 @@ def sort(atoms: Any, box: Any, shape: Shape, kinds: int, scratch: Any, out: Any)
     scale = _UNIT / box.period[0], _UNIT / box.period[1], _UNIT / box.period[2]
     for index in range(len(atoms)):
         atom = atoms[index]
-        key = np.int64(atom.kind)
+        key: Any = np.int64(atom.kind)
         if bins > 1 or not kinds:
             u, v, w = _fixed_point(atom, low, scale)
             x, y, z = u * nx >> 32, v * ny >> 32, w * nz >> 32

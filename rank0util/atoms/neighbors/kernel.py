@@ -121,7 +121,7 @@ def _list_candidates(ranges: Any, starts: Any, middle: Middle, box: Any, scratch
         middle,
         _rows(box, _UNIT),
     )
-    count = 0
+    count: Any = 0
     for index in range(len(ranges)):
         first, stop = np.int64(starts[ranges[index].first]), np.int64(starts[ranges[index].stop])
         place, shift = first, count - first
@@ -137,7 +137,7 @@ def _list_candidates(ranges: Any, starts: Any, middle: Middle, box: Any, scratch
             if place >= stop:
                 break
         count += stop - first
-    return count
+    return int(count)
 
 
 @step

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from rank0util.atoms.readers.selection import Indices, Selection, windows
 from rank0util.atoms.readers.units import Units
 from rank0util.errors import DatasetError
 
+_TENSORS = {"stress", "virial"}
 _KINDS = {"numbers": "fiuSUO", "pbc": "biu"}
 
 
@@ -39,7 +41,12 @@ class ArrayGroup:
         self._where, self._fields, self._labels = where, fields, labels
         keys = fields._asdict() | labels._asdict()
         del keys["others"]
-        self.arrays = {role: array(key, _KINDS.get(role, "fiu")) for role, key in keys.items() if key}
+        self.arrays: dict[str, Sliceable] = {}
+        for role, key in keys.items():
+            # Under the name of a stress there may be anything, and no option could pass it over.
+            with suppress(DatasetError) if role in _TENSORS else nullcontext():
+                if key:
+                    self.arrays[role] = array(key, _KINDS.get(role, "fiu"))
         self.frames, self._atoms = frames_and_atoms(fields.positions, self.arrays["positions"].shape, where)
         self._per_frame: dict[str, Sliceable] = {}
         self._shared: dict[str, NDArray[Any]] = {}
@@ -52,7 +59,7 @@ class ArrayGroup:
         found, frames = array.shape, self.frames
         shapes = {"numbers": (self._atoms,), "cell": (3, 3), "pbc": (3,), "energy": ()}
         one = shapes.get(role, (self._atoms, 3))
-        if role in ("stress", "virial"):
+        if role in _TENSORS:
             if found[0] == frames and found[1:] in ((6,), (9,), (3, 3)):
                 self._per_frame[role] = array
         elif (role, found) == ("pbc", (1,)):
@@ -90,7 +97,7 @@ class ArrayGroup:
         for role, factor in (factors | {"forces": sign * units.force}).items():
             if role in rows and factor != 1.0:
                 rows[role] = np.multiply(rows[role], factor, dtype=np.float64)
-        for role in {"stress", "virial"} & rows.keys():
+        for role in _TENSORS & rows.keys():
             rows[role] = rows[role][:, VOIGT] if rows[role].size == 6 * frames else rows[role]
         pbc = rows["pbc"] != 0 if "pbc" in rows else None
         if pbc is None and "cell" in rows:

@@ -49,7 +49,7 @@ class _Braces:
 
 def record_depth(head: bytes) -> int | None:
     """The depth of the records, judging by the first structure; None if `head` has none."""
-    mark = re.search(MARK + rb"\s*:", head)
+    mark = re.search(MARK + rb"\s*:\s*\[\s*\{", head)
     if mark is None:
         return None
     braces = _Braces(0)

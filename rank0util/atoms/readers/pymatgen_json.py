@@ -85,7 +85,7 @@ def _structures(name: str, texts: Iterable[tuple[int, bytes]]) -> Iterator[tuple
 
 
 def _structure(record: dict[str, Any]) -> Structure:
-    stored = record if "sites" in record else record.get("structure") or _only_structure(record)
+    stored = record.get("structure") or (record if "sites" in record else _only_structure(record))
     sites, lattice = stored["sites"], stored.get("lattice")
     cell = real_numbers("the lattice", lattice["matrix"], (3, 3)) if lattice else np.zeros((3, 3))
     key = "abc" if lattice and sites and "abc" in sites[0] else "xyz"

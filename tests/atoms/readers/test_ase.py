@@ -124,3 +124,10 @@ def test_info_gives_units_isolated_atoms_and_rival_labels(tmp_path):
     chunk = one_chunk(write(tmp_path, "data.traj", images))
     assert listed([chunk.frames]) == expected(images)
     assert "stored twice" in notes(chunk)
+
+
+@pytest.mark.parametrize("name", ["data.traj", "data.xyz"])
+def test_a_titles_word_energy_is_no_label(tmp_path, name):
+    images = structures(1)
+    images[0].info["Energy"] = True
+    assert read(write(tmp_path, name, images)) == expected(images)

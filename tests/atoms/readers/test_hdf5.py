@@ -84,3 +84,9 @@ def test_older_mace_files_mark_a_missing_label_by_its_weight(tmp_path):
         config["config_type"] = "IsolatedAtom"
     frames = one_chunk(tmp_path / "a.h5").frames
     assert (frames.has_energy[0], frames.has_forces[0], frames.isolated[0]) == (False, True, True)
+
+
+def test_a_stress_is_read_if_it_is_one(tmp_path):
+    path = saved(tmp_path, pos=POSITIONS, z=[1, 8], stress=np.arange(12).reshape(2, 6), virial="unknown")
+    frames = one_chunk(path).frames
+    assert frames.stress[0].tolist() == [[0, 5, 4], [5, 1, 3], [4, 3, 2]] and frames.virial is None

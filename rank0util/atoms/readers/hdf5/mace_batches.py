@@ -52,7 +52,6 @@ def _structure(config: Group) -> Structure:
             values[key] = value
     if len(numbers) == 1 and "config_type" in config.names:
         values["config_type"] = config.array("config_type", "SO")[:][0].decode()
-    pbc = config.numbers("pbc")
-    pbc = False if pbc is None else pbc
-    cell = config.numbers("cell")
-    return Structure(numbers, positions, np.zeros((3, 3)) if cell is None else cell, pbc, [values])
+    cell, pbc = config.numbers("cell"), config.numbers("pbc")
+    cell = np.zeros((3, 3)) if cell is None else cell
+    return Structure(numbers, positions, cell, False if pbc is None else pbc, [values])

@@ -56,7 +56,8 @@ class Array(Node):
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.handle.dtype)
+        dtype: np.dtype[Any] = self.handle.dtype
+        return dtype
 
     def _check_storage(self) -> None:
         layout, stored = self.handle.get_create_plist(), self.handle.get_storage_size()

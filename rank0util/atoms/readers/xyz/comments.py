@@ -31,6 +31,8 @@ _PAIR = re.compile(
     re.VERBOSE,
 )
 _STRAY = re.compile(r'(?<![a-z_.-])(lattice|properties|pbc)(?=\s*=(?!\s*\\)|:?\s+"|:")', re.IGNORECASE)
+_ENERGY_FLAG = re.compile(r"(?<!\S)[Ee]nergy=T(rue)?(?!\S)")
+"""What ASE writes back after it has read that word in a title."""
 _NESTED = re.compile(r"\[\s*\[")
 _BRACKETS = str.maketrans("[]{}(),", "       ")
 _DECIMAL_COMMA = re.compile(r"\d,\d")
@@ -115,6 +117,8 @@ class CommentReader:
     def _read(self, text: str, number: int) -> Comment:
         if len(text) > MAX_COLUMNS and next(islice(_PAIR.finditer(text), MAX_COLUMNS, None), None):
             raise ValueError(f"the comment has more keys and words than the limit of {MAX_COLUMNS:,}")
+        if "nergy=T" in text:
+            text = _ENERGY_FLAG.sub("", text)
         pairs = _qm9_pairs(text) or _PAIR.findall(text)
         keys, values = zip(*pairs, strict=True) if pairs else ((), ())
         places = _places(keys)
