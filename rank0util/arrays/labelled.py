@@ -154,7 +154,9 @@ def _field(
     def read(region: Region) -> NDArray[Any]:
         stored = np.asarray(variable[region].values)
         values = unpacked(stored, packing)
-        return np.where(gaps, np.nan, values) if gap is not None and (gaps := stored == gap).any() else values
+        if gap is None or (gap > 0 and stored.max() < gap):  # Quicker than comparing each value.
+            return values
+        return np.where(gaps, np.nan, values) if (gaps := stored == gap).any() else values
 
     own = (name for name, each in coordinates.items() if each.sizes.items() <= variable.sizes.items())
     return Field(

@@ -21,8 +21,9 @@ STATISTICS = ("count", "mean", "std", "rms", "min", "max", "nan_count", "inf_cou
 
 _MAX_CHANNELS = 1 << 25
 _DOT_LENGTH = 4096
+_SEGMENT = 1 << 16
 _WORKING_BYTES = 16
-"""For each value of a block: float64 copies of it and of its weight."""
+"""For each weighted value: float64 copies of it and of its weight."""
 # The rows of the state, each with the shape of the channels. Counts are exact in float64 up to 2**53.
 _COUNT, _NANS, _INFS, _WEIGHT, _MEAN, _SQUARES, _MIN, _MAX = range(8)
 _NOTHING = (0, 0, 0, 0, 0, 0, np.inf, -np.inf)
@@ -131,7 +132,8 @@ class Moments:
     def _add(self, array: Any, weights: _Floats | None, axes: tuple[int, ...], first: Sequence[int]) -> None:
         """Add an array whose channels start at `first`, a block at a time."""
         assert self._state is not None
-        for region in regions(everything(array.shape), _WORKING_BYTES):
+        itemsize = getattr(array.dtype, "itemsize", 8) if weights is None else _WORKING_BYTES
+        for region in regions(everything(array.shape), itemsize):
             block = as_numpy(array[region])
             own = None if weights is None else np.broadcast_to(broadcast_part(weights, region), block.shape)
             channels = (
@@ -247,38 +249,61 @@ def _dot(one: _Floats, other: _Floats) -> _Floats:
     return total + (rows @ columns).sum((-3, -2, -1)) if cut else total
 
 
+def _mean_and_squares(values: NDArray[Any]) -> tuple[float, float]:
+    """Of a long run of finite values, converted a segment at a time so that it stays in the CPU's cache."""
+    scratch = np.empty(_SEGMENT)
+    rows, columns = scratch.reshape(-1, 1, _DOT_LENGTH), scratch.reshape(-1, _DOT_LENGTH, 1)
+    counts, means, squares = np.empty((3, -(-len(values) // _SEGMENT)))
+    for index, start in enumerate(range(0, len(values), _SEGMENT)):
+        segment = scratch[: len(values) - start]
+        segment[:], scratch[len(segment) :] = values[start : start + _SEGMENT], 0
+        counts[index], means[index] = len(segment), segment.sum() / len(segment)
+        segment -= means[index]
+        squares[index] = (rows @ columns).sum()
+    mean = counts @ means / len(values)
+    return float(mean), float(squares.sum() + counts @ np.square(means - mean))
+
+
 @np.errstate(over="ignore", invalid="ignore")
 def _measure(block: NDArray[Any], given: _Floats | None, axes: tuple[int, ...]) -> _Floats:
     """The state of one block. Squares are taken about the block's own mean, so nothing large cancels."""
     stored = _by_channel(block, axes)
-    values, weights = stored.astype(np.float64), None if given is None else _by_channel(given, axes).copy()
-    state = np.zeros((len(_NOTHING), *values.shape[:-1]))
+    state = np.zeros((len(_NOTHING), *stored.shape[:-1]))
     state[_MIN], state[_MAX] = stored.min(-1), stored.max(-1)
-    if np.isfinite(state[_MIN : _MAX + 1]).all() and (weights is None or weights.all()):
-        # The usual case. It works in place, since page faults in temporaries cost more than the sums.
-        state[_COUNT] = values.shape[-1]
-        state[_WEIGHT] = values.shape[-1] if weights is None else weights.sum(-1)
-        state[_MEAN] = (values.sum(-1) if weights is None else _dot(values, weights)) / state[_WEIGHT]
-        values -= state[_MEAN][..., None]
-        state[_SQUARES] = _dot(
-            values, values if weights is None else np.multiply(weights, values, out=weights)
-        )
+    finite = np.isfinite(state[_MIN : _MAX + 1]).all()
+    if finite and given is None and stored.shape[-1] >= _SEGMENT:
+        state[_COUNT] = state[_WEIGHT] = stored.shape[-1]
+        for channel in np.ndindex(stored.shape[:-1]):
+            state[_MEAN][channel], state[_SQUARES][channel] = _mean_and_squares(stored[channel])
         return state
 
-    used = np.isfinite(values)
-    wanted = True if weights is None else weights > 0
-    used &= wanted
-    state[_COUNT] = used.sum(-1)
-    state[_NANS], state[_INFS] = (np.isnan(values) & wanted).sum(-1), (np.isinf(values) & wanted).sum(-1)
-    state[_MIN] = values.min(-1, where=used, initial=np.inf)
-    state[_MAX] = values.max(-1, where=used, initial=-np.inf)
-    weights = used.astype(np.float64) if weights is None else np.multiply(weights, used, out=weights)
-    np.copyto(values, 0.0, where=~used)
-    state[_WEIGHT] = weights.sum(-1)
-    state[_MEAN] = _ratio(_dot(values, weights), state[_WEIGHT])
+    weights = None if given is None else _by_channel(given, axes).copy()
+    state[_COUNT] = stored.shape[-1]
+    if not finite or (weights is not None and not weights.all()):
+        stored, weights = _without_gaps(stored, weights, state)
+    # In place, since page faults in temporaries cost more than the sums.
+    values = stored.astype(np.float64)
+    state[_WEIGHT] = values.shape[-1] if weights is None else weights.sum(-1)
+    state[_MEAN] = _ratio(values.sum(-1) if weights is None else _dot(values, weights), state[_WEIGHT])
     values -= state[_MEAN][..., None]
-    state[_SQUARES] = _dot(values, np.multiply(weights, values, out=weights))
+    state[_SQUARES] = _dot(values, values if weights is None else np.multiply(weights, values, out=weights))
     return state
+
+
+def _without_gaps(
+    stored: NDArray[Any], weights: _Floats | None, state: _Floats
+) -> tuple[NDArray[Any], _Floats]:
+    """The values and weights, both 0 where one is left out. Corrects the counts and extremes in `state`."""
+    wanted = True if weights is None else weights > 0
+    used = np.isfinite(stored) & wanted
+    state[_COUNT], state[_NANS] = used.sum(-1), (np.isnan(stored) & wanted).sum(-1)
+    state[_INFS] = (
+        (stored.shape[-1] if weights is None else np.sum(wanted, -1)) - state[_COUNT] - state[_NANS]
+    )
+    marked = np.where(used, stored, np.nan)
+    state[_MIN] = np.fmin.reduce(marked, -1, initial=np.inf)
+    state[_MAX] = np.fmax.reduce(marked, -1, initial=-np.inf)
+    return np.where(used, stored, 0), used.astype(np.float64) if weights is None else weights * used
 
 
 @np.errstate(over="ignore", invalid="ignore")

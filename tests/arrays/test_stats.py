@@ -58,6 +58,14 @@ def test_a_file_is_never_in_memory_whole(tmp_path, name):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("weights", [None, np.ones(1)])
+def test_long_channels_with_a_large_offset_keep_their_accuracy(weights):
+    array = np.random.default_rng(0).normal(1e5, 0.1, (1, 2, 200_001)).astype(np.float32)
+    array[..., 150_000:] += 3
+    exact, moments = array.astype(np.longdouble), array_stats(array, weights=weights)
+    np.testing.assert_allclose([moments.mean, moments.std], [exact.mean((0, 2)), exact.std((0, 2))], 1e-11)
+
+
 def test_batches_from_a_data_loader():
     images = torch.from_numpy(ARRAY)
     pairs = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images, images * 2), batch_size=4)
