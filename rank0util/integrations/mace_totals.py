@@ -206,7 +206,7 @@ def _files(part: Any) -> list[str]:
 def _label_keys(part: Any) -> dict[str, Any]:
     """MACE gives a database row's own energy and forces the names of its default keys."""
     if not hasattr(part, "AseDB"):
-        return {}
+        return {"energy_key": "energy", "forces_key": "forces"}
     keys = part.kwargs["key_specification"]
     own = {"REF_energy": "energy", "REF_forces": "forces"}
     given = {"energy_key": keys.info_keys["energy"], "forces_key": keys.arrays_keys["forces"]}

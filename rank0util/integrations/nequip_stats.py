@@ -125,9 +125,10 @@ def _scan(dataset: dict[str, Any]) -> tuple[DatasetStats, dict[str, int]]:
         count = sum(map(count_frames, find_sources([file])))
         frames = sorted(map(int, _built({**split, "dataset": range(count)}).indices))
     report = dataset_stats(file, cutoff, frames=frames, cache=False, **keys)
-    if report.problem_count or report.unlabelled or any("converted to" in note for note in report.notes):
-        raise DatasetError(f"{file} has overlapping atoms, missing or non-finite labels, or other units")
-    rivals = [key for label in (report.energy, report.forces) if label for key in label.rival_keys]
+    labels = [label for label in (report.energy, report.forces) if label and label.frames == report.frames]
+    if len(labels) < 2 or any("converted to" in note for note in report.notes):
+        raise DatasetError(f"{file} has missing or non-finite labels, or other units")
+    rivals = [key for label in labels for key in label.rival_keys]
     if mapped := [key for key in rivals if _key_mapping(dataset).get(key) in _LABEL_FIELDS.values()]:
         raise DatasetError(f"{mapped[0]} is a second key for a label in {file}")
     numbers = {name: int(mapper.lookup_table[atomic_numbers[name]]) for name in report.types}
