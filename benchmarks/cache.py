@@ -44,7 +44,7 @@ class Sample:
 
 
 def run(folder: Path) -> None:
-    for part in (huge_store, small_files, training_step, graphs, small_dataclasses):
+    for part in (small_dataclasses, huge_store, small_files, training_step, graphs):
         part(Path(tempfile.mkdtemp(dir=folder)))
 
 

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import cache
 import command
 import files
 import formats
@@ -36,6 +37,7 @@ BENCHMARKS: dict[str, Callable[[Path], object]] = {
     "deepmd": trainers.deepmd_start_up,
     "mace": lambda folder: trainers.statistics_pass("mace", folder),
     "nequip": lambda folder: trainers.statistics_pass("nequip", folder),
+    "cache": cache.run,
     "delivery": lambda folder: subprocess.run(
         [sys.executable, Path(__file__).with_name("delivery.py")], check=True
     ),

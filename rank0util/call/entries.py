@@ -105,7 +105,7 @@ def look_up(cache: Cache, key: CallKey, function: Callable[..., Any]) -> Lookup:
         gone = [path for path in survey_result(entry.value)[0] if not os.path.lexists(path)]
         return Lookup(changed=f"result's path {gone[0]}") if gone else Lookup(entry)
     record = Record.from_json(entry.header["inputs"])
-    changed = record.changed(cache.directory, key.scope.by_content)
+    changed = record.changed(cache.directory, key.scope)
     return Lookup(changed=changed) if changed else Lookup(entry, record)
 
 

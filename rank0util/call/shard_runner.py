@@ -11,6 +11,7 @@ from rank0util import codec
 from rank0util.call.entries import Work
 from rank0util.devices import Worker
 from rank0util.errors import ComputeError, also_a
+from rank0util.keys import ready_to_observe
 from rank0util.ranks import Coordinator
 
 _WAKE_SECONDS = 0.1
@@ -38,6 +39,10 @@ class ShardWork(NamedTuple):
     work: Work
     position: int
     device: str
+    observed: bool
+
+    def prepared(self) -> contextlib.AbstractContextManager[None]:
+        return ready_to_observe() if self.observed else contextlib.nullcontext()
 
     def produce(self, shard: Any, header: Mapping[str, Any] | None) -> codec.Encoded:
         args = list(self.work.args)
@@ -47,7 +52,7 @@ class ShardWork(NamedTuple):
     def run(self, batch: Batch) -> Finished:
         """Stops before a failing shard, unless that is the first. So an error is always the first shard's."""
         finished: Finished = []
-        with self.work.scope(self.device):
+        with self.work.scope(self.device), self.prepared():
             for task in batch:
                 try:
                     finished.append((task.position, self.produce(task.shard, task.header).joined()))
@@ -96,7 +101,7 @@ class ShardRunner:
         self._give_up_at = float("inf")
 
     def run(self) -> None:
-        with contextlib.ExitStack() as workers:
+        with contextlib.ExitStack() as workers, self._work.prepared():
             new_worker = self._worker_factory(workers)
             finished: Finished = []
             failed: list[int] = []

@@ -165,7 +165,7 @@ class ShardedCall(Call):
         args = (*self.args[:position], None, *self.args[position + 1 :])
         work = Work(self.title, self.function, args, self.keywords(workers), None)
         work = work._replace(journals=journals(), ignored=self.ignored, watched=WATCHED_IN_A_SHARD)
-        return ShardWork(work, position, self.device())
+        return ShardWork(work, position, self.device(), self.observed and self.cache is not None)
 
     def _share_out(self, coordinator: Coordinator, queue: ShardQueue, useful_workers: int) -> None:
         if not self.all_ranks_work or coordinator.size == 1:

@@ -18,6 +18,7 @@ from rank0util.keys.observed import (
     journals,
     note_untouched,
     observing,
+    ready_to_observe,
     reporting_to,
 )
 from rank0util.keys.origins import is_library_class
@@ -48,6 +49,7 @@ __all__ = [
     "observing",
     "package_of",
     "provenance",
+    "ready_to_observe",
     "register_key",
     "reporting_to",
     "shard_keys",

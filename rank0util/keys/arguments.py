@@ -40,6 +40,8 @@ def named(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
 def counted(
     function: Callable[..., Any], name: str, value: Any, key: Identities
 ) -> Iterator[tuple[str, Any]]:
+    if type(value) in (int, float, str, range):  # The short way, for shards.
+        return iter([(name, value)])
     return counted_fields(name, value, parameter_uses(function, name), key, package_of(function))
 
 

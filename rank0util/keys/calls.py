@@ -25,7 +25,7 @@ from rank0util.keys.origins import module_name
 from rank0util.keys.paths import Named, absolute
 from rank0util.keys.references import assigned_cells
 from rank0util.keys.short_repr import short_repr
-from rank0util.keys.values import digest_of
+from rank0util.keys.values import digest_of, parts_digest
 
 _NAME_DIGITS = 8
 _NAMED_IN_A_MESSAGE = 5
@@ -159,7 +159,7 @@ def keys_of(
         for label, named in parts.paths.items():
             if named.located or named.contents or named.lists:
                 digests[f"files of {label}"] = _files_digest(named, contents)
-        digest = digest_of([name, sorted(digests.items())]) + suffix
+        digest = parts_digest(name, digests) + suffix
         absent = {text for named in parts.paths.values() for text in named.absent}
         shown = {
             word: short_repr(value) for word, value in arguments.items() if f"argument {word}" in digests
@@ -178,6 +178,7 @@ def _scope(parts: Parts) -> Scope:
         in_globals=sorted(parts.in_globals),
         libraries=sorted(parts.libraries) if parts.follow_classes else (),
         seeds=sorted(parts.seeds),
+        memoised=sorted(parts.memoised),
         follows_code=parts.follow_classes,
     )
 

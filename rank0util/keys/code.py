@@ -15,6 +15,7 @@ import types
 from collections.abc import Callable, Collection
 from typing import Any
 
+from rank0util.keys.fields import Memoised
 from rank0util.keys.introspection import (
     UNDEFINED,
     changed_default_dtype,
@@ -83,7 +84,9 @@ class Parts:
         self.libraries: set[str] = set()
         self.seeds: set[str] = set()
         """The libraries whose global generator the code seeds."""
+        self.memoised: set[tuple[str, str]] = set()
         self.first_release = first_release
+        self._notes_memos = not first_release
         self._root = root
         self.follow_classes = follow_classes
         self._ignored = ignored
@@ -99,12 +102,15 @@ class Parts:
         """No parts, but the same knowledge of folders and modules, which is slow to gather."""
         blank = copy.copy(self)
         blank.digests, blank.paths, blank._labels = {}, {}, {}
-        blank.in_globals, blank.libraries, blank.seeds = set(), set(), set()
+        blank.in_globals, blank.libraries, blank.seeds, blank.memoised = set(), set(), set(), set()
         blank._uses, blank._pending = collections.Counter(), collections.deque()
         return blank
 
     def add_argument(self, label: str, name: str, value: Any) -> None:
         """Raises `Unhashable`."""
+        if type(value) is Memoised:
+            self.add_memo(name, value.value)
+            return
         hasher = ObjectHasher(self, self._prober)
         self.digests[label] = hex_digest(hasher.named(name, value))
         self.paths[label] = hasher.paths
@@ -123,6 +129,14 @@ class Parts:
         elif track_files:
             self.paths[label] = Named(contents=hasher.paths.contents)
             self.in_globals.update(hasher.paths.located, *hasher.paths.lists)
+
+    def add_memo(self, name: str, value: Any) -> None:
+        """Note what was computed before the call, perhaps from files, and is kept for the work to use."""
+        if self._notes_memos:
+            apart = self.blank()
+            apart._notes_memos = False
+            apart.add_variable(f"memo of {name}", "", value, track_files=False)
+            self.memoised.add((name, apart.digests[f"memo of {name}"]))
 
     def finish(self) -> None:
         while self._pending:

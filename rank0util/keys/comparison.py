@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rank0util.keys.arguments import bind, counted
-from rank0util.keys.fields import Absent, ClassOnly, Identities, all_fields
+from rank0util.keys.fields import Absent, ClassOnly, Identities, Memoised, all_fields
 from rank0util.keys.identities import declared_identity, known_identity
 from rank0util.keys.origins import is_library_class
 from rank0util.keys.values import Hasher, combine, hex_digest, is_device
@@ -43,7 +43,7 @@ def argument_digests(
 
 
 def _digests(label: str, value: Any, key: Identities, depth: int) -> Iterator[tuple[str, str | None]]:
-    if label in key or is_device(label, value) or type(value) is ClassOnly:
+    if label in key or is_device(label, value) or type(value) in (ClassOnly, Memoised):
         yield label, None
     elif value is None or value is Absent.FIELD:
         yield label, "None"

@@ -52,6 +52,12 @@ class ClassOnly(NamedTuple):
     cls: type
 
 
+class Memoised(NamedTuple):
+    """The value of a `cached_property`. It is not in the key, and counts only for a result made with it."""
+
+    value: Any
+
+
 class _Whole(Exception):
     """The object is used in a way that may involve all of it."""
 
@@ -111,7 +117,10 @@ def all_fields(value: Any) -> dict[str, Any] | None:
         if issubclass(type(value), Mapping) or isinstance(state, Attributes):
             return state if isinstance(state, dict) and all(type(name) is str for name in state) else None
         return None
-    own = without_cached_properties(cls, getattr(value, "__dict__", {}))
+    attributes = getattr(value, "__dict__", {})
+    own = {name: Memoised(item) for name, item in attributes.items()} | without_cached_properties(
+        cls, attributes
+    )
     if issubclass(type(value), Mapping):
         if not all(type(name) is str for name in value):
             return None
@@ -159,6 +168,8 @@ def _read_fields(
             continue
         member = _class_member(cls, step.name) if step.how in ("attribute", "assign") else _NOWHERE
         if step.name not in named and (followed := _followed(value, step, member, home)) is not None:
+            if type(member) is functools.cached_property and step.name in vars(value):
+                fields[step.name] = Memoised(vars(value)[step.name]), {()}
             pending += [use for use in followed if use not in seen]
             seen.update(followed)
         elif step.how != "assign":

@@ -1,5 +1,6 @@
 """Digests of the contents of files and directories, and whether those have changed since."""
 
+import contextlib
 import errno
 import marshal
 import operator
@@ -151,6 +152,10 @@ class FileSet:
         return _EMPTY if path == os.devnull else _STREAM
 
     def _survey_many(self, paths: Sequence[str]) -> Listing:
+        with contextlib.suppress(OSError, ValueError):  # The short way, if all are regular files.
+            signatures = list(map(signature_of, map(os.stat, paths)))
+            if all(map(stat.S_ISREG, set(map(operator.itemgetter(4), signatures)))):
+                return list(zip(paths, signatures, strict=True))
         listing: Listing = []
         for path in paths:
             status = _status(path)
@@ -296,7 +301,7 @@ class _FileClock:
     def __init__(self) -> None:
         self._lead = -(1 << 63)
 
-    def outwait(self, ctimes: Sequence[int]) -> None:
+    def outwait(self, ctimes: Iterable[int]) -> None:
         """Let that clock move on, so that any write from here on changes a file's signature.
 
         Local disks stamp in steps of up to 10 ms, Lustre in seconds and FAT in two. A file server's clock may

@@ -62,6 +62,7 @@ _DESCRIPTORS = (
     types.MethodDescriptorType,
     types.ClassMethodDescriptorType,
 )
+_LRU_CACHE: type = type(functools.cache(len))
 # Where functools, numba, numpy and TorchScript keep the function that they wrap.
 _WRAPPED = ("__wrapped__", "py_func", "pyfunc", "_torchdynamo_inline")
 _WRAPPER_SETTINGS = ("__self__", "targetoptions", "otypes", "refresh")
@@ -87,6 +88,7 @@ class Definitions(Protocol):
 
     def token(self, definition: Any) -> bytes: ...
     def class_token(self, cls: type) -> bytes: ...
+    def add_memo(self, name: str, value: Any) -> None: ...
     def is_users(self, module: object) -> bool: ...
 
 
@@ -113,7 +115,7 @@ class ObjectHasher(Hasher):
         self._strings_locate = strings_locate
         self._strings = _Strings.ANY
         self._ways: dict[type, Callable[[Any], bytes]] = {}
-        self._class_token = functools.cache(definitions.class_token)
+        self._class_tokens: dict[type, bytes] = {}
 
     def string(self, value: str) -> bytes:
         if self._strings is not _Strings.NONE and could_be_path(value):
@@ -218,6 +220,11 @@ class ObjectHasher(Hasher):
         self.paths.located[path] = self._prober.resolve(path)
         return text_token(self.paths.located[path])
 
+    def _class_token(self, cls: type) -> bytes:
+        if cls not in self._class_tokens:
+            self._class_tokens[cls] = self._definitions.class_token(cls)
+        return self._class_tokens[cls]
+
     def _instance(self, value: Any, tokens: Iterable[bytes]) -> bytes:
         return combine("instance", [self._class_token(type(value)), *tokens])
 
@@ -242,6 +249,9 @@ class ObjectHasher(Hasher):
         wrapped = [own[name] for name in _WRAPPED if name in own]
         if not wrapped:
             return None
+        is_users = self._definitions.is_users(own.get("__module__"))
+        if cls is _LRU_CACHE and is_users and value.cache_info().currsize:
+            self._definitions.add_memo(own["__qualname__"], _kept_by(value))
         settings = {name: own[name] for name in _WRAPPER_SETTINGS if name in own}
         return self._instance(value, [self.token(wrapped[0]), self.attributes(settings)])
 
@@ -295,7 +305,10 @@ class ObjectHasher(Hasher):
         make, arguments, *rest = reduced
         state, items, pairs = [*rest, None, None, None][:3]
         if type(state) is dict:
-            state = without_cached_properties(cls, state) or (None if state else state)
+            own = without_cached_properties(cls, state)
+            for name in state.keys() - own.keys() if len(own) < len(state) else ():
+                self._definitions.add_memo(f"{cls.__name__}.{name}", state[name])
+            state = own or (None if state else state)
         if getattr(make, "__module__", None) == "copyreg" or make is cls:
             make, arguments = None, tuple(item for item in arguments if item is not cls)
         tokens = [self.token(make), self.token(arguments), self._state(state)]
@@ -310,6 +323,21 @@ class ObjectHasher(Hasher):
         if self._on_unhashable is None:
             raise Unhashable(value)
         return self._instance(value, [self.token(self._on_unhashable(value))])
+
+
+def _kept_by(function: Any) -> list[Any]:
+    """The arguments and results in an `lru_cache`, which only the garbage collector is told."""
+    held = [
+        item for item in gc.get_referents(function) if item is not vars(function) and type(item) is not object
+    ]
+    if function.cache_info().maxsize is None:
+        return [item for item in held if type(item) is dict]
+    size = (
+        function.cache_info().currsize
+    )  # The table's values are links, whose contents are listed before it.
+    return [item for item in held if not isinstance(item, type) and item is not function.__wrapped__][
+        : 2 * size
+    ]
 
 
 def _held_by(variable: contextvars.ContextVar[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ from rank0util.keys.calls import CallKey, add_argument, keys_of
 from rank0util.keys.code import Parts
 from rank0util.keys.fields import Identities
 from rank0util.keys.short_repr import short_repr
-from rank0util.keys.values import digest_of
+from rank0util.keys.values import digest_of, parts_digest
 
 _COMMON_PATHS = 16
 
@@ -56,10 +56,10 @@ def whole_key(
     merging.finish()
     shared = len(common.scope.by_content)
     own = [{label: digest for label, digest in key.parts.items() if digest != common.digest} for key in keys]
-    parts = common.parts | {"shards": digest_of(own), "merge": digest_of(merging.digests)}
+    parts = common.parts | {"shards": digest_of(repr(own)), "merge": digest_of(merging.digests)}
     return dataclasses.replace(
         common,
-        digest=digest_of([common.name, sorted(parts.items())]) + common.digest[32:],
+        digest=parts_digest(common.name, parts) + common.digest[32:],
         parts=parts,
         scope=common.scope._replace(
             by_content=[
@@ -67,6 +67,7 @@ def whole_key(
                 *(path for key in keys for path in key.scope.by_content[shared:]),
             ],
             in_globals=(),
+            memoised=sorted({memo for key in (common, *keys) for memo in key.scope.memoised}),  # type: ignore[type-var]
         ),
         arguments={parameter: short_repr(shards), **common.arguments},
     )

@@ -20,6 +20,7 @@ import xxhash
 from rank0util.codec import tensors
 
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|hpu|npu|mtia|xla)(:\d+)?")
+_COMPILER_NOTES = ("_dynamo_", "_is_torch_compile", "_compiled_call_impl")
 _BLOCK_BYTES = 1 << 22
 
 
@@ -43,6 +44,12 @@ def hex_digest(token: bytes) -> str:
 def digest_of(value: Any) -> str:
     """The digest of plain data. No file is looked at."""
     return hex_digest(Hasher().token(value))
+
+
+def parts_digest(name: str, parts: Mapping[str, str]) -> str:
+    """`digest_of([name, sorted(parts.items())])`, quickly: every shard has one."""
+    pairs = [combine("tuple", (_kind_token(label), text_token(parts[label]))) for label in sorted(parts)]
+    return hex_digest(combine("list", (text_token(name), combine("list", pairs))))
 
 
 def is_device(name: str, value: Any) -> bool:
@@ -98,7 +105,12 @@ class Hasher:
 
     def attributes(self, attributes: Mapping[str, Any]) -> bytes:
         return combine(
-            "attributes", (text_token(name) + self.named(name, attributes[name]) for name in attributes)
+            "attributes",
+            (
+                text_token(name) + self.named(name, attributes[name])
+                for name in attributes
+                if not name.startswith(_COMPILER_NOTES)
+            ),
         )
 
     def string(self, value: str) -> bytes:

@@ -15,6 +15,7 @@ from tests.project import finish
 JOB = """
     import ctypes, time
     from rank0util.cache import lease
+    from rank0util.keys.observed.events import paused
     name, how = sys.argv[1:]
     lease.LEASE_SECONDS = float(os.environ['LEASE'])
 
@@ -25,8 +26,9 @@ JOB = """
             while not os.path.exists('go'): time.sleep(0.02)
             os._exit(0)
         Path(name).touch()
-        while how != 'quick' and not os.path.exists('go'):
-            time.sleep(0.02)
+        with paused():  # The signal is no input.
+            while how != 'quick' and not os.path.exists('go'):
+                time.sleep(0.02)
         if how == 'gil':
             ctypes.PyDLL(None).sleep(int(2.5 * lease.LEASE_SECONDS))
         return name

@@ -7,9 +7,11 @@ import struct
 import subprocess
 import tempfile
 import tracemalloc
+import types
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import xxhash
 from hypothesis import given
@@ -245,3 +247,24 @@ def test_users_share_data_but_never_pickles(as_user, first, second):
     assert [run.out for run in runs] == [f"unpickled {uid}" for uid in (first, second, second, first)]
     assert [run.hit for run in runs] == [False, False, True, True]
     assert "another user owns it" in runs[1].log
+
+
+@pytest.mark.parametrize("kind", ["nfs4", "lustre", "fuse.sshfs"])
+def test_on_a_network_file_system_a_large_entry_is_copied(kind, cache_dir, monkeypatch):
+    mounts = [("/", "ext4"), (str(cache_dir), kind), (f"{cache_dir}-other", "ext4")]
+    listed = [types.SimpleNamespace(mountpoint=place, fstype=name, opts="rw") for place, name in mounts]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: listed)
+    ones = on_rank0(lambda: np.ones(1 << 18))
+    results = ones(), ones()
+    (entry,) = cache_dir.glob("*.r0")
+    with entry.open("r+b") as file:  # A mapping of the entry would now show zeros.
+        file.write(bytes(entry.stat().st_size))
+    assert [result.sum() for result in results] == [1 << 18] * 2
+
+
+def test_a_pickle_that_remapped_owners_keep_from_hitting_is_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    on_rank0(lambda: 1)()
+    assert "never be a hit" not in caplog.text
+    on_rank0(lambda: object())()
+    assert "never be a hit" in caplog.text and f"to uid {os.getuid()}" in caplog.text

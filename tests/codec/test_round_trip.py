@@ -15,8 +15,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 
+from rank0util import ComputeError, codec
 from rank0util.codec import DecodeError, decode, encode
-from tests.codec.values import TORCH_DTYPES, Pair, plain, values
+from tests.codec.values import TORCH_DTYPES, Pair, Slotted, plain, values
 
 
 def to_bytes(value, **options):
@@ -254,3 +255,28 @@ def test_short_writes_are_continued():
 def test_a_torchscript_module():
     model = torch.jit.script(torch.nn.Linear(2, 2))
     assert torch.equal(as_pickle(model)(torch.ones(2)), model(torch.ones(2)))
+
+
+def test_dataclasses_of_one_class_keep_their_sharing_and_their_own_attributes():
+    first, odd = Pair(1, [2]), Pair(3, 4)
+    odd.note = "extra"
+    value = [first, Pair(first, first.second), odd, Pair(Pair(5), 6), Slotted(7), Slotted(first)]
+    copy = codec.decode(codec.encode(value).joined(), allow_pickle=False).value
+    assert copy == value and [hasattr(item, "note") for item in copy[:4]] == [False, False, True, False]
+    assert copy[1].first is copy[0] and copy[1].second is copy[0].second
+
+
+@pytest.mark.parametrize("depth", [90, 300, 600, 5000])
+def test_a_deeply_nested_value_comes_back_or_is_refused_when_it_is_encoded(depth):
+    value = []
+    for _ in range(depth):
+        value = [value]
+    try:
+        encoded = codec.encode(value)
+    except ComputeError as error:
+        assert depth > 300 and "nested too deeply" in str(error)
+        return
+    value = codec.decode(encoded.joined(), allow_pickle=True).value
+    for _ in range(depth):
+        (value,) = value
+    assert value == []

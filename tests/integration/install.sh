@@ -33,3 +33,15 @@ torch="$("$venv/bin/python" -c 'from importlib.metadata import version; print(ve
 # The peer of array-stats has its own requirements for xarray and zarr.
 [ -x "$venv/mllam/bin/python" ] || "$venv/bin/python" -m venv "$venv/mllam"
 "$venv/mllam/bin/python" -m pip install --quiet "mllam-data-prep==0.7.0" "dataclass-wizard<1"
+
+# The libraries whose objects and readers the cache knows.
+"$venv/bin/python" -m pip install --quiet --no-compile "torch==$torch" \
+    dask netCDF4 omegaconf pandas polars pyarrow safetensors scipy tokenizers torch_geometric xarray
+
+# These need older versions of some of the above, so they go in an environment that is layered over $venv.
+packages="$(dirname "$0")/../../.venv-packages"
+site_packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))'; }
+"$venv/bin/python" -m venv "$packages"
+site_packages "$venv" >"$(site_packages "$packages")/core.pth"
+"$packages/bin/python" -m pip install --quiet --no-compile "torch==$torch" \
+    anemoi-datasets==0.5.47 datasets hydra-core mace-torch==0.3.17 neuraloperator==2.0.0

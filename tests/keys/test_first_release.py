@@ -21,3 +21,4 @@ def test_its_entries_hit(project, cache_dir):
     finally:
         shutil.rmtree(FOLDER)
     assert log.count("cache hit") == len(entries) == 7, log
+    assert log.count("has no record") == log.count(".refresh(") == 7

@@ -224,6 +224,15 @@ FORMATS = {
     "torch.load": (lambda number: torch.save(number, "n.pt"), lambda: torch.load("n.pt")),
     "a size": (lambda number: write_number("x" * number), lambda: os.path.getsize("data/n.txt")),
     "an absent file": (lambda n: n > 1 and write_number(n), lambda: 1 + 2 * os.path.exists("data/n.txt")),
+    "scandir's sizes": (
+        lambda n: write_number("x" * n),
+        lambda: sum(e.stat().st_size for e in os.scandir("data")),
+    ),
+    "torch.from_file": (
+        write_number,
+        lambda: int(torch.from_file("data/n.txt", size=1, dtype=torch.uint8)) - 48,
+    ),
+    "a storage": (write_number, lambda: torch.UntypedStorage.from_file("data/n.txt", False, 1)[0] - 48),
     "listdir": (write_names, lambda: len(listdir("data"))),
     "walk": (write_names, lambda: sum(len(names) for _, _, names in os.walk("data"))),
     "glob": (write_names, lambda: len(glob.glob("*/*.npy"))),
@@ -355,6 +364,39 @@ def test_variables_count_if_the_users_code_reads_them_and_their_values_are_not_s
     assert b"secret" not in entry.read_bytes()
     assert main(["cache", "show", entry.name]) == 0
     assert "read   environment variable NUMBER" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("copy", [lambda: dict(os.environ), lambda: os.environ.copy()])
+def test_a_copy_of_the_environment_counts_whole(copy, monkeypatch):
+    call = stamped(lambda: int(copy().get("NUMBER", 1)))
+    follows_edits(lambda number: number > 1 and monkeypatch.setenv("NUMBER", str(number)), call)
+
+
+class Lazy:
+    number = functools.cached_property(read_number)
+
+
+@pytest.mark.parametrize("maxsize", [None, 8])
+def test_what_was_memoised_before_the_call_counts(maxsize):
+    memoised = functools.lru_cache(maxsize)(read_number)
+
+    def call():
+        memoised.cache_clear(), memoised()
+        return stamped(lambda: memoised())()
+
+    follows_edits(write_number, call)
+    for work in (lambda lazy: lazy.number, lambda lazy: (lazy,)[0].number):
+        decorated = on_rank0(work)
+        for number in (1, 3):
+            write_number(number)
+            assert (lazy := Lazy()).number == decorated(lazy) == number
+
+
+def test_a_memo_that_the_work_fills_is_no_reason_to_miss():
+    write_number(1)
+    memoised = functools.cache(read_number)
+    call = stamped(lambda: memoised())
+    assert call() == call()
 
 
 def test_a_program_is_a_warning_unless_its_inputs_are_declared(caplog):

@@ -1,7 +1,7 @@
 """Observed inputs: what the work reads on a miss is recorded in its entry, and checked before a hit."""
 
 from rank0util.keys.observed.events import Observer, journals
-from rank0util.keys.observed.readers import depends_on, observing, reporting_to
+from rank0util.keys.observed.readers import depends_on, observing, ready_to_observe, reporting_to
 from rank0util.keys.observed.record import Record, Scope, note_untouched
 
 __all__ = [
@@ -12,5 +12,6 @@ __all__ = [
     "journals",
     "note_untouched",
     "observing",
+    "ready_to_observe",
     "reporting_to",
 ]

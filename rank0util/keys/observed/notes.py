@@ -11,8 +11,14 @@ import xxhash
 
 from rank0util.keys.files import MISSING, is_absence, signature_of
 from rank0util.keys.observed.events import emit, paused, this_thread
+from rank0util.ranks import JOB_VARIABLES
 
 DIRECTORY = "directory"
+ALL_NAMES = "(any that is set or unset)"
+"""In place of a variable's name: which variables there are."""
+_LAUNCHERS = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "PMIX_", "PALS_", "MASTER_", "RANK0UTIL_")
+_HOW_IT_RUNS = ("_VISIBLE_DEVICES", "_NUM_THREADS")
+_CHOOSES_DATA = ("SLURM_ARRAY_TASK_", "SLURM_TMPDIR", "SLURM_SUBMIT_DIR")
 
 
 def text_of(path: Any) -> str | None:
@@ -117,9 +123,17 @@ def note_variable(name: str) -> str | None:
     """Returns the digest of its value. An entry never holds the value, which may be a secret."""
     with paused():
         value = os.environ.get(name)
+        if name == ALL_NAMES:
+            value = "=".join(sorted(other for other in os.environ if not is_the_launchers(other)))
     digest = None if value is None else xxhash.xxh3_128_hexdigest(os.fsencode(value))
     emit("variable", name, digest)
     return digest
+
+
+def is_the_launchers(name: str) -> bool:
+    if name.startswith(_CHOOSES_DATA):
+        return False
+    return name in JOB_VARIABLES or name.startswith(_LAUNCHERS) or name.endswith(_HOW_IT_RUNS)
 
 
 def link_target(path: str) -> str | None:

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import stat
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from rank0util.keys.files import signature_of
 from rank0util.keys.hdf5 import files_behind
 from rank0util.keys.observed import notes
 from rank0util.keys.observed.events import (
@@ -21,7 +23,9 @@ from rank0util.keys.observed.events import (
 )
 from rank0util.keys.observed.notes import note_failure, note_file, note_sources, note_status, text_of
 from rank0util.keys.observed.spies import Handler, Spies
+from rank0util.keys.source import nested_code
 
+_READING = frozenset({"r", "rb", "rt"})
 # These read a variable for whoever calls them.
 _ENVIRONMENT_HELPERS = ("os", "collections.abc", "posixpath", "ntpath", "pathlib", "pathlib._local")
 
@@ -50,6 +54,16 @@ def observing(home: str) -> Iterator[Observer]:
         if observer in listeners:  # It is not in a forked child.
             observer.end()
             observer.collect()
+
+
+@contextlib.contextmanager
+def ready_to_observe() -> Iterator[None]:
+    """Within this block, `observing` costs little."""
+    _spies.install()
+    try:
+        yield
+    finally:
+        _spies.remove()
 
 
 def reporting_to(wanted: Mapping[str, str]) -> None:
@@ -102,6 +116,11 @@ def _open(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) 
         if "r" in mode:
             _failed(file, error)
         raise
+    if mode in _READING and type(file) is str and "opener" not in kwargs:  # The short way.
+        status = os.fstat(stream.fileno())
+        if stat.S_ISREG(status.st_mode):
+            emit("read", file, signature_of(status))
+            return stream
     if kwargs.get("opener") is None:  # An opener may mean another file, and reports through `os.open`.
         _opened(file, mode, stream.fileno())
     return stream
@@ -138,7 +157,11 @@ def _stat(original: Any, path: Any, **kwargs: Any) -> Any:
 
 def _list(original: Any, path: Any = None) -> Any:
     if (text := text_of("." if path is None else path)) is not None and caller() is not None:
-        notes.note_listing(text)
+        names, frame = notes.note_listing(text), sys._getframe(2)
+        # `DirEntry.stat` cannot be replaced, so code that mentions it is taken to ask about every entry.
+        if original.__name__ == "scandir" and is_users(frame):
+            for name in names if any("stat" in code.co_names for code in nested_code(frame.f_code)) else ():
+                _looked_for(os.path.join(text, name))
     return original(path)
 
 
@@ -190,21 +213,20 @@ def _glob(position: int, keyword: str) -> Handler:
     return handler
 
 
-def _variable(original: Any, environment: Any, key: Any) -> Any:
-    if listeners and not this_thread.paused and isinstance(key, str | bytes):
-        frame = sys._getframe(2)
-        while frame.f_back and frame.f_globals.get("__name__") in _ENVIRONMENT_HELPERS:
-            frame = frame.f_back
-        if is_users(frame) or str(frame.f_globals.get("__name__")).startswith("omegaconf.resolvers"):
-            notes.note_variable(os.fsdecode(key))
-    return original(environment, key)
+def _variable(key: Any = notes.ALL_NAMES) -> None:
+    frame = sys._getframe(3)  # Past `_before` and the spy.
+    while frame.f_back and frame.f_globals.get("__name__") in _ENVIRONMENT_HELPERS:
+        frame = frame.f_back
+    counts = is_users(frame) or str(frame.f_globals.get("__name__")).startswith("omegaconf.resolvers")
+    if counts and isinstance(key, str | bytes):
+        notes.note_variable(os.fsdecode(key))
 
 
 def _before(note: Callable[..., object], *parameters: tuple[int, str] | tuple[int, str, Any]) -> Handler:
     """Calls `note` first, with some of the arguments: each by position, keyword and perhaps a default."""
 
     def handler(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if listeners and not this_thread.paused and kwargs.get("dir_fd") is None:
+        if not this_thread.paused and kwargs.get("dir_fd") is None:
             note(*(args[at] if len(args) > at else kwargs.get(*named) for at, *named in parameters))
         return original(*args, **kwargs)
 
@@ -260,7 +282,7 @@ def _lmdb(path: Any) -> None:
 def _hdf5_object(original: Any, item: Any, *args: Any, **kwargs: Any) -> None:
     """An external link or a virtual dataset leads to other files than the one that was opened."""
     original(item, *args, **kwargs)
-    if listeners and not this_thread.paused:
+    if not this_thread.paused:
         with paused():
             paths = files_behind(item)
         note_sources(paths)
@@ -273,7 +295,7 @@ def _start_process(process: Any) -> None:
 def _message(original: Any, *args: Any, **kwargs: Any) -> Any:
     """A pool that was started before the work learns of the observers with its tasks."""
     children = sys.modules["multiprocessing.process"]._children
-    if listeners and any(not _knows_listeners(child) for child in list(children)):
+    if any(not _knows_listeners(child) for child in list(children)):
         position = isinstance(args[0], type)  # ForkingPickler.dumps is a class method.
         args = (*args[:position], _Reported(args[position]), *args[position + 1 :])
     return original(*args, **kwargs)
@@ -307,7 +329,8 @@ _HANDLERS: dict[str, dict[str, Handler]] = {
         "chdir": _chdir,
         "getcwd": _before(_emits("cwd")),
         **dict.fromkeys(("path.abspath", "path.realpath"), _before(_above, (0, "path"))),
-        "_Environ.__getitem__": _variable,
+        "_Environ.__getitem__": _before(_variable, (1, "key")),
+        "_Environ.__iter__": _before(_variable),
         "_Environ.__setitem__": _before(_emits("set"), (1, "key")),
         **dict.fromkeys(("system", "posix_spawn", "posix_spawnp"), _before(_program, (0, "command"))),
     },
@@ -321,6 +344,8 @@ _HANDLERS: dict[str, dict[str, Handler]] = {
     "multiprocessing.reduction": {"ForkingPickler.dumps.__func__": _message},
     "joblib.externals.loky.backend.reduction": {"dumps": _message},
     "sqlite3": {"connect": _before(_sqlite, (0, "database"))},
+    "torch": dict.fromkeys(("from_file", "UntypedStorage.from_file"), _before(note_sources, (0, "filename"))),
+    "torchvision.io.image": {"read_file": _before(note_sources, (0, "path"))},
     "torch.serialization": {"save": _before(_emits("written"), (1, "f"))},
     "torch.utils.data.dataloader": {"_BaseDataLoaderIter.__init__": _before(_emits("loader"))},
     "torch.utils.data.sampler": {"RandomSampler.__iter__": _before(_emits("loader"))},
@@ -362,4 +387,4 @@ _HANDLERS: dict[str, dict[str, Handler]] = {
     },
 }
 
-_spies = Spies(_HANDLERS)
+_spies = Spies(_HANDLERS, listeners)

@@ -5,6 +5,7 @@ import fnmatch
 import functools
 import itertools
 import json
+import operator
 import os
 import stat
 import sys
@@ -21,18 +22,15 @@ from rank0util.keys.memo import Signature
 from rank0util.keys.observed import notes
 from rank0util.keys.observed.events import Observer, paused
 from rank0util.keys.origins import is_installed, library_version
-from rank0util.ranks import JOB_VARIABLES
 
 _DIGESTED_FILES = 1000
 _DIGESTED_BYTES = 256 << 20
 _ROWS_FIRST = 20
 _LMDB_LOCKS = ("lock.mdb", "db-lock")
+_DOUBTFUL_ENDINGS = (".py", ".r0", ".r0tmp", ".lease", *_LMDB_LOCKS)
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 _SCRATCH = "/dev/shm/"
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__)))) + os.sep
-_LAUNCHERS = ("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_", "PMIX_", "PALS_", "MASTER_", "RANK0UTIL_")
-_HOW_IT_RUNS = ("_VISIBLE_DEVICES", "_NUM_THREADS")
-_CHOOSES_DATA = ("SLURM_ARRAY_TASK_", "SLURM_TMPDIR", "SLURM_SUBMIT_DIR")
 
 
 class Scope(NamedTuple):
@@ -47,6 +45,8 @@ class Scope(NamedTuple):
     libraries: Sequence[str] = ()
     seeds: Sequence[str] = ()
     """The libraries whose global generator the code seeds."""
+    memoised: Sequence[Sequence[str]] = ()
+    """The name and digest of what a memo held before the work, which therefore does not read its files."""
     follows_code: bool = True
 
     def joined(self, other: "Scope") -> "Scope":
@@ -56,6 +56,7 @@ class Scope(NamedTuple):
             [*self.in_globals, *other.in_globals],
             [*self.libraries, *other.libraries],
             [*self.seeds, *other.seeds],
+            [*self.memoised, *other.memoised],
             self.follows_code,
         )
 
@@ -120,16 +121,20 @@ class Record:
         rows = sorted({f"{_PROBES[row.kind].noun} {row.name}" for row in self.rows if row.kind in _PROBES})
         return [*rows[:_ROWS_FIRST], *(f"file {path}" for path in self.stamps), *rows[_ROWS_FIRST:]]
 
-    def changed(self, directory: Path | None, by_content: Sequence[str] = ()) -> str | None:
+    def changed(self, directory: Path | None, scope: Scope) -> str | None:
         """The first input that is no longer as it was. An enclosing call observes these looks."""
         for row in self.rows:
+            if row.kind == "memo":
+                if (row.name, row.state) not in scope.memoised:
+                    return f"what {row.name} has memoised"
+                continue
             probe = _PROBES.get(row.kind)
             try:
                 if probe is None or probe.state(row.name, row.detail) != row.state:
                     return f"{probe.noun if probe else row.kind} {row.name}"
             except OSError as error:
                 return f"{row.name} ({error.strerror})"
-        doubtful = self._twins(by_content)
+        doubtful = self._twins(scope.by_content)
         for path, stamp in self.stamps.items():
             try:
                 status = os.stat(path)
@@ -231,6 +236,7 @@ class _Recorder:
         self._add_files(self._files())
         record.rows.update(self._event_rows(), self._listing_rows())
         record.rows.update(Row("library", name, library_version(name)) for name in self._scope.libraries)
+        record.rows.update(Row("memo", name, digest) for name, digest in self._scope.memoised)
         if ("cwd", "") in observer.events:
             below = os.path.join(observer.cwd, "")
             paths = itertools.chain(record.stamps, (row.name for row in record.rows))
@@ -240,14 +246,11 @@ class _Recorder:
         return record
 
     def _files(self) -> dict[str, Signature]:
-        observer, files = self._observer, {}
-        for path, signature in observer.read.items():
-            folder, _, name = path.rpartition(os.sep)
-            if name in self._special_names or name.endswith((".py", ".r0", ".r0tmp", ".lease", *_LMDB_LOCKS)):
-                if self._is_input(path, self._own):
-                    files[path] = signature
-            elif not self._is_left_out(folder or path[: -len(name)]):
-                files[path] = signature
+        observer = self._observer
+        files = dict(observer.read)
+        for path in self._doubtful(list(files)):
+            if not self._is_input(path, self._own):
+                del files[path]
         for (kind, path), state in observer.events.items():
             if kind == "found" and self._is_input(path, self._outputs):
                 files.setdefault(path, state)
@@ -262,6 +265,16 @@ class _Recorder:
                     self._record.rows.add(Row("path", path, MISSING))
         return files
 
+    def _doubtful(self, paths: list[str]) -> Iterator[str]:
+        """Those that may be no input. Most are settled by their folder alone."""
+        last, left_out = None, False
+        for path in paths:
+            folder, separator, name = path.replace(os.altsep or os.sep, os.sep).rpartition(os.sep)
+            if folder != last or not folder:
+                last, left_out = folder, self._is_left_out(folder or separator)
+            if left_out or name in self._special_names or name.endswith(_DOUBTFUL_ENDINGS):
+                yield path
+
     def _add_overwritten(self, path: str) -> None:
         """The work read the file and then replaced or removed it. That is fine if it had also made it."""
         before = self._observer.read[path]
@@ -275,7 +288,7 @@ class _Recorder:
     def _add_files(self, files: dict[str, Signature]) -> None:
         record, budget = self._record, _DIGESTED_BYTES
         record.stamps = dict(zip(files, map(hash, files.values()), strict=True))
-        outwait_timestamps([signature[1] for signature in files.values()])
+        outwait_timestamps(map(operator.itemgetter(1), files.values()))
         for path, signature in itertools.islice(files.items(), _DIGESTED_FILES):
             if signature != self._signature(path):
                 record.problem = f"{path} changed during the work"
@@ -288,7 +301,7 @@ class _Recorder:
         for (kind, name), state in self._observer.events.items():
             if kind == "problem":
                 self._record.problem = name
-            elif kind == "variable" and not _is_the_launchers(name):
+            elif kind == "variable" and not notes.is_the_launchers(name):
                 yield Row(kind, name, state)
             elif kind in ("path", "link", "unreadable") and self._is_input(name, self._outputs):
                 if state != notes.DIRECTORY or self._place(name) not in self._above_covered:
@@ -397,9 +410,3 @@ def note_untouched(observer: Observer, paths: Sequence[str]) -> None:
 def _remembered_digest(path: str, signature: Signature) -> str | None:
     """Many shards may read one file."""
     return digest_file(path, signature)
-
-
-def _is_the_launchers(name: str) -> bool:
-    if name.startswith(_CHOOSES_DATA):
-        return False
-    return name in JOB_VARIABLES or name.startswith(_LAUNCHERS) or name.endswith(_HOW_IT_RUNS)

@@ -12,7 +12,7 @@ import pkgutil
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from rank0util.context import after_fork
@@ -26,12 +26,15 @@ _Swap = Callable[[Mapping[int, Any]], None]
 class Spy:
     """Stands in for a function, a method or an extension's class, and compares equal to it."""
 
-    def __init__(self, target: str, original: Any, handler: Handler) -> None:
+    def __init__(self, target: str, original: Any, handler: Handler, listeners: Sized) -> None:
         functools.update_wrapper(self, original, updated=())
         self.__wrapped__, self._target, self._handler = original, target, handler
+        self._listeners = listeners
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._handler(self.__wrapped__, *args, **kwargs)
+        if self._listeners:
+            return self._handler(self.__wrapped__, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
@@ -75,9 +78,13 @@ def unspied(value: Any) -> Any:
 
 
 class Spies:
-    """`handlers` are by module and then by name. No module is imported: a later import is noticed."""
+    """`handlers` are by module and then by name. No module is imported: a later import is noticed.
 
-    def __init__(self, handlers: Mapping[str, Mapping[str, Handler]]) -> None:
+    No handler is called while `listeners` is empty.
+    """
+
+    def __init__(self, handlers: Mapping[str, Mapping[str, Handler]], listeners: Sized) -> None:
+        self._listeners = listeners
         self._waiting = dict(handlers)
         self._importing: set[str] = set()
         self._spies: dict[int, Spy] = {}
@@ -92,9 +99,9 @@ class Spies:
     def install(self) -> None:
         with self._lock:
             self._users += 1
-            if self._adopt() or self._users == 1:
+            if self._users == 1:
+                self._adopt()
                 self._swap(self._spies)
-            if self not in sys.meta_path:
                 sys.meta_path = [self, *sys.meta_path]  # Another thread may be going through the list.
 
     def remove(self) -> None:
@@ -137,7 +144,9 @@ class Spies:
                 with contextlib.suppress(AttributeError):  # Another version, or another system.
                     original = unspied(functools.reduce(getattr, name.split("."), sys.modules[module]))
                     if id(original) not in self._spies:
-                        spy = self._spies[id(original)] = Spy(f"{module}:{name}", original, handler)
+                        spy = self._spies[id(original)] = Spy(
+                            f"{module}:{name}", original, handler, self._listeners
+                        )
                         self._originals[id(spy)] = original
         return bool(ready)
 
