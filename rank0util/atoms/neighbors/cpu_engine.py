@@ -98,7 +98,7 @@ def _frozen(array: NDArray[np.generic]) -> NDArray[np.generic]:
 def _scratch(kinds: int, atoms: int) -> records.Scratch:
     bins = records.BINS_PER_ATOM * atoms + 2
     points, centres, candidates = (
-        records.Points(*rows) for rows in np.zeros((3, 4, atoms + records.LANES), np.uint32)
+        records.Points(*rows) for rows in np.empty((3, 4, atoms + records.LANES), np.uint32)
     )
     return records.Scratch(
         box=np.empty(1, records.BOX),
