@@ -33,10 +33,11 @@ def pinned_device() -> "torch.device":
 def pinned(device: str, title: str) -> Iterator[None]:
     """Run a block on `device`. The block must drop its tensors for their memory to be returned."""
     with contextlib.ExitStack() as afterwards:
-        if device == "cpu":
+        outermost = context.current_device() != device
+        if device != "cpu":
+            afterwards.enter_context(_accelerator(device, release=outermost))
+        elif outermost:
             afterwards.enter_context(_warning_if_cuda_starts(title))
-        else:
-            afterwards.enter_context(_accelerator(device, release=context.current_device() != device))
         afterwards.enter_context(random_states_restored())
         if "torch" in sys.modules:
             from rank0util.devices.default_device import default_device
