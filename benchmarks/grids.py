@@ -9,6 +9,8 @@ import netCDF4
 import numpy as np
 from measure import report, run_process
 
+from rank0util.arrays import array_stats
+
 _SHAPE = (4, 360, 720)
 _PEER = """
 import json, sys, dask, xarray
@@ -22,8 +24,9 @@ print(json.dumps([each.values.tolist() for each in found]))
 def against_dask(folder: Path) -> None:
     print("array-stats on float32 netCDF, against xarray with dask; new processes, one thread each")
     environment = os.environ | {"OMP_NUM_THREADS": "1", "RANK0UTIL_LOG": "error"}
+    array_stats(np.ones((1 << 14, 1), np.float32))  # compiles the kernel, once for a machine
     peaks = []
-    for steps in (240, 960):
+    for steps in (240, 960, 1920):
         path = _write(folder / "t.nc", steps)
         command = ["array-stats", path, "--keep", "level", "--threads", "1", "--json"]
         ours = run_process(
@@ -35,9 +38,9 @@ def against_dask(folder: Path) -> None:
         np.testing.assert_allclose(figures, json.loads(peer.output), rtol=1e-3)  # dask sums in float32.
         size = f"{path.stat().st_size / 2**30:.1f} GiB"
         detail = f"{ours.seconds:.1f} s against {peer.seconds:.1f}"
-        report(f"speed on {size}", peer.seconds / ours.seconds, detail, least=5 if peaks else None)
+        report(f"speed on {size}", peer.seconds / ours.seconds, detail, least=5)
         peaks.append(ours.mebibytes)
-    report("peak memory, large file over small", peaks[1] / peaks[0], f"{peaks[1]:.0f} MiB", most=1.2)
+    report("peak memory, large file over small", peaks[-1] / peaks[0], f"{peaks[-1]:.0f} MiB", most=1.2)
 
 
 def _write(path: Path, steps: int) -> Path:

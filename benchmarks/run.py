@@ -3,6 +3,7 @@
 Each generates its workload, checks that both sides give the same answer, and prints a ratio from this run.
 """
 
+import compileall
 import logging
 import subprocess
 import sys
@@ -46,6 +47,7 @@ BENCHMARKS: dict[str, Callable[[Path], object]] = {
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
         sys.exit(f"unknown: {' '.join(unknown)}. Choose from: {' '.join(BENCHMARKS)}")
+    compileall.compile_dir(Path(__file__).parents[1] / "rank0util", quiet=1)  # as an install does
     logging.getLogger("rank0util").setLevel(logging.WARNING)
     for name in sys.argv[1:] or BENCHMARKS:
         with tempfile.TemporaryDirectory() as scratch:

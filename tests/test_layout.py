@@ -20,6 +20,7 @@ LAYERS = [
     "ranks",
     "keys",
     "cache",
+    "machine_code",
     "devices",
     "oom",
     "batching",

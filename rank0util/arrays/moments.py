@@ -21,7 +21,7 @@ STATISTICS = ("count", "mean", "std", "rms", "min", "max", "nan_count", "inf_cou
 
 _MAX_CHANNELS = 1 << 25
 _DOT_LENGTH = 4096
-_SEGMENT = 1 << 16
+_LONG_RUN = 1 << 13
 _WORKING_BYTES = 16
 """For each weighted value: float64 copies of it and of its weight."""
 # The rows of the state, each with the shape of the channels. Counts are exact in float64 up to 2**53.
@@ -249,34 +249,15 @@ def _dot(one: _Floats, other: _Floats) -> _Floats:
     return total + (rows @ columns).sum((-3, -2, -1)) if cut else total
 
 
-def _mean_and_squares(values: NDArray[Any]) -> tuple[float, float]:
-    """Of a long run of finite values, converted a segment at a time so that it stays in the CPU's cache."""
-    scratch = np.empty(_SEGMENT)
-    rows, columns = scratch.reshape(-1, 1, _DOT_LENGTH), scratch.reshape(-1, _DOT_LENGTH, 1)
-    counts, means, squares = np.empty((3, -(-len(values) // _SEGMENT)))
-    for index, start in enumerate(range(0, len(values), _SEGMENT)):
-        segment = scratch[: len(values) - start]
-        segment[:], scratch[len(segment) :] = values[start : start + _SEGMENT], 0
-        counts[index], means[index] = len(segment), segment.sum() / len(segment)
-        segment -= means[index]
-        squares[index] = (rows @ columns).sum()
-    mean = counts @ means / len(values)
-    return float(mean), float(squares.sum() + counts @ np.square(means - mean))
-
-
 @np.errstate(over="ignore", invalid="ignore")
 def _measure(block: NDArray[Any], given: _Floats | None, axes: tuple[int, ...]) -> _Floats:
     """The state of one block. Squares are taken about the block's own mean, so nothing large cancels."""
     stored = _by_channel(block, axes)
     state = np.zeros((len(_NOTHING), *stored.shape[:-1]))
+    if given is None and stored.shape[-1] >= _LONG_RUN and _measure_runs(stored, state):
+        return state
     state[_MIN], state[_MAX] = stored.min(-1), stored.max(-1)
     finite = np.isfinite(state[_MIN : _MAX + 1]).all()
-    if finite and given is None and stored.shape[-1] >= _SEGMENT:
-        state[_COUNT] = state[_WEIGHT] = stored.shape[-1]
-        for channel in np.ndindex(stored.shape[:-1]):
-            state[_MEAN][channel], state[_SQUARES][channel] = _mean_and_squares(stored[channel])
-        return state
-
     weights = None if given is None else _by_channel(given, axes).copy()
     state[_COUNT] = stored.shape[-1]
     if not finite or (weights is not None and not weights.all()):
@@ -288,6 +269,18 @@ def _measure(block: NDArray[Any], given: _Floats | None, axes: tuple[int, ...]) 
     values -= state[_MEAN][..., None]
     state[_SQUARES] = _dot(values, values if weights is None else np.multiply(weights, values, out=weights))
     return state
+
+
+def _measure_runs(stored: NDArray[Any], state: _Floats) -> bool:
+    """Fill `state` with the compiled kernel. False if a value is not finite."""
+    from rank0util.arrays.kernel import measure_run
+
+    for channel in np.ndindex(stored.shape[:-1]):
+        if (found := measure_run(stored[channel])) is None:
+            return False
+        state[_MEAN][channel], state[_SQUARES][channel], state[_MIN][channel], state[_MAX][channel] = found
+    state[_COUNT] = state[_WEIGHT] = stored.shape[-1]
+    return True
 
 
 def _without_gaps(

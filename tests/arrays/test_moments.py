@@ -116,3 +116,26 @@ def test_the_result_is_strict_json_and_plain_data():
     assert json.loads(json.dumps(moments.to_dict(), allow_nan=False))["std"] == [1.0, None, None]
     stored = codec.decode(bytearray().join(codec.encode(moments).pieces()), allow_pickle=False).value
     assert stored.merge(moments).count.tolist() == [4, 0, 4]
+
+
+@given(
+    st.integers(0, 10**6),
+    st.sampled_from(["f4", ">f4", "f8", "i2"]),
+    st.sampled_from([-1e4, 0, 1e4]),
+    st.sampled_from([None, np.nan, np.inf, -np.inf]),
+)
+def test_long_runs_equal_extended_precision(seed, dtype, centre, gap):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(centre, 3, (2, rng.integers(8192, 20_000))).astype(dtype)
+    if gap is not None and dtype != "i2":
+        values[1, rng.integers(8192)] = gap
+    found = Moments(axis=0).update(values)
+    for channel, row in enumerate(values):
+        exact = row[np.isfinite(row)].astype(np.longdouble)
+        assert (found.count[channel], found.min[channel], found.max[channel]) == (
+            len(exact),
+            exact.min(),
+            exact.max(),
+        )
+        assert found.mean[channel] == pytest.approx(float(exact.mean()), rel=1e-14, abs=1e-14)
+        assert found.std[channel] == pytest.approx(float(exact.std()), rel=1e-12)

@@ -4,15 +4,22 @@ import functools
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.frames import Frames
-from rank0util.atoms.neighbors import records
-from rank0util.atoms.neighbors.compiled import kernel_function
+from rank0util.atoms.neighbors import kernel, records, steps
 from rank0util.atoms.neighbors.counts import Counts, earlier
+from rank0util.machine_code import compiled
+
+_SOURCES = [
+    Path(__file__).with_name(f"{name}.py")
+    for name in ("box", "counts", "exact", "grid", "kernel", "lanes", "records", "steps")
+]
+_count_frames = compiled(kernel.count_frames, "neighbor kernel", _SOURCES, **steps.OPTIONS)
 
 _SMALLEST_TASK = 2_000
 """Atoms. Less work than this is not worth a thread."""
@@ -30,7 +37,6 @@ class _Task(NamedTuple):
 
 
 def count(frames: Frames, lattices: NDArray[np.void], cutoff: float, threads: int) -> Counts:
-    kernel_function()
     overlaps = np.zeros(len(frames.types), records.OVERLAP_RECORD)
     run = functools.partial(_run, frames, lattices, cutoff, overlaps)
     tasks = _tasks(frames.offsets, threads)
@@ -77,7 +83,7 @@ def _run(
     scratch = _scratch(kinds, int(np.diff(offsets).max(initial=0)))
     while True:
         out = _output(kinds, rows, overlaps, offsets)
-        wanted = kernel_function()(*arrays, lattices, cutoff, (task.slab, task.slabs), scratch, out)
+        wanted = _count_frames(*arrays, lattices, cutoff, (task.slab, task.slabs), scratch, out)
         if not wanted:
             return out
         overlaps["partner"][_overlapping(out)] = 0

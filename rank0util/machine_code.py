@@ -1,4 +1,4 @@
-"""The kernel as machine code: compiled once for each machine and version, then loaded from disk.
+"""A numba kernel as machine code: compiled once for each machine and version, then loaded from disk.
 
 numba's own cache notices an edit to one source file only, has no checksum, fails where it finds no writable
 folder, and imports all of numba's compiler (and SciPy) before it loads anything. So the machine code is kept
@@ -6,34 +6,31 @@ in a cache entry of ours, which numba's dispatcher consults in its place.
 """
 
 import contextlib
-import functools
 import os
 import pickle
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import llvmlite
 import numba
 from numba.core import caching, compiler, serialize
 
-from rank0util.atoms.neighbors import kernel, steps
 from rank0util.cache import Cache, cache_directory
 from rank0util.keys import digest_of
 from rank0util.log import logger
 
-_SOURCES = ("box", "counts", "exact", "grid", "kernel", "lanes", "records", "steps")
 
-
-@functools.cache
-def kernel_function() -> Callable[..., int]:
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **steps.OPTIONS)(kernel.count_frames)
-    dispatcher._cache = _KernelCache()
-    function: Callable[..., int] = dispatcher
-    return function
+def compiled(
+    function: Callable[..., Any], name: str, sources: Sequence[Path], **options: Any
+) -> Callable[..., Any]:
+    """`numba.njit`, without the GIL. `sources` are the files that hold the function and all that it calls."""
+    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
+    dispatcher._cache = _KernelCache(name, sources)
+    return cast(Callable[..., Any], dispatcher)
 
 
 class _MachineCode:
@@ -44,30 +41,33 @@ class _MachineCode:
 
 
 class _KernelCache(caching.NullCache):
-    _started = 0.0
+    def __init__(self, name: str, sources: Sequence[Path]) -> None:
+        self._name, self._sources, self._started = name, sources, 0.0
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        digest = _digest(signature, context.codegen())
+        digest = _digest(self._sources, signature, context.codegen())
         for folder in _folders():
             entry = Cache(folder).load(digest) if os.access(folder, os.X_OK) else None
             if entry is not None:
                 return compiler.CompileResult._rebuild(context, *pickle.loads(entry.value.data))
-        logger.info("compiling the neighbor kernel; this takes a few seconds, once for each kind of machine")
+        logger.info("compiling the %s; this takes a few seconds, once for each kind of machine", self._name)
         self._started = time.monotonic()
         return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        digest, code = _digest(signature, result.codegen), _MachineCode(serialize.dumps(result._reduce()))
+        digest, code = (
+            _digest(self._sources, signature, result.codegen),
+            _MachineCode(serialize.dumps(result._reduce())),
+        )
         seconds = time.monotonic() - self._started
         for folder in filter(_is_writable, _folders()):
-            if Cache(folder).save(digest, code, name="neighbor kernel", seconds=seconds):
+            if Cache(folder).save(digest, code, name=self._name, seconds=seconds):
                 return
         logger.warning("no folder can keep the compiled kernel; set NUMBA_CACHE_DIR to a writable one")
 
 
-def _digest(signature: Any, codegen: Any) -> str:
-    here = Path(__file__).parent
-    sources = [(here / f"{name}.py").read_bytes() for name in _SOURCES]
+def _digest(files: Sequence[Path], signature: Any, codegen: Any) -> str:
+    sources = [file.read_bytes() for file in files]
     versions = [sys.implementation.cache_tag, numba.__version__, llvmlite.__version__]
     checked = bool(numba.config.BOUNDSCHECK)
     return digest_of(
