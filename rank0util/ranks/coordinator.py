@@ -130,9 +130,9 @@ class _JointCoordinator(Coordinator):
         self._address = address
         self._per_node = per_node
         self._all_work = all_work
-        self.separate_results = math.ceil(
-            identity.world().size / (identity.ranks_on_node() if per_node else self.size)
-        )
+        if per_node or address.group is not None:
+            sharing = identity.ranks_on_node() if per_node else self.size
+            self.separate_results = math.ceil(identity.world().size / sharing)
         call = title + (" (per_node)" if per_node else " (on_shards)" if all_work else "")
         self._rendezvous = Rendezvous(address, title, call, join_timeout, per_node=per_node)
         self._places: dict[int, TreeNode] = {}
