@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+"""With which opening a pipe does not wait."""
 MEMO_FOLDER = "rank0util-digests"
 ENTRY = re.compile(r"(?P<digest>[0-9a-f]{32,64})(-u\d+-[a-z]+-[\d.]+)?\.r0")
 LEASE = re.compile(r"[0-9a-f]{32,64}\.r0\.lease(\.break\.[\w.-]+)?")
@@ -50,7 +52,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
 
 def open_without_waiting(path: str | Path) -> IO[bytes]:
     """Open for reading. A plain `open` would wait for ever if a pipe had taken the file's name."""
-    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | getattr(os, "O_NONBLOCK", 0)))
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | READ_FLAGS))
 
 
 def user_id() -> int:

@@ -20,6 +20,7 @@ import numba
 from numba.core import caching, compiler, serialize
 
 from rank0util.cache import Cache, cache_directory
+from rank0util.cache_dir import user_id
 from rank0util.keys import digest_of
 from rank0util.log import logger
 
@@ -71,7 +72,7 @@ def _digest(files: Sequence[Path], signature: Any, codegen: Any) -> str:
     versions = [sys.implementation.cache_tag, numba.__version__, llvmlite.__version__]
     checked = bool(numba.config.BOUNDSCHECK)
     return digest_of(
-        [sources, repr([versions, signature, codegen.magic_tuple(), checked]).encode(), os.geteuid()]
+        [sources, repr([versions, signature, codegen.magic_tuple(), checked]).encode(), user_id()]
     )
 
 
@@ -84,7 +85,7 @@ def _folders() -> Iterator[Path]:
     if results := cache_directory(True):
         yield results / "kernel"
     with contextlib.suppress(OSError):
-        yield Path(tempfile.gettempdir(), f"rank0util-kernel-{os.geteuid()}")
+        yield Path(tempfile.gettempdir(), f"rank0util-kernel-{user_id()}")
 
 
 def _is_writable(folder: Path) -> bool:

@@ -15,7 +15,7 @@ from typing import IO, Any, NamedTuple
 from rank0util import codec
 from rank0util.cache import lease
 from rank0util.cache_dir import ENTRY, open_without_waiting, replacing, user_id
-from rank0util.codec.classes import Home
+from rank0util.codec import Home
 from rank0util.keys import CallKey, provenance
 from rank0util.log import logger
 from rank0util.ranks import MAP_FROM_BYTES, SharedBuffer, map_file, nameless_file

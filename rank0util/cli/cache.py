@@ -1,6 +1,7 @@
 """`rank0util cache`: see what the cache holds, check it, and free its space."""
 
 import argparse
+import json
 import math
 import re
 import sys
@@ -8,10 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rank0util.cache import cache_directory, inventory
-from rank0util.cache.inventory import ListedEntry, OwnFile
+from rank0util.cache import ListedEntry, OwnFile, cache_directory, inventory
 from rank0util.cli.columns import aligned
-from rank0util.cli.json_text import json_text
 from rank0util.errors import Rank0Error
 from rank0util.keys import Record
 
@@ -68,7 +67,7 @@ def _list(directory: Path, args: argparse.Namespace) -> int:
     entries = inventory.entries(directory)
     if args.json:
         listed = [_facts(entry) for entry in entries]
-        print(json_text({"format": 1, "directory": str(directory), "entries": listed}), end="")
+        print(json.dumps({"format": 1, "directory": str(directory), "entries": listed}, indent=2))
         return 0
     rows = [["ID", "SIZE", "AGE", "SAVES", "CALL"]]
     for entry in entries:
@@ -92,10 +91,10 @@ def _show(directory: Path, args: argparse.Namespace) -> int:
     entry = found[0]
     if args.json:
         print(
-            json_text(
-                {"format": 1, **_facts(entry), "parts": _texts(entry, "parts"), "inputs": _inputs(entry)}
-            ),
-            end="",
+            json.dumps(
+                {"format": 1, **_facts(entry), "parts": _texts(entry, "parts"), "inputs": _inputs(entry)},
+                indent=2,
+            )
         )
         return 0
     made_by = (entry.header.get(name, "?") for name in ("host", "python", "rank0util"))

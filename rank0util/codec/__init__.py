@@ -1,6 +1,7 @@
 """A value to checksummed bytes and back. The same bytes go to disk, to other ranks and between processes."""
 
-from rank0util.codec.classes import DecodeError, per_class, slots_of
+from rank0util.codec import tensors
+from rank0util.codec.classes import SCRIPT_NAMES, DecodeError, Home, per_class, slots_of
 from rank0util.codec.layout import (
     FORMAT,
     PYTHON,
@@ -19,10 +20,12 @@ from rank0util.codec.layout import (
 __all__ = [
     "FORMAT",
     "PYTHON",
+    "SCRIPT_NAMES",
     "Buffer",
     "DecodeError",
     "Decoded",
     "Encoded",
+    "Home",
     "NewerFormatError",
     "Summary",
     "check",
@@ -32,4 +35,5 @@ __all__ = [
     "per_class",
     "read_summary",
     "slots_of",
+    "tensors",
 ]

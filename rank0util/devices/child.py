@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import cloudpickle
 
 from rank0util import codec
-from rank0util.codec.classes import SCRIPT_NAMES
+from rank0util.codec import SCRIPT_NAMES
 from rank0util.errors import ComputeError
 from rank0util.ranks import summarise
 

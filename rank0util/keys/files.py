@@ -14,7 +14,7 @@ from typing import Any
 
 import xxhash
 
-from rank0util.cache_dir import is_own_name
+from rank0util.cache_dir import READ_FLAGS, is_own_name
 from rank0util.keys.memo import Memo, Signature
 from rank0util.log import logger
 
@@ -30,7 +30,6 @@ _STREAM = "stream"
 _EMPTY = xxhash.xxh3_128_hexdigest(b"")
 _BLOCK = 1 << 18
 # A pipe may have taken the name of a file.
-_READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 _THREADS, _WORTH_A_THREAD = 4, 16 << 20
 _PROGRESS_SECONDS = 5
 _CHANGED_BY_READING = ("__pycache__", "lock.mdb")
@@ -281,7 +280,7 @@ def digest_file(path: str, signature: Signature, advance: Callable[[int], bool] 
     """None if it cannot be read, no longer has that signature, or `advance(bytes read)` says to stop."""
     state = xxhash.xxh3_128()
     try:
-        descriptor = os.open(path, _READ_FLAGS)
+        descriptor = os.open(path, READ_FLAGS)
         try:
             while block := os.read(descriptor, min(signature[0] + 1, _BLOCK)):
                 state.update(block)

@@ -11,8 +11,7 @@ from typing import Any
 
 import xxhash
 
-from rank0util.codec import per_class
-from rank0util.codec.classes import SCRIPT_NAMES
+from rank0util.codec import SCRIPT_NAMES, per_class
 
 _INSTALLED = {"site-packages", "dist-packages"}
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")

@@ -17,6 +17,7 @@ from rank0util.atoms.readers.npy import open_npy
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, is_past
 from rank0util.atoms.readers.sources import Part, Source, even_parts
+from rank0util.cache_dir import READ_FLAGS
 from rank0util.errors import DatasetError
 from rank0util.text import decode_text
 
@@ -95,7 +96,7 @@ def open_system(source: Source, options: ReadOptions) -> deepmd.System:
 
 
 def _contents(path: str) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    descriptor = os.open(path, READ_FLAGS)
     try:
         data = os.read(descriptor, HEAD_BYTES)
         if len(data) < _MEMO_BYTES:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rank0util.arrays import HEAD_BYTES, Header, parse_header
 from rank0util.atoms.readers.names import describe_start
+from rank0util.cache_dir import READ_FLAGS
 from rank0util.errors import DatasetError
 
 
@@ -35,7 +36,7 @@ def read_header(head: bytes, name: str, kinds: str = "fiu") -> Header:
 
 def open_npy(path: str) -> Sliceable:
     """A small file's array, or a large file's stand-in that reads rows on demand."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    descriptor = os.open(path, READ_FLAGS)
     try:
         head = os.read(descriptor, HEAD_BYTES)
         header = read_header(head, path)
