@@ -231,6 +231,11 @@ def _graph(data: Any) -> Any:
     return NotImplemented if extra else data._store._mapping
 
 
+def _zarr(node: Any) -> Any:
+    """In version 2, its pickled state holds an array of uninitialised memory."""
+    return node.store, getattr(node, "chunk_store", None), Text(node.path)
+
+
 def _lmdb(environment: Any) -> Any:
     with contextlib.suppress(Exception):  # It is closed.
         return Path(environment.path())
@@ -283,6 +288,7 @@ _TABLE: dict[str, Identity] = {
     **_each("scipy _spbase spmatrix", _scipy_sparse),
     **_each("h5py Group Dataset", _hdf5),
     **_each("netCDF4 Dataset Variable", _netcdf),
+    **_each("zarr Array Group", _zarr),
     "builtins Environment": _lmdb,
     "xarray Dataset": lambda data: (dict(data.variables), Text((set(data.coords), data.attrs))),
     "xarray DataArray": lambda data: (data.variable, dict(data.coords.variables), Text(data.name)),

@@ -73,6 +73,10 @@ def neuraloperator():
 def anemoi():
     import zarr
     from anemoi.datasets import open_dataset
+    from anemoi.datasets.usage import store as opening
+
+    # Its usage reports have a process pool, for which a forked rank would wait at exit.
+    opening.collect_analytics = lambda *args, **kwargs: None
 
     def write(scale):
         store = zarr.open_group("era5.zarr", mode="w")

@@ -20,6 +20,7 @@ import scipy.sparse
 import tokenizers
 import torch
 import xarray as xr
+import zarr
 from netCDF4 import Dataset
 from omegaconf import OmegaConf
 from polars import read_parquet
@@ -42,6 +43,7 @@ def write(number):
     pa.csv.write_csv(table, "a.csv")
     pa.feather.write_feather(table, "a.arrow")
     safetensors.numpy.save_file({"x": np.array([number])}, "a.safetensors")
+    zarr.save_array("a.zarr", np.array([number]), mode="w")
     xr.Dataset({"x": ("time", [number])}).to_netcdf("new.nc")
     Path("new.nc").replace("a.nc")
 
@@ -52,6 +54,7 @@ def closing(opened, read):
 
 
 READERS = {
+    "zarr": lambda: int(zarr.open("a.zarr", mode="r")[0]),
     "netCDF4": lambda: closing(Dataset("a.nc"), lambda file: file["x"][0]),
     "xarray": lambda: closing(xr.open_dataset("a.nc"), lambda data: data.x[0]),
     "open_mfdataset": lambda: closing(xr.open_mfdataset("a*.nc"), lambda data: data.x.sum()),
@@ -74,6 +77,7 @@ def test_a_native_reader_is_observed(name, caplog):
 
 
 HANDLES = {
+    "zarr": (lambda: zarr.open("a.zarr", mode="r"), lambda array: int(array[0])),
     "netCDF4": (lambda: netCDF4.Dataset("a.nc"), lambda file: int(file["x"][0])),
     "a netCDF4 variable": (lambda: netCDF4.Dataset("a.nc")["x"], lambda variable: int(variable[0])),
     "xarray": (lambda: xr.open_dataset("a.nc"), lambda data: int(data["x"][0])),

@@ -24,7 +24,7 @@ def test_a_real_statistics_step(package, tmp_path):
             "HF_HUB_OFFLINE": "1",
         }
         command = [PYTHON, Path(__file__).with_name("package_jobs.py"), package, run]
-        logs.append(run_commands([(command, environment)], cwd=tmp_path, deadline=280)[0].output)
+        logs.append(run_commands([(command, environment)], cwd=tmp_path, deadline=140)[0].output)
     first, second = (json.loads((tmp_path / f"{run}.json").read_text()) for run in ("first", "second"))
     assert first["ranks"] == 2 * first["plain"] and second["again"] == first["plain"]
     assert second["ranks"] == 2 * second["plain"] != first["ranks"]
