@@ -254,5 +254,6 @@ def _read(path: Any, prefix: str = "") -> _Arrays:
 
 
 def _last_written(paths: list[str]) -> float:
-    files = (file for path in map(Path, paths) for file in [path.expanduser(), *path.rglob("*")])
+    roots = [Path(path).expanduser() for path in paths]
+    files = (file for root in roots for file in [root, *root.rglob("*")])
     return max(file.stat().st_mtime for file in files if file.is_file() and file.name != "lock.mdb")

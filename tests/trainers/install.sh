@@ -42,7 +42,8 @@ for trainer in "$@"; do
     fi
     venv=".venv-$trainer"
     # The environment of a trainer with a launcher holds rank0util, and with it the requirements in setup.cfg.
-    wanted="$(cksum <<<"$torch $PWD $recipe $(declare -f add_deepmd) $(cat setup.cfg)")"
+    case "$trainer" in deepmd* | mace | nequip) recipe+="$(declare -f add_deepmd; cat setup.cfg)" ;; esac
+    wanted="$(cksum <<<"$torch $PWD $recipe")"
     if [ "$(cat "$venv/.ready" 2>/dev/null)" != "$wanted" ]; then
         echo "Installing $trainer in $venv"
         "${PYTHON:-python3}" -m venv "$venv"
