@@ -20,7 +20,7 @@ SHARED = {name: value for name, value in vars(vocabulary).items() if name.isuppe
 
 
 def code(pattern: str) -> str:
-    for name, value in SHARED.items():
+    for name, value in sorted(SHARED.items(), key=lambda item: -len(item[1])):  # One may hold another.
         if isinstance(value, str) and pattern != value:
             pattern = pattern.replace(value, name)
     return "`" + pattern.replace("|", "\\|") + "`"

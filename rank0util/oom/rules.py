@@ -13,12 +13,15 @@ from rank0util.oom.vocabulary import (
     HOST_WORDS,
     NOT_ABOUT_BATCHES,
     NOT_SCHEDULED,
+    ON_CHIP,
     OTHER_CAUSES,
     REFUSED,
     STATUS_CODES,
 )
 
 _GITHUB = "https://github.com/"
+_LEVEL_ZERO = r"(?:triton error \[ze\]|l0 runtime error): (?:0x)?"
+_ATOMIC_SLOTS = r"atomic-\w{1,8} slots, but warp"
 _WINDOWS_COMMIT = (r"winerror (?:1455|8|14)\]", r"os error 1455\)", r"paging file is too small")
 
 # fmt: off
@@ -112,13 +115,15 @@ _SHARED = (
 
 _DEVICE = (
     OomRule(
-        "collective-host", (r"failed to (?:cuda|hip) host alloc", r"failed to (?:m|re)alloc \d"),
+        "collective-host",
+        (r"failed to (?:cuda|hip) host alloc", r"failed to (?:m|re)alloc \d", r"failed to allocate cpu ",
+         r"\b[mc]alloc\([^\n]{0,40}\) returned null"),
         near=COLLECTIVE_WORDS, memory="host", retryable=False,
         vendor="NCCL, RCCL", source="include/alloc.h in NCCL",
         example="NCCL WARN Failed to CUDA host alloc 4096 bytes",
     ),
     OomRule(
-        "collective", (*EXHAUSTED, *REFUSED, *STATUS_CODES, r"allocator\] allocation failed"),
+        "collective", (*EXHAUSTED, *REFUSED, *STATUS_CODES, r"\ballocation failed"),
         near=COLLECTIVE_WORDS, retryable=False,
         vendor="NCCL, RCCL, HCCL and the like", source=f"{_GITHUB}NVIDIA/nccl/issues/962",
         example="NCCL WARN Failed to CUDA calloc 6291456 bytes",
@@ -163,10 +168,10 @@ _DEVICE = (
         "numeric-status",
         (r"\b(?:cuda|curesult|hip) (?:runtime |driver )?(?:error|failure)"
          r"(?:(?: at \S{1,200})? code| +result)?\W{1,3}2\b",
-         r"triton error \[hip\]: +code: 2\b", r"triton error \[ze\]: (?:0x70000003|1879048195)\b",
+         r"triton error \[hip\]: +code: 2\b", rf"{_LEVEL_ZERO}(?:70000003|1879048195)\b",
          r"\bcl(?:create|enqueue)\w{1,20} \(-4\)"),
         unless=OTHER_CAUSES,
-        vendor="CUDA, HIP, Triton, OpenCL", source=f"{_GITHUB}fzyzcjy/torch_memory_saver/issues/4",
+        vendor="CUDA, HIP, Level Zero, OpenCL", source=f"{_GITHUB}fzyzcjy/torch_memory_saver/issues/4",
         example="CUresult error  result=2 file=csrc/saver.cpp",
     ),
     OomRule(
@@ -206,8 +211,8 @@ _DEVICE = (
         (r"allocating <= available failed", r"memory not available to allocate",
          r"maximum pool size exceeded", r"no available memory for the cache blocks",
          r"is smaller than requested bytes", r"on startup is less than desired",
-         r"exceeded max size of memory object"),
-        vendor="PaddlePaddle, MIOpen, RMM, vLLM, ONNX Runtime, OpenVINO",
+         r"exceeded max size of memory object", r"allocate_physical_memory_to_heap failed"),
+        vendor="PaddlePaddle, MIOpen, RMM, vLLM, ONNX Runtime, OpenVINO, NVSHMEM",
         source=f"{_GITHUB}PaddlePaddle/Paddle/issues/8992",
         example="No available memory for the cache blocks.",
     ),
@@ -231,7 +236,7 @@ _HOST = (
     OomRule(
         "memory-error", (r"(?:\b|array|arrow)memoryerror(?::|\(|$)", r"\bbad_alloc\b",
          r"\bbad allocation\b(?! [a-z])"),
-        memory="host",
+        unless=ON_CHIP, memory="host",
         vendor="Python, NumPy, C++", source=f"{_GITHUB}Akegarasu/lora-scripts/issues/170",
         example="MemoryError: std::bad_alloc",
     ),
@@ -260,8 +265,11 @@ _HOST = (
     OomRule(
         "host-exhausted",
         (*EXHAUSTED, *REFUSED, r"could not allocate (?:[a-z ]{1,20} object|weak reference)",
+         r"failed to allocate (?:a [\w.]{1,60} object|cpu )", r"\(\): error allocating (?:type|metaclass)",
+         r"\bcpu [\w -]{1,40} allocation failed", r"problem with internal memory allocation",
+         rf"{_LEVEL_ZERO}(?:70000002|1879048194)\b",
          r"unable to mmap memory", r"\binit_\w{3,8} failed init", r"not enough mem\. for"),
-        unless=rf"{NOT_ABOUT_BATCHES}|{OTHER_CAUSES}", memory="host",
+        unless=rf"{NOT_ABOUT_BATCHES}|{OTHER_CAUSES}|{_ATOMIC_SLOTS}", memory="host",
         vendor="OpenCV, MKL, HDF5, pybind11 and any other library", source="libtorch_python.so in torch 2.13",
         example="Could not allocate bytes object!",
     ),
@@ -297,6 +305,15 @@ _UNCERTAIN = (
         advice="Run again with NCCL_DEBUG=WARN to see the cause.",
     ),
     OomRule(
+        "setup-allocation",
+        (r"allocation (?:of \S{1,40} )?failed", r"(?:failed to|unable to|cannot|could not) alloc",
+         r"(?:failed|error) allocating"),
+        near=r"nvshmem|cufile", unless=rf"{OTHER_CAUSES}|enough teams",
+        memory="host", certain=False, retryable=False,
+        vendor="NVSHMEM, cuFile", source="libnvshmem_host.so in NVSHMEM 3.4",
+        example="nvshmemi_team_pool allocation failed",
+    ),
+    OomRule(
         "device-lost", (r"(?:_result|vk)_error_device_lost", r"vk::devicelosterror"),
         certain=False, retryable=False,
         vendor="Level Zero, Vulkan", source=f"{_GITHUB}intel/intel-extension-for-pytorch/issues/780",
@@ -328,6 +345,7 @@ _UNCERTAIN = (
         (r"(?<!launch)_out_of_resources\b", r"out of gpu resources",
          r"driver error: device not ready", r"malloc\] resource limit",
          r"internal assert failed at [^\n]{0,200}cachingallocator\.cpp", r"dst tensor is not initialized",
+         r"<= device_total internal assert failed",
          r"blas \w{1,20} launch failed", r"api call failed at [^\n]{0,200}aoti_runner[/\\]"),
         unless=r"nvmlinit", certain=False,
         vendor="Level Zero, OpenCL, ROCm, CUDA, MLX, TensorFlow, AOTInductor",
@@ -349,9 +367,10 @@ _UNCERTAIN = (
     OomRule(
         "host-opaque",
         (r"could not (?:create|execute) a (?:primitive|memory)(?! descriptor)", r"can't start new thread",
-         r"libgomp: thread creation failed", r"failed to map segment from shared object", r"winerror 1450\]"),
+         r"libgomp: thread creation failed", r"failed to map segment from shared object", r"winerror 1450\]",
+         r"unable to allocate necessary resources for (?:omp|the monitor) thread"),
         memory="host", certain=False,
-        vendor="oneDNN, Python, the loader", source="libtorch_cpu.so in torch 2.13",
+        vendor="oneDNN, OpenMP, Python, the loader", source="libtorch_cpu.so in torch 2.13",
         example="could not create a primitive",
     ),
     OomRule(
@@ -362,9 +381,9 @@ _UNCERTAIN = (
          r"maximum allowed (?:size|dimension) exceeded", r"(?:of ndarray|dimension sizes) > 2",
          r"vector larger than max_size", r"input tensor is too large", r"\bcapacity overflow\b",
          r"(?:than|exceeds?) 2(?:\*\*|\^)3[12]\b", r"<=? std::numeric_limits<int(?:32_t)?>::max",
-         r"batch size exceeds \(?65535", r"buffer larger than kint32max"),
+         r"batch size exceeds \(?65535", r"buffer larger than kint32max", _ATOMIC_SLOTS),
         memory=None, certain=False,
-        vendor="PyTorch, NumPy, TensorFlow, Rust", source="libc10.so in torch 2.13",
+        vendor="PyTorch, NumPy, TensorFlow, Rust, Warp", source="libc10.so in torch 2.13",
         example="numel: integer multiplication overflow",
     ),
 )

@@ -4,11 +4,13 @@ Patterns are in lower case, with bounded repeats only, so that matching takes li
 plain text outside any group: the classifier looks for that text first, which is far quicker.
 """
 
-_WHOSE = "gpu|device|host|system|video|cuda|physical|virtual|dynamic|heap|hbm|free|available|pre-allocated"
+_WHOSE = (
+    "gpu|device|host|system|video|cuda|physical|virtual|dynamic|heap|hbm|work|free|available|pre-allocated"
+)
 
 EXHAUSTED = (
     rf"\bout[ -]of[ -](?:(?:{_WHOSE}) ){{0,2}}(?:memory|vram)\b"
-    r"(?![- ](?:bound|range|region|bank|mapped|protection))",
+    r"(?![- ](?:bound|range|region|bank|mapped|protection|messages))",
     r"(?:\b|(?:err|error|status|result|cuda|\bcl|\bgl|dnnl)_)out_of_(?:device_|host_|gpu_)?memory(?![a-z_])",
     r"(?:error|status|result|e_|: ?)outof(?:device|host)?memory\b",
     r"(?:outofmemory|outofdevicememory)(?:error|exception)(?::|\(|$)",
@@ -26,17 +28,21 @@ EXHAUSTED = (
 """Memory is named as the cause."""
 
 _ALLOCATE = r"(?:re|m|c)?alloc(?:ate)?"
-_STORAGE = r"[^\n:]{0,60}?(?:memory|buffer|bytes|array|tensor|workspace|region|storage|\d ?[kmgtpe]i?b?\b)"
+_STORAGE = (
+    r"[^\n:]{0,60}?(?:memory|buffer|bytes|array|tensor|workspace|region|storage|malloc|\bptr\b"
+    r"|\d ?[kmgtpe]i?b?\b)"
+)
 
 REFUSED = (
     rf"(?:fail(?:ed|s|ure)?|unable) to {_ALLOCATE} {_STORAGE}",
     rf"(?:can ?not|can't|could ?not|couldn't) {_ALLOCATE} {_STORAGE}",
-    r"(?:memory|buffer|bytes|workspace)\)? (?:could not|cannot|can't|couldn't) be allocated",
+    r"(?:memory|buffer|bytes|workspace)\)? (?:could not|cannot|can't|couldn't) be allocated(?:/deallocated)?",
     r"(?:mem(?:ory)?|buffer|workspace)[ _]alloc(?:ation)?(?: (?:of |for |\()[^\n]{1,30}?)?[ _](?:still )?"
     r"(?:fail|error\b)",
     r"alloc(?:ate)? (?:device |host )?memory failed",
     r"allocation (?:failed|failure)[^\n]{0,30}(?:size|bytes|memory)",
-    r"(?<![a-z])(?:[a-z]{0,8}m|c|re|[a-z]{2,4}host)alloc(?:\(\))?(?: of size \d+)? fail(?:ed|s|ure)?\b",
+    r"(?<![a-z])(?:[a-z]{0,8}m|c|re|aligned_|[a-z]{2,4}host)alloc(?:\([^\n()]{0,30}\))?(?: of size \d+)?"
+    r" (?:fail(?:ed|s|ure)?\b|returned null)",
     r"(?:_alloc_\w{0,8}mem|get_temporary_buffer) failed",
     r"memory error in (?:m|re)?alloc",
     r"failed to (?:cuda|hip) ?(?:host )?\w{0,8}alloc",
@@ -89,8 +95,9 @@ STATUS_CODES = (
     r"[a-z]_alloc(?:ation|ator)?_fail(?:ed|ure)\b",
     r"(?:status|error)alloc(?:ation)?failed\b",
     r"_(?:allocator_error|memory_allocation_err)\b",
-    r"\b(?:cu|hip)[a-z ]{0,14} (?:error|failure|handle)[ \d]{0,4}: "
-    r"(?:the )?(?:resource )?allocation failed",
+    r"\b(?:(?:cu|hip)[a-z ]{0,14} (?:error|failure|handle)[ \d]{0,4}|cusparse): "
+    r"(?:resource )?allocation failed",
+    r"\bthe resource allocation failed",
     r"errormemoryallocation\b",
     r"_(?:status|error|rt)_memory_(?:error|allocation)\b",
     r"_err(?:or)?_(?:nomem|no_memory|bad_alloc|device_alloc)\b",
@@ -107,19 +114,22 @@ DEVICE_WORDS = (
     r"|torch\.outofmemoryerror|error code \d: |\[op:|dmlexecution|8007000e|\bdram\b|on tile"
     r"|cu(?:blas|dnn|fft|solver|sparse|tlass|tensor|equivariance|mem)|roc(?:blas|fft|solver|sparse)"
     r"|nvshmem|nvrtc|ncclmemalloc|triton error|onnx ?runtime|via uvm|warp error"
-    r"|for tensor\(torch\.size|allocated so far"
+    r"|for tensor\(torch\.size|allocated so far|allocate managed memory|intel\(r\) (?:arc|graphics)"
+    r"|warp apic error: [^\n]{1,80}: \d"
     r"|bfcarena|dmlalloc|kiogpu|mtlbuffer|\brtmalloc|\bcn_|when allocating tensor|get_temporary_buffer|_gmem"
 )
 
 HOST_WORDS = (
     r"hostalloc|hostmalloc|mallochost|allochost|hostregister|pinned (?:host )?memory|page-locked"
     r"|host[ _]?(?:memory|alloc)|allocator (?:mkl)?cpu|(?:gpu|cuda)_host|on host|pin memory"
-    r"|host out of memory"
+    r"|host out of memory|(?<![\w:])malloc\(\d"
+    r"|\bsparse_status"  # MKL, whose constants are named like cuSPARSE's.
     r"|alloc memory of \d+ size"  # PaddlePaddle's CPU allocator.
 )
 
 COLLECTIVE_WORDS = (
     r"ccl (?:warn|error|function)|ccl(?:unhandled\w{1,8}|system|internal)error|distbackenderror"
+    r"|\|ccl_error\|"
 )
 
 DEVICE_DEAD = (
@@ -141,6 +151,7 @@ OTHER_CAUSES = "|".join(
         r"not.?(?:supported|permitted)|invalid.?(?:argument|value|device)|unknown error|permission denied",
         r"too many open files|no space left|static tls|driver version|stream is capturing",
         r"not.?initiali[sz]ed|no cuda-capable device",
+        r"memory pools are not enabled|at exact address",
         NOT_SCHEDULED,
     )
 )
@@ -152,11 +163,15 @@ RECOVERED = (
     r"\brecovered from|(?:[,;.:!)]|\band| -) +(?:will |now |so )?"
     r"(?:fall(?:ing|s)? ?back (?:to|on)|retrying|trying again|will retry|will try again)"
     r"(?![^\n]{0,80}\b(?:failed|did not|didn't))"
+    r"|\. using \w{1,40} mode instead|\. skipping\.\.\.|using synchronous transfer as"
 )
 """A notice that the program has got over the failure."""
 
-NOT_ABOUT_BATCHES = r"out of resource: |hardware limit|this is not a failure|skipping tactic"
-"""Triton's on-chip shared memory, and warnings from a search for a faster algorithm."""
+ON_CHIP = r"out of resource: |hardware limit|smem capacity|memory on smem"
+"""A kernel's shared memory, which its block sizes fill whatever the batch."""
+
+NOT_ABOUT_BATCHES = rf"{ON_CHIP}|this is not a failure|skipping tactic"
+"""On-chip memory, and warnings from a search for a faster algorithm."""
 
 PROCESS_ENDED = (
     r"childfailederror",
