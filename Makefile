@@ -26,8 +26,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The tests start hundreds of interpreters, and many of them wait for other processes.
 test: $(READY)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/python -m compileall -q rank0util
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 test-chaos: $(READY)
 	$(BIN)/python -m tests.call.chaos 1000

@@ -17,7 +17,7 @@ _OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 def measure_run(values: NDArray[Any]) -> tuple[float, float, float, float] | None:
     """The mean, the sum of squares about it, the minimum and the maximum. None if a value is not finite."""
-    floats = np.require(values, np.float32 if values.dtype == np.float32 else np.float64, "CA").view()
+    floats = np.require(values, np.float32 if values.dtype == np.float32 else np.float64, ["C", "A"]).view()
     floats.flags.writeable = False  # numba would compile once for arrays that are, and once for the others.
     signed, unsigned = (floats.view(f"{kind}{floats.itemsize}") for kind in "iu")
     mean, squares, *bits = _compiled_run(floats, signed, unsigned)

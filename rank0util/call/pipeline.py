@@ -49,7 +49,7 @@ class Call:
     """
 
     all_ranks_work = False
-    observer: ClassVar[Callable[["Call"], contextlib.AbstractContextManager[object]]] = contextlib.nullcontext
+    around: ClassVar[Callable[["Call"], contextlib.AbstractContextManager[object]]] = contextlib.nullcontext
     """Entered around every call. `precompute` replaces it, and reads `entry`, `stored` and `seconds`."""
     observed = True
     """False if the key holds all inputs, by their content. The entry then has no record."""
@@ -83,7 +83,7 @@ class Call:
     def run(self, *, local: bool = False, refresh: bool = False) -> Outcome:
         self.refresh = refresh
         with (
-            Call.observer(self),
+            Call.around(self),
             coordinate(
                 self.title,
                 self.compared,

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
     _make_a_world_of_one()
     watcher = _Watcher(args.until)
-    Call.observer = watcher.observing
+    Call.around = watcher.listing
     register_optimizer_step_pre_hook(watcher.before_step)
     try:
         program()
@@ -114,7 +114,7 @@ class _Watcher:
         self._running: list[Call] = []
 
     @contextlib.contextmanager
-    def observing(self, call: Call) -> Iterator[None]:
+    def listing(self, call: Call) -> Iterator[None]:
         results = self._results.setdefault(threading.get_ident(), [])
         inner = len(results)
         self._running.append(call)

@@ -29,7 +29,6 @@ _FORBIDDEN = "forbidden"
 _STREAM = "stream"
 _EMPTY = xxhash.xxh3_128_hexdigest(b"")
 _BLOCK = 1 << 18
-# A pipe may have taken the name of a file.
 _THREADS, _WORTH_A_THREAD = 4, 16 << 20
 _PROGRESS_SECONDS = 5
 _CHANGED_BY_READING = ("__pycache__", "lock.mdb")
