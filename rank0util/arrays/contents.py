@@ -67,9 +67,8 @@ class _ZarrArray:
             each: json.loads(Path(store, name, each).read_bytes()) for each in own if each in ZARR_METADATA
         }
         array = documents.get("zarr.json") or documents[".zarray"]
-        self._rank = len(
-            array.pop("shape")
-        )  # Appending changes it, and leaves the earlier chunks as they are.
+        # Appending changes it, and leaves the earlier chunks as they are.
+        self._rank = len(array.pop("shape"))
         self.metadata = json.dumps(documents, sort_keys=True)
         self._sizes = array.get("chunks") or array.get("chunk_grid", {}).get("configuration", {}).get(
             "chunk_shape"

@@ -200,9 +200,8 @@ def _decoder(coordinates: Mapping[Hashable, Any]) -> Callable[[str], Any]:
         xarray = sys.modules["xarray"]
         raw = xarray.Dataset({"coordinate": by_name[name].to_base_variable()})
         with _quietly():
-            with contextlib.suppress(
-                ValueError, OverflowError
-            ):  # Such as "months since", which stay numbers.
+            # Such as "months since", which stay numbers.
+            with contextlib.suppress(ValueError, OverflowError):
                 return xarray.decode_cf(raw, decode_timedelta=False)["coordinate"].variable.load()
             return xarray.decode_cf(raw, decode_times=False)["coordinate"].variable.load()
 

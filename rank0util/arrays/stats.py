@@ -58,13 +58,14 @@ def array_stats(  # type: ignore[misc]
         weights: Numbers that broadcast to each array, a DataArray, which is aligned by name, "coslat", or a
             function from a batch to weights.
         key: Picks the array from a batch that is a tuple (by default the first) or a dict, or from a file or
-        a Dataset that holds several. With a list of names, the result is a dict. keep: The dimensions of the
-        channels, by name, in place of `axis`. select: For each dimension, a label or a slice of labels. Both
-        ends are included. diff: Take the statistics of the differences along this dimension, across files
-        too. cache: True or a directory, for files. Every rank then calls this, and rank 0 scans unless the
-        cache has the result, as it has after `rank0util array-stats`. threads: The most CPUs that a scan of
-        files takes on this rank. distributed: Share the scan of files between all ranks, which must all call
-        this and see the files.
+            a Dataset that holds several. With a list of names, the result is a dict.
+        keep: The dimensions of the channels, by name, in place of `axis`.
+        select: For each dimension, a label or a slice of labels. Both ends are included.
+        diff: Take the statistics of the differences along this dimension, across files too.
+        cache: True or a directory, for files. Every rank then calls this, and rank 0 scans unless the cache
+            has the result, as it has after `rank0util array-stats`.
+        threads: The most CPUs that a scan of files takes on this rank.
+        distributed: Share the scan of files between all ranks, which must all call this and see the files.
     """
     if keep is not None and axis is not ...:
         raise DatasetError("give the channels by axis or by keep, not both")

@@ -40,9 +40,8 @@ def _mapping(record: Mapping[Any, Any], fields: dict[Any, Any]) -> Mapping[Any, 
     if isinstance(record, defaultdict):
         return defaultdict(record.default_factory, fields)
     for by_keyword in (False, True):
-        with suppress(
-            Exception
-        ):  # A mapping that neither call rebuilds, such as an open file, becomes a dict.
+        # A mapping that neither call rebuilds, such as an open file, becomes a dict.
+        with suppress(Exception):
             other: Mapping[Any, Any] = kind(**fields) if by_keyword else kind(fields)
             if all(other[key] is value for key, value in fields.items()):
                 return other

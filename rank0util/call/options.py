@@ -41,9 +41,8 @@ class Options:
             raise TypeError(f"merge must be a function of two results, not {self.merge!r}")
         if isinstance(self.workers, bool) or not isinstance(self.workers, Integral) or int(self.workers) < 1:
             raise ValueError(f"workers must be a whole number of at least 1, not {self.workers!r}")
-        with contextlib.suppress(
-            TypeError
-        ):  # None, a weak reference, or new_group's number for a non-member.
+        # None, a weak reference, or new_group's number for a non-member.
+        with contextlib.suppress(TypeError):
             object.__setattr__(self, "group", weakref.ref(self.group))
         if not isinstance(self.cache, bool | str | os.PathLike) or self.cache == "":
             raise TypeError(f"cache must be True, False or a directory, not {self.cache!r}")

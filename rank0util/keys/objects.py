@@ -332,9 +332,8 @@ def _kept_by(function: Any) -> list[Any]:
     ]
     if function.cache_info().maxsize is None:
         return [item for item in held if type(item) is dict]
-    size = (
-        function.cache_info().currsize
-    )  # The table's values are links, whose contents are listed before it.
+    # The table's values are links, whose contents are listed before it.
+    size = function.cache_info().currsize
     return [item for item in held if not isinstance(item, type) and item is not function.__wrapped__][
         : 2 * size
     ]

@@ -211,9 +211,8 @@ def _parse_quickly(text: bytes, columns: Columns) -> _Table | None:
     extra = _first_width(text) - columns.width
     if extra > 0 and not columns.declared:
         declared.append(f"extra:S:{extra}")
-    if len(text) < 2 * lines * (
-        columns.width + max(extra, 0)
-    ):  # It would allocate for columns that cannot be there.
+    # It would allocate for columns that cannot be there.
+    if len(text) < 2 * lines * (columns.width + max(extra, 0)):
         return None
     frame = b"%d\nProperties=%b\n%b" % (lines, ":".join(declared).encode(), text)
     stream = cextxyz.FILE_ptr(_libc().fmemopen(frame, len(frame), b"r"))
