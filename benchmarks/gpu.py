@@ -24,7 +24,7 @@ Histogram = NDArray[np.int64]
 
 
 def by_kernel(frames: Frames, threads: int) -> Histogram:
-    return cpu_engine.count(frames, CUTOFF, threads).totals
+    return cpu_engine.count(frames, prepare(frames, CUTOFF), CUTOFF, threads).totals
 
 
 def by_torch(frames: Frames, device: str) -> Histogram:

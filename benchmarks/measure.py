@@ -57,5 +57,5 @@ def report(
     what: str, ratio: float, detail: str, *, least: float | None = None, most: float | None = None
 ) -> None:
     target = f"at least {least:g}" if least else f"at most {most:g}" if most else ""
-    missed = (least is not None and ratio < least) or (most is not None and ratio > most)
+    missed = bool((least is not None and ratio < least) or (most is not None and ratio > most))
     print(f"  {what:<42}{ratio:7.2f}  {target:<14}{'MISSED  ' * missed}{detail}", flush=True)

@@ -1,79 +1,120 @@
-"""A numba kernel as machine code: compiled once for each machine and version, then loaded from disk.
+"""A numba kernel as machine code: compiled once for each kind of machine, then loaded without numba.
 
-numba's own cache notices an edit to one source file only, has no checksum, fails where it finds no writable
-folder, and imports all of numba's compiler (and SciPy) before it loads anything. So the machine code is kept
-in a cache entry of ours, which numba's dispatcher consults in its place.
+Importing numba takes longer than scanning a small dataset, and every worker would pay for it. Its own cache
+also notices an edit to one source file only, has no checksum, and fails where it finds no writable folder. So
+the code is kept in a cache entry of ours, linked by llvmlite and called through ctypes.
 """
 
 import contextlib
+import ctypes
 import os
-import pickle
+import pkgutil
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import llvmlite
-import numba
-from numba.core import caching, compiler, serialize
+import llvmlite.binding as llvm
+import numpy as np
 
 from rank0util.cache import Cache, cache_directory
 from rank0util.cache_dir import user_id
+from rank0util.context import after_fork
 from rank0util.keys import digest_of
 from rank0util.log import logger
 
+_C_TYPES = {int: ctypes.c_int64, float: ctypes.c_double}
 
-def compiled(
-    function: Callable[..., Any], name: str, sources: Sequence[Path], **options: Any
-) -> Callable[..., Any]:
-    """`numba.njit`, without the GIL. `sources` are the files that hold the function and all that it calls."""
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
-    dispatcher._cache = _KernelCache(name, sources)
-    return cast(Callable[..., Any], dispatcher)
+
+class Kernel:
+    """Calls `target`, "module:name", without the GIL. `sources` hold it and all that it calls.
+
+    That is a numba function that allocates nothing. It takes C-contiguous arrays, ints, floats and tuples of
+    those, and returns an int.
+    """
+
+    def __init__(self, name: str, target: str, sources: Sequence[Path]) -> None:
+        self._name, self._target, self._sources = name, target, sources
+        self._functions: dict[tuple[object, ...], Any] = {}
+        self._new_lock()
+        after_fork(self._new_lock)
+
+    def __call__(self, *arguments: Any) -> int:
+        words: list[int | float] = []
+        signature = tuple(_flatten(arguments, words))
+        with self._lock:
+            if signature not in self._functions:
+                self._functions[signature] = self._machine_code(signature, arguments).linked(words)
+        result, exception = ctypes.c_int64(), ctypes.c_void_p()
+        if self._functions[signature](ctypes.byref(result), ctypes.byref(exception), *words):
+            raise RuntimeError(f"the {self._name} raised an exception")
+        return result.value
+
+    def _new_lock(self) -> None:
+        self._lock = threading.Lock()
+
+    def _machine_code(self, signature: object, arguments: Sequence[Any]) -> "_MachineCode":
+        settings = {name: text for name, text in os.environ.items() if name.startswith("NUMBA_")}
+        settings.pop("NUMBA_CACHE_DIR", None)
+        machine = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+        versions = sys.implementation.cache_tag, llvm.llvm_version_info
+        described = repr([signature, machine, versions, sorted(settings.items()), user_id()])
+        digest = digest_of([[file.read_bytes() for file in self._sources], described])
+        for folder in _folders():
+            if os.access(folder, os.X_OK) and (entry := Cache(folder).load(digest)):
+                return entry.value  # type: ignore[no-any-return]
+        logger.info("compiling the %s; this takes a few seconds, once for each kind of machine", self._name)
+        start, code = time.monotonic(), _MachineCode(pkgutil.resolve_name(self._target), arguments)
+        for folder in filter(_is_writable, _folders()):
+            if Cache(folder).save(digest, code, name=self._name, seconds=time.monotonic() - start):
+                return code
+        logger.warning("no folder can keep the compiled kernel; set NUMBA_CACHE_DIR to a writable one")
+        return code
 
 
 class _MachineCode:
     """Stored as a pickle, and so loaded only from a file that this user alone can have written."""
 
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    def __init__(self, function: Any, arguments: Sequence[Any]) -> None:
+        import numba
+
+        types = tuple(map(numba.typeof, arguments))
+        function.compile(types)
+        compiled = function.overloads[types]
+        self.symbol = compiled.fndesc.llvm_func_name
+        self.parameters = len(list(compiled.library.get_function(self.symbol).arguments))
+        _, _, (self.object_file, _) = compiled.library.serialize_using_object_code()
+
+    def linked(self, words: Sequence[int | float]) -> Any:
+        """numba's calling convention: pointers for the result and an exception, the words, and a status."""
+        assert self.parameters == 2 + len(words), "this version of numba passes arguments in another way"
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(self.object_file))
+        engine.finalize_object()
+        parameters = ctypes.c_void_p, ctypes.c_void_p, *(_C_TYPES[type(word)] for word in words)
+        function: Any = ctypes.CFUNCTYPE(ctypes.c_int, *parameters)(engine.get_function_address(self.symbol))
+        function.engine = engine  # It owns the code.
+        return function
 
 
-class _KernelCache(caching.NullCache):
-    def __init__(self, name: str, sources: Sequence[Path]) -> None:
-        self._name, self._sources, self._started = name, sources, 0.0
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        digest = _digest(self._sources, signature, context.codegen())
-        for folder in _folders():
-            entry = Cache(folder).load(digest) if os.access(folder, os.X_OK) else None
-            if entry is not None:
-                return compiler.CompileResult._rebuild(context, *pickle.loads(entry.value.data))
-        logger.info("compiling the %s; this takes a few seconds, once for each kind of machine", self._name)
-        self._started = time.monotonic()
-        return None
-
-    def save_overload(self, signature: Any, result: Any) -> None:
-        digest, code = (
-            _digest(self._sources, signature, result.codegen),
-            _MachineCode(serialize.dumps(result._reduce())),
-        )
-        seconds = time.monotonic() - self._started
-        for folder in filter(_is_writable, _folders()):
-            if Cache(folder).save(digest, code, name=self._name, seconds=seconds):
-                return
-        logger.warning("no folder can keep the compiled kernel; set NUMBA_CACHE_DIR to a writable one")
-
-
-def _digest(files: Sequence[Path], signature: Any, codegen: Any) -> str:
-    sources = [file.read_bytes() for file in files]
-    versions = [sys.implementation.cache_tag, numba.__version__, llvmlite.__version__]
-    checked = bool(numba.config.BOUNDSCHECK)
-    return digest_of(
-        [sources, repr([versions, signature, codegen.magic_tuple(), checked]).encode(), user_id()]
-    )
+def _flatten(values: Sequence[Any], words: list[int | float]) -> Iterator[object]:
+    """Yields the values' types, and adds to `words` what numba would pass for them."""
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _flatten(value, words)
+        elif isinstance(value, np.ndarray):
+            assert value.flags.c_contiguous
+            yield value.dtype, value.ndim
+            words += 0, 0, value.size, value.itemsize, value.ctypes.data, *value.shape, *value.strides
+        else:
+            yield type(value)
+            words.append(value)
 
 
 def _folders() -> Iterator[Path]:

@@ -1,30 +1,12 @@
-"""The moments of a long run of values in one pass through memory. Importing this module loads numba."""
+"""The numba kernel that `runs` calls: the moments of a run of values in one pass through memory."""
 
-import math
-from pathlib import Path
 from typing import Any
 
 import numba
-import numpy as np
-from numpy.typing import NDArray
-
-from rank0util.machine_code import compiled
 
 _SEGMENT = 4096
 """Values that stay in the first-level cache while they are summed, compared and squared."""
-_OPTIONS = {"_nrt": False, "error_model": "numpy"}
-
-
-def measure_run(values: NDArray[Any]) -> tuple[float, float, float, float] | None:
-    """The mean, the sum of squares about it, the minimum and the maximum. None if a value is not finite."""
-    floats = np.require(values, np.float32 if values.dtype == np.float32 else np.float64, ["C", "A"]).view()
-    floats.flags.writeable = False  # numba would compile once for arrays that are, and once for the others.
-    signed, unsigned = (floats.view(f"{kind}{floats.itemsize}") for kind in "iu")
-    mean, squares, *bits = _compiled_run(floats, signed, unsigned)
-    # Comparing floats is not vectorised. The extremes are among those of their bits as integers.
-    ends = np.array(bits[:2], signed.dtype), np.array(bits[2:], unsigned.dtype)
-    candidates = [value for end in ends for value in end.view(floats.dtype).tolist()]
-    return (mean, squares, min(candidates), max(candidates)) if math.isfinite(mean) else None
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 @numba.njit(fastmath={"reassoc"}, **_OPTIONS)
@@ -50,7 +32,13 @@ def _extremes(signed: Any, unsigned: Any, low: Any, high: Any, top: Any) -> tupl
     return low, high, top
 
 
-def _run(floats: Any, signed: Any, unsigned: Any) -> tuple[float, float, Any, Any, Any]:
+@numba.njit(**_OPTIONS)
+def measure(floats: Any, signed: Any, unsigned: Any, sums: Any, ends: Any) -> int:
+    """`sums` gets the mean and the sum of squares about it.
+
+    Comparing floats is not vectorised. So `ends` gets the extremes of their bits as integers, among which are
+    the floats' own.
+    """
     mean, squares, low, high, top = 0.0, 0.0, signed[0], signed[0], unsigned[0]
     for start in range(0, len(floats), _SEGMENT):
         stop = min(start + _SEGMENT, len(floats))
@@ -58,7 +46,5 @@ def _run(floats: Any, signed: Any, unsigned: Any) -> tuple[float, float, Any, An
         squares += _squares(floats[start:stop], own) + start * share * (own - mean) ** 2
         mean += share * (own - mean)
         low, high, top = _extremes(signed[start:stop], unsigned[start:stop], low, high, top)
-    return mean, squares, low, high, top
-
-
-_compiled_run = compiled(_run, "moments kernel", [Path(__file__)], **_OPTIONS)
+    sums[0], sums[1], ends[0], ends[1], ends[2] = mean, squares, low, high, top
+    return 0

@@ -273,7 +273,7 @@ def _measure(block: NDArray[Any], given: _Floats | None, axes: tuple[int, ...]) 
 
 def _measure_runs(stored: NDArray[Any], state: _Floats) -> bool:
     """Fill `state` with the compiled kernel. False if a value is not finite."""
-    from rank0util.arrays.kernel import measure_run
+    from rank0util.arrays.runs import measure_run
 
     for channel in np.ndindex(stored.shape[:-1]):
         if (found := measure_run(stored[channel])) is None:

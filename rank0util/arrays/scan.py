@@ -85,6 +85,7 @@ class ArrayScan(ShardedCall):
     """Only the first rank plans. With `single`, a file of several arrays is refused before it is scanned."""
 
     observed = False
+    uses_blas = False
     self_explanatory = (DatasetError,)
 
     def __init__(

@@ -40,6 +40,7 @@ class ShardWork(NamedTuple):
     position: int
     device: str
     observed: bool
+    uses_blas: bool
 
     def prepared(self) -> contextlib.AbstractContextManager[None]:
         return ready_to_observe() if self.observed else contextlib.nullcontext()
@@ -119,7 +120,12 @@ class ShardRunner:
         if self._workers == 1:
             return lambda: _ThisProcess(self._work)
         work = self._work.work
-        start = Worker.factory(self._work.run, work.function, f"{work.title}: workers={self._workers}")
+        start = Worker.factory(
+            self._work.run,
+            work.function,
+            f"{work.title}: workers={self._workers}",
+            uses_blas=self._work.uses_blas,
+        )
         return lambda: afterwards.enter_context(contextlib.closing(start()))
 
     def _start(self, batches: list[Batch], new_worker: Callable[[], Worker | _ThisProcess]) -> None:

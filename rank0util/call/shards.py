@@ -33,6 +33,7 @@ class ShardedCall(Call):
     all_ranks_work = True
     self_explanatory: tuple[type[Exception], ...] = ()
     """Errors that name their place in the data, and so need no shard's name."""
+    uses_blas = True
 
     @cached_property
     def shards(self) -> Sequence[Any]:
@@ -165,7 +166,9 @@ class ShardedCall(Call):
         args = (*self.args[:position], None, *self.args[position + 1 :])
         work = Work(self.title, self.function, args, self.keywords(workers), None)
         work = work._replace(journals=journals(), ignored=self.ignored, watched=WATCHED_IN_A_SHARD)
-        return ShardWork(work, position, self.device(), self.observed and self.cache is not None)
+        return ShardWork(
+            work, position, self.device(), self.observed and self.cache is not None, self.uses_blas
+        )
 
     def _share_out(self, coordinator: Coordinator, queue: ShardQueue, useful_workers: int) -> None:
         if not self.all_ranks_work or coordinator.size == 1:

@@ -5,7 +5,7 @@ import io
 import os
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import BrokenExecutor, Future
 from typing import Any
 
@@ -21,18 +21,23 @@ _work: list[Callable[[Any], Any]] = []
 class Worker:
     """A pool of one, so that a death points to one task. The process starts with the first task."""
 
-    def __init__(self, pickled_work: bytes) -> None:
+    def __init__(self, pickled_work: bytes, environment: Mapping[str, str]) -> None:
         import loky
 
         self._unsent: bytes | None = pickled_work
         self._kills_before = limits.oom_kill_count()
-        self._pool = loky.ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(),))
+        self._pool = loky.ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(),), env=environment)
 
     @classmethod
-    def factory(cls, work: Callable[[Any], Any], home: object, sender: str) -> Callable[[], "Worker"]:
-        """Makes workers that run `work`, which calls the user's function `home`."""
+    def factory(
+        cls, work: Callable[[Any], Any], home: object, sender: str, *, uses_blas: bool
+    ) -> Callable[[], "Worker"]:
+        """Makes workers that run `work`, which calls the user's function `home`.
+
+        Unless the work `uses_blas`, numpy starts no thread for each CPU in each worker.
+        """
         dump_work(work, home, pickled := io.BytesIO(), sender)
-        return functools.partial(cls, pickled.getvalue())
+        return functools.partial(cls, pickled.getvalue(), {} if uses_blas else {"OPENBLAS_NUM_THREADS": "1"})
 
     def submit(self, task: object) -> Future[Any]:
         future: Future[Any] = self._pool.submit(_run, self._unsent, task)

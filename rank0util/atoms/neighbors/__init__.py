@@ -40,7 +40,7 @@ class Engine:
         """The counts for each cutoff. The frames are checked, and their cells prepared, once."""
         if len(frames.type_names) > MAX_TYPES:
             raise DatasetError(f"{len(frames.type_names):,} type names are past the limit of {MAX_TYPES:,}")
-        # Each engine is imported when it is first used: numba takes a moment to load, and torch seconds.
+        # Each engine is imported when it is first used: LLVM takes a moment to load, and torch seconds.
         lattices = prepare(frames, max(cutoffs))
         if self.device == "cpu":
             from rank0util.atoms.neighbors import cpu_engine

@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.frames import Frames
-from rank0util.atoms.neighbors import kernel, records, steps
+from rank0util.atoms.neighbors import records
 from rank0util.atoms.neighbors.counts import Counts, earlier
-from rank0util.machine_code import compiled
+from rank0util.machine_code import Kernel
 
 _SOURCES = [
     Path(__file__).with_name(f"{name}.py")
     for name in ("box", "counts", "exact", "grid", "kernel", "lanes", "records", "steps")
 ]
-_count_frames = compiled(kernel.count_frames, "neighbor kernel", _SOURCES, **steps.OPTIONS)
+_count_frames = Kernel("neighbor kernel", "rank0util.atoms.neighbors.kernel:count_frames", _SOURCES)
 
 _SMALLEST_TASK = 2_000
 """Atoms. Less work than this is not worth a thread."""
@@ -79,11 +79,11 @@ def _run(
 ) -> records.Output:
     offsets, lattices = frames.offsets[task.first : task.last + 1], lattices[task.first : task.last]
     rows, kinds = 512, len(frames.type_names)
-    arrays = _frozen(frames.positions), _frozen(frames.types), _frozen(offsets)
+    arrays = frames.positions, frames.types, offsets
     scratch = _scratch(kinds, int(np.diff(offsets).max(initial=0)))
     while True:
         out = _output(kinds, rows, overlaps, offsets)
-        wanted = _count_frames(*arrays, lattices, cutoff, (task.slab, task.slabs), scratch, out)
+        wanted = _count_frames(*arrays, lattices, float(cutoff), (task.slab, task.slabs), scratch, out)
         if not wanted:
             return out
         overlaps["partner"][_overlapping(out)] = 0
@@ -92,13 +92,6 @@ def _run(
 
 def _overlapping(out: records.Output) -> NDArray[np.int64]:
     return out.overlapping[1 : 1 + out.overlapping[0]]
-
-
-def _frozen(array: NDArray[np.generic]) -> NDArray[np.generic]:
-    """A read-only view. To numba that is a type of its own, and one type means one compilation."""
-    view = array.view()
-    view.flags.writeable = False
-    return view
 
 
 def _scratch(kinds: int, atoms: int) -> records.Scratch:

@@ -43,6 +43,7 @@ Middle = tuple[bool, Shape]
 """As `middle_of` returns it."""
 
 
+@step
 def count_frames(
     positions: Any,
     types: Any,

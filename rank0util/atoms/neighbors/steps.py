@@ -9,12 +9,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Without numba's runtime, passing an array costs no atomic reference count. There is no `fastmath`: the
 # deciding distances must round as numpy's do.
-OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 
 def step(function: _Function) -> _Function:
-    """Compile `function` for calls from other steps only, which spares the time to build its wrappers."""
+    """Compile `function` without numba's wrappers for calls from Python, which take long to build."""
     return cast(
         _Function,
-        numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function),
+        numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function),
     )

@@ -47,6 +47,7 @@ class Scan(ShardedCall):
     """Only the first rank looks at the dataset. Each shard carries all that another rank needs."""
 
     observed = False
+    uses_blas = False
     self_explanatory = (DatasetError,)
 
     def __init__(
