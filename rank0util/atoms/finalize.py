@@ -5,6 +5,7 @@ chunking, and no number of threads or ranks, changes a bit of the result.
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,7 @@ from rank0util.atoms.summary import Summary
 from rank0util.errors import DatasetError
 
 BLOCK_FRAMES = 100_000
+_FRAMES_WORTH_FREEING = 4000
 _LABELS = {"energy": Flag.LACKS_ENERGY, "forces": Flag.LACKS_FORCES}
 _OUTLIERS = {
     "energy": "the energy is {:+.4g} per atom away from the usual for its composition",
@@ -77,12 +79,14 @@ def _without_tables(summaries: Iterable[Summary], spool: Spool[FrameTable]) -> I
     frames = 0
     for summary in summaries:
         held += summary.tables
-        frames += sum(map(len, summary.tables))
+        frames += (added := sum(map(len, summary.tables)))
         while frames > BLOCK_FRAMES:
             block, rest = (held[0] if len(held) == 1 else FrameTable.merged(held)).split(BLOCK_FRAMES)
             spool.append(block)
             held, frames = [rest], len(rest)
-        yield replace(summary, tables=[])
+        others = replace(summary, tables=[])
+        # A stored summary's arrays are views of one buffer, so any of them would keep the tables in memory.
+        yield copy.deepcopy(others) if added > _FRAMES_WORTH_FREEING else others
     if held:
         spool.append(FrameTable.merged(held))
 

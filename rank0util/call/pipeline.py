@@ -144,6 +144,12 @@ class Call:
             first_release=first_release,
         )
 
+    def look_up(self, key: CallKey) -> entries.Lookup:
+        assert self.cache is not None
+        if not self.observed:
+            return entries.Lookup(self.cache.load(key.digest, home=self.function))
+        return entries.look_up(self.cache, key, self.function)
+
     def changed_inputs(self, key: CallKey) -> list[str]:
         """The input files that have changed since `key` was made."""
         return key.changed_inputs()
@@ -194,7 +200,7 @@ class Call:
         with self._saying_if_slow():
             key = self.key(cache.directory)
         key_seconds = time.monotonic() - start
-        found = self._look_up(cache, key)
+        found = self._look_up_whole(key)
         result = self._hit(key, found) or self._miss(coordinator, cache, key, outdated=bool(found.changed))
         if self.observed and key_seconds > max(_SLOW_KEY_SECONDS, self.seconds):
             logger.warning(
@@ -223,7 +229,7 @@ class Call:
             return result
         coordinator.begin("get its turn at the cache entry")
         with cache.lease(key.digest, name=self.title, check=coordinator.check):
-            if result := self._hit(key, found := self._look_up(cache, key)):
+            if result := self._hit(key, found := self._look_up_whole(key)):
                 return result
             why = (
                 f"changed: {found.changed}"
@@ -242,12 +248,11 @@ class Call:
         if earlier and self.observed and not self.refresh:
             with contextlib.suppress(LookupError, CacheKeyError):
                 key = self._call_key(cache.directory, earlier)
-                return self._hit(key, self._look_up(cache, key))
+                return self._hit(key, self._look_up_whole(key))
         return None
 
-    def _look_up(self, cache: Cache, key: CallKey) -> entries.Lookup:
-        wanted = self.reuses_whole and not self.refresh
-        return entries.look_up(cache, key, self.function) if wanted else entries.Lookup()
+    def _look_up_whole(self, key: CallKey) -> entries.Lookup:
+        return self.look_up(key) if self.reuses_whole and not self.refresh else entries.Lookup()
 
     def _hit(self, key: CallKey, found: entries.Lookup) -> _Result | None:
         if (entry := found.entry) is None:

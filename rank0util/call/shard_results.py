@@ -26,6 +26,8 @@ class ShardResults(Sequence[Any]):
         self._started = time.monotonic()
         self._cached: dict[int, str] = {}
         """The checksum of each shard's entry."""
+        self._decoded: dict[int, Any] = {}
+        """The first few megabytes of those entries' values, until they are merged."""
         self._record = Record()
         self._notes: dict[str, None] = {}
         self._spooled: dict[int, tuple[int, int]] = {}
@@ -37,12 +39,14 @@ class ShardResults(Sequence[Any]):
 
     def pending(self) -> list[int]:
         """The indices of the shards that the cache lacks."""
-        call = self._call
+        call, room = self._call, _SPOOL_IN_MEMORY
         if call.cache is not None and not call.refresh:
             for index, key in enumerate(call.keys):
-                if entry := entries.look_up(call.cache, key, call.function).entry:
+                if entry := call.look_up(key).entry:
                     self._cached[index] = codec.checksum_of(entry.buffer)
                     self._inherit(entry.header)
+                    if (room := room - len(entry.buffer)) > 0:
+                        self._decoded[index] = entry.value
         pending = [index for index in range(len(self)) if index not in self._cached]
         if self._cached and not pending:
             logger.info("%s: cache hit for every shard, so only the merge is left", call.title)
@@ -94,6 +98,8 @@ class ShardResults(Sequence[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         call, index = self._call, range(len(self))[index]
+        if index in self._decoded:
+            return self._decoded.pop(index)
         if index in self._spooled:
             start, size = self._spooled[index]
             self._spool.seek(start)

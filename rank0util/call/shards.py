@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rank0util import codec
-from rank0util.call.entries import WATCHED_IN_A_SHARD, Work, look_up
+from rank0util.call.entries import WATCHED_IN_A_SHARD, Work
 from rank0util.call.pipeline import Call
 from rank0util.call.shard_queue import ShardQueue
 from rank0util.call.shard_results import ShardResults
@@ -124,8 +124,7 @@ class ShardedCall(Call):
         return functools.reduce(self.options.merge, results)
 
     def is_cached(self) -> bool:
-        cache = self.cache
-        return cache is not None and all(look_up(cache, key, self.function).entry for key in self.keys)
+        return self.cache is not None and all(self.look_up(key).entry for key in self.keys)
 
     def execute(
         self, coordinator: Coordinator, header: Mapping[str, Any] | None, finished: Callable[[], None]
