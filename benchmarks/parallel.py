@@ -56,7 +56,7 @@ def two_cpus(folder: Path) -> None:
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(stats, [1, 1]))
 
-    one, two, pair = median_times(lambda: stats(1), lambda: stats(2), side_by_side, rounds=3)
+    one, two, pair = median_times(lambda: stats(1), lambda: stats(2), side_by_side, rounds=7)
     require_equal("the report", reports)
     detail = f"{one:.1f} s to {two:.1f} s; two separate runs at once take {pair:.1f} s"
     report("two CPUs: share of two runs' gain", pair / 2 / two, detail, least=0.85)
@@ -126,6 +126,7 @@ def _water_xyz(path: Path, size: float) -> Path:
     text = write_extxyz(path, workloads.water(200)).read_bytes()
     with path.open("wb") as file:
         file.writelines([text] * round(size / len(text)))
+    os.sync()  # or the kernel would write it out during the timing
     return path
 
 
@@ -151,6 +152,7 @@ def _copies(path: Path, count: int) -> Path:
     (folder := path.with_name(f"{path.name}s")).mkdir()
     for number in range(count):
         (folder / f"{number:03}{path.suffix}").write_bytes(path.read_bytes() + b"\n" * number)
+    os.sync()
     return folder
 
 

@@ -18,6 +18,7 @@ from rank0util.arrays.pieces import Part, Piece, measure
 from rank0util.arrays.plan import Plan, Planned
 from rank0util.arrays.request import Request
 from rank0util.call import Call, Options, ShardedCall
+from rank0util.devices import WorkerOptions
 from rank0util.errors import DatasetError
 from rank0util.keys import CallKey, call_key, digest_of
 
@@ -85,7 +86,7 @@ class ArrayScan(ShardedCall):
     """Only the first rank plans. With `single`, a file of several arrays is refused before it is scanned."""
 
     observed = False
-    uses_blas = False
+    worker_options = WorkerOptions(uses_blas=False)
     self_explanatory = (DatasetError,)
 
     def __init__(

@@ -60,15 +60,16 @@ def scan_dataset(
     paths: Any,
     cutoff: object,
     reading: ReadOptions,
-    frames: FrameChoice | None,
+    frames: FrameChoice | None = None,
     *,
-    device: object,
-    threads: int | None,
+    device: object = "cpu",
+    threads: int | None = None,
     cache: bool | str | os.PathLike[str],
-    distributed: bool,
+    distributed: bool = False,
     per_frame: FrameResults | None = None,
+    may_fork: bool = False,
 ) -> DatasetStats:
-    """`dataset_stats`, which on rank 0 also fills `per_frame`."""
+    """`dataset_stats`, which on rank 0 also fills `per_frame`. A command `may_fork` its workers."""
     job = Job(_cutoffs(cutoff), reading)
     cpus = Engine.chosen("cpu", threads).threads
     if threads is None and distributed:
@@ -95,6 +96,7 @@ def scan_dataset(
             distributed=distributed,
             agree=agree,
             per_frame=per_frame,
+            may_fork=may_fork,
         )
     elif distributed:
         raise DatasetError("distributed=True shares out files; frames in memory are scanned by rank 0")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from rank0util import codec
 from rank0util.call.entries import Work
-from rank0util.devices import Worker
+from rank0util.devices import Worker, WorkerOptions
 from rank0util.errors import ComputeError, also_a
 from rank0util.keys import ready_to_observe
 from rank0util.ranks import Coordinator
@@ -40,7 +40,7 @@ class ShardWork(NamedTuple):
     position: int
     device: str
     observed: bool
-    uses_blas: bool
+    workers: WorkerOptions
 
     def prepared(self) -> contextlib.AbstractContextManager[None]:
         return ready_to_observe() if self.observed else contextlib.nullcontext()
@@ -124,7 +124,7 @@ class ShardRunner:
             self._work.run,
             work.function,
             f"{work.title}: workers={self._workers}",
-            uses_blas=self._work.uses_blas,
+            self._work.workers,
         )
         return lambda: afterwards.enter_context(contextlib.closing(start()))
 
@@ -133,9 +133,10 @@ class ShardRunner:
         self._coordinator.report(
             " and ".join(map(_name, [*(b for _, b in self._running.values()), *batches]))
         )
+        self._idle += [new_worker() for _ in range(len(batches) - len(self._idle))]
         for batch in batches:
             self._coordinator.check()
-            worker = self._idle.pop() if self._idle else new_worker()
+            worker = self._idle.pop()
             self._running[worker.submit(batch)] = worker, batch
 
     def _collect(self) -> tuple[Finished, list[int]]:

@@ -16,7 +16,14 @@ from rank0util.call.pipeline import Call
 from rank0util.call.shard_queue import ShardQueue
 from rank0util.call.shard_results import ShardResults
 from rank0util.call.shard_runner import Exchange, ShardRunner, ShardWork
-from rank0util.devices import LOCAL, accelerator_identity, local_device, parse_device, require_device
+from rank0util.devices import (
+    LOCAL,
+    WorkerOptions,
+    accelerator_identity,
+    local_device,
+    parse_device,
+    require_device,
+)
 from rank0util.keys import CallKey, call_key, digest_of, journals, shard_keys, short_repr, whole_key
 from rank0util.log import logger
 from rank0util.ranks import Coordinator, SharedBuffer
@@ -33,7 +40,7 @@ class ShardedCall(Call):
     all_ranks_work = True
     self_explanatory: tuple[type[Exception], ...] = ()
     """Errors that name their place in the data, and so need no shard's name."""
-    uses_blas = True
+    worker_options = WorkerOptions()
 
     @cached_property
     def shards(self) -> Sequence[Any]:
@@ -166,7 +173,7 @@ class ShardedCall(Call):
         work = Work(self.title, self.function, args, self.keywords(workers), None)
         work = work._replace(journals=journals(), ignored=self.ignored, watched=WATCHED_IN_A_SHARD)
         return ShardWork(
-            work, position, self.device(), self.observed and self.cache is not None, self.uses_blas
+            work, position, self.device(), self.observed and self.cache is not None, self.worker_options
         )
 
     def _share_out(self, coordinator: Coordinator, queue: ShardQueue, useful_workers: int) -> None:

@@ -5,6 +5,8 @@ for is imported. Results go to stdout, and everything else to stderr.
 """
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -28,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     args = _parser(words[0] if words else None).parse_args(words)
+    atexit.register(gc.freeze)  # The last collections would take a tenth of a second.
     try:
         status: int = args.run_command(args)
         sys.stdout.flush()

@@ -6,7 +6,8 @@ import sys
 
 import numpy as np
 
-from rank0util.atoms import dataset_stats
+from rank0util.atoms import scan_dataset
+from rank0util.atoms.readers import ReadOptions
 from rank0util.cli.cache_flags import add_cache_arguments, chosen_cache
 from rank0util.log import logger
 from rank0util.ranks import world
@@ -23,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    report = dataset_stats(args.system, args.rcut, type_map=args.type_map, cache=chosen_cache(args))
+    report = scan_dataset(
+        args.system, args.rcut, ReadOptions(args.type_map), cache=chosen_cache(args), may_fork=True
+    )
     if world().rank != 0:
         return 0
     (neighbors,) = report.neighbors

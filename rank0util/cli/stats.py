@@ -108,6 +108,7 @@ def _scan(args: argparse.Namespace, per_frame: FrameResults | None) -> DatasetSt
         threads=args.threads,
         cache=chosen_cache(args),
         distributed=args.distributed,
+        may_fork=True,
     )
 
 

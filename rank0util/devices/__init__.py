@@ -5,12 +5,13 @@ from rank0util.devices.isolation import run_isolated
 from rank0util.devices.local import LOCAL, accelerator_identity, local_device
 from rank0util.devices.names import DeviceError, parse_device, require_device
 from rank0util.devices.pinning import pinned, pinned_device
-from rank0util.devices.worker import Worker
+from rank0util.devices.worker import Worker, WorkerOptions
 
 __all__ = [
     "LOCAL",
     "DeviceError",
     "Worker",
+    "WorkerOptions",
     "accelerator_identity",
     "current_device",
     "local_device",

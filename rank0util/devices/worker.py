@@ -2,12 +2,14 @@
 
 import functools
 import io
+import multiprocessing
 import os
 import re
 import signal
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from rank0util import limits
 from rank0util.devices.child import RemoteError, die_with, load_work
@@ -18,26 +20,42 @@ _work: list[Callable[[Any], Any]] = []
 """In the worker, once it has had its first task."""
 
 
-class Worker:
-    """A pool of one, so that a death points to one task. The process starts with the first task."""
+class WorkerOptions(NamedTuple):
+    uses_blas: bool = True
+    """If not, numpy starts no thread for each CPU in each worker."""
+    may_fork: bool = False
+    """For our own command, whose process has no library's threads or devices unless it has loaded torch.
 
-    def __init__(self, pickled_work: bytes, environment: Mapping[str, str]) -> None:
+    A forked worker imports nothing again, which from a shared file system takes long.
+    """
+
+
+class Worker:
+    """A pool of one, so that a death points to one task. Make all of them before any gets a task."""
+
+    def __init__(self, pickled_work: bytes, options: WorkerOptions) -> None:
         import loky
 
+        forks = options.may_fork and sys.platform == "linux" and "torch" not in sys.modules
         self._unsent: bytes | None = pickled_work
         self._kills_before = limits.oom_kill_count()
-        self._pool = loky.ProcessPoolExecutor(1, initializer=_start, initargs=(os.getpid(),), env=environment)
+        self._pool = loky.ProcessPoolExecutor(
+            1,
+            context=multiprocessing.get_context("fork") if forks else None,
+            initializer=_start,
+            initargs=(os.getpid(),),
+            env={} if options.uses_blas else {"OPENBLAS_NUM_THREADS": "1"},
+        )
+        if forks:  # Now, since a pool's first task starts threads.
+            self._pool._adjust_process_count()
 
     @classmethod
     def factory(
-        cls, work: Callable[[Any], Any], home: object, sender: str, *, uses_blas: bool
+        cls, work: Callable[[Any], Any], home: object, sender: str, options: WorkerOptions
     ) -> Callable[[], "Worker"]:
-        """Makes workers that run `work`, which calls the user's function `home`.
-
-        Unless the work `uses_blas`, numpy starts no thread for each CPU in each worker.
-        """
+        """Makes workers that run `work`, which calls the user's function `home`."""
         dump_work(work, home, pickled := io.BytesIO(), sender)
-        return functools.partial(cls, pickled.getvalue(), {} if uses_blas else {"OPENBLAS_NUM_THREADS": "1"})
+        return functools.partial(cls, pickled.getvalue(), options)
 
     def submit(self, task: object) -> Future[Any]:
         future: Future[Any] = self._pool.submit(_run, self._unsent, task)

@@ -17,7 +17,7 @@ from rank0util.atoms.scan.job import VERSION, Job
 from rank0util.atoms.scan.shards import SHARD_BYTES, Shard, shards_of
 from rank0util.atoms.summary import Summary
 from rank0util.call import Call, Options, ShardedCall
-from rank0util.devices import current_device
+from rank0util.devices import WorkerOptions, current_device
 from rank0util.errors import DatasetError
 from rank0util.keys import CallKey, call_key
 
@@ -47,7 +47,6 @@ class Scan(ShardedCall):
     """Only the first rank looks at the dataset. Each shard carries all that another rank needs."""
 
     observed = False
-    uses_blas = False
     self_explanatory = (DatasetError,)
 
     def __init__(
@@ -60,6 +59,7 @@ class Scan(ShardedCall):
         distributed: bool,
         agree: Mapping[str, Any],
         per_frame: FrameResults | None = None,
+        may_fork: bool = False,
     ) -> None:
         key = {"shard": Shard.identity, "threads": None, "alone": None}
         options = Options(
@@ -67,6 +67,7 @@ class Scan(ShardedCall):
         )
         super().__init__(_scan_shard, (None,), {"threads": threads, "alone": True}, options, agree)
         self.all_ranks_work = distributed
+        self.worker_options = WorkerOptions(uses_blas=False, may_fork=may_fork)
         self.metadata = {"paths": dataset.paths, "type_map": job.options.type_map}
         self.reuses_whole = per_frame is None
         self._dataset, self._job, self._per_frame = dataset, job, per_frame

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import signal
+import sys
 import time
 
 import numpy as np
@@ -16,7 +17,7 @@ from rank0util.atoms.scan import call, shards
 from rank0util.cli import main
 from rank0util.devices import Worker
 from tests.atoms.samples import content, structures, write_system, write_xyz
-from tests.launch import fork_ranks, launch, values, wait_for
+from tests.launch import fork_ranks, launch, run_commands, values, wait_for
 
 BEFORE_THE_GROUP = """
 import json, sys, torch, torch.distributed as dist
@@ -180,3 +181,27 @@ def test_workers_share_one_file_and_small_data_starts_none(data, monkeypatch):
     monkeypatch.setattr(call, "_BYTES_WORTH_A_WORKER", 1000)
     assert dataset_stats(data / "big.xyz", 4, threads=2) == alone
     assert len(started) == 2
+
+
+FORKING_COMMAND = """
+import os, signal, sys, threading
+from rank0util import cli
+from rank0util.atoms.scan import call, shards
+
+shards.SHARD_BYTES, call._BYTES_WORTH_A_WORKER = 4000, 1000
+os.register_at_fork(before=lambda: print("forks with threads:", threading.active_count(), file=sys.stderr))
+if os.environ.get("DIE"):  # Only a forked worker inherits this.
+    call.read_chunks = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+sys.exit(cli.main(sys.argv[1:]))
+"""
+
+
+def test_the_command_forks_its_workers_before_any_thread_starts(data):
+    words = [sys.executable, "-c", FORKING_COMMAND, "stats", data / "big.xyz", "--cutoff", 4, "--threads", 3]
+    output = data / "report.json"
+    killed, whole = run_commands(
+        [([*words, "--no-cache"], {"DIE": 1}), ([*words, "--output", output], {})], check=False
+    )
+    assert killed.code == 1 and "big.xyz from frame" in killed.output and "SIGKILL" in killed.output
+    assert whole.output.count("forks with threads: 1\n") == 3
+    assert json.loads(output.read_text()) == dataset_stats(data / "big.xyz", 4, cache=False).to_dict()
