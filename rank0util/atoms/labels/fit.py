@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from rank0util.atoms.labels.table import Flag, FrameTable
 
 Floats = NDArray[np.float64]
-_DENSE_ROWS = 256
+_DENSE_ROWS = 64
+"""For more, OpenBLAS would wake its threads, which takes longer than the work."""
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,16 @@ TYPE_CHECKING = False  # Importing `typing` would take longer than the rest of t
 if TYPE_CHECKING:
     from typing import Any
 
+PIPE_BYTES = 2**19
+"""With small writes, each process would spend its time waiting for the other to be scheduled."""
 _MAPPED_BYTES = 16 * 2**20
 """Pages that were read stay resident until the file is closed, so it is reopened after this many bytes."""
 _MAPPED_PER_RECORD = 2**16
 """What the kernel maps around a page that is touched."""
 
 
-def _answer(data: bytes | None) -> None:
-    sys.stdout.buffer.write((-1 if data is None else len(data)).to_bytes(8, "little", signed=True))
-    sys.stdout.buffer.write(data or b"")
+def _answer(data: bytes | None) -> bytes:
+    return (-1 if data is None else len(data)).to_bytes(8, "little", signed=True) + (data or b"")
 
 
 def _open(path: str) -> "Any":
@@ -36,19 +37,20 @@ def _serve(path: str) -> None:
     environment, mapped = _open(path), 0
     transaction = environment.begin(buffers=True)
     cursor = transaction.cursor()
-    _answer(b"%d" % environment.stat()["entries"])
-    _answer(cursor.value()[:32] if cursor.first() else b"")
-    sys.stdout.buffer.flush()
-    for line in sys.stdin:
-        for key in line.split():
-            if mapped > _MAPPED_BYTES:
-                environment.close()
-                environment, mapped = _open(path), 0
-                transaction = environment.begin(buffers=True)
-            data = transaction.get(bytes.fromhex(key))
-            _answer(data)
-            mapped += len(data or b"") + _MAPPED_PER_RECORD
-        sys.stdout.buffer.flush()
+    with open(sys.stdout.fileno(), "wb", PIPE_BYTES) as out:
+        out.write(_answer(b"%d" % environment.stat()["entries"]))
+        out.write(_answer(cursor.value()[:32] if cursor.first() else b""))
+        out.flush()
+        for line in sys.stdin:
+            for key in line.split():
+                if mapped > _MAPPED_BYTES:
+                    environment.close()
+                    environment, mapped = _open(path), 0
+                    transaction = environment.begin(buffers=True)
+                data = transaction.get(bytes.fromhex(key))
+                out.write(_answer(data))
+                mapped += len(data or b"") + _MAPPED_PER_RECORD
+            out.flush()
 
 
 if __name__ == "__main__":

@@ -99,17 +99,26 @@ def _open(source: Source) -> Iterator[_Store]:
     require("lmdb", extra="formats", purpose=f"Reading {source.name}")
     child = subprocess.Popen(
         [sys.executable, "-S", lmdb_child.__file__, source.files[0]],
+        bufsize=lmdb_child.PIPE_BYTES,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         env=_child_environment(),
     )
     try:
+        _widen(child.stdout)
         with library_errors(source.name):
             yield _Store(source.name, child)
     finally:
         with suppress(BrokenPipeError), child:  # Closing its input fails if a request could not be sent.
             child.kill()
+
+
+def _widen(pipe: Any) -> None:
+    with suppress(ImportError, AttributeError, OSError):  # Only Linux can, and within a quota.
+        import fcntl
+
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, lmdb_child.PIPE_BYTES)
 
 
 def _child_environment() -> dict[str, str]:

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from rank0util.errors import DatasetError
 from rank0util.extras import require
 
 h5py = require("h5py", extra="formats", purpose="Reading HDF5")
+_number_type = cache(h5py.h5t.py_create)
 _NUMBERED = re.compile(r"(config_(?:batch_)?)(\d+)")
 
 
@@ -71,7 +72,9 @@ class Array(Node):
         if rows.indices(self.shape[0])[:2] != (0, self.shape[0]):
             return np.asarray(h5py.Dataset(self.handle)[rows])
         whole = np.empty(self.shape, self.dtype)
-        self.handle.read(h5py.h5s.ALL, h5py.h5s.ALL, whole)
+        self.handle.read(
+            h5py.h5s.ALL, h5py.h5s.ALL, whole, _number_type(self.dtype) if self.dtype.kind in "fiu" else None
+        )
         return whole
 
 
