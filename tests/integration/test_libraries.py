@@ -135,7 +135,7 @@ OBJECTS = {
     ),
     "a tokenizer": (
         lambda number: tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": number}, "a")),
-        lambda tokenizer: tokenizer.encode("a"),
+        lambda tokenizer: getattr(tokenizer, "compile", lambda: tokenizer)().encode("a"),  # from 1.0
     ),
     "a graph": (lambda number: Data(x=torch.full((2, 1), number)), lambda graph: graph.num_nodes),
     "a mixed graph": (lambda number: HeteroData(a={"x": torch.full((2, 1), number)}), HeteroData.metadata),

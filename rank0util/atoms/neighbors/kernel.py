@@ -36,7 +36,7 @@ from rank0util.atoms.neighbors.lanes import (
 from rank0util.atoms.neighbors.records import LANES, Frame, Output, Points, Scratch
 from rank0util.atoms.neighbors.steps import step
 
-_ATOMS_PER_CUBE = 4.0
+_ATOMS_PER_CUBE = 7.0
 _UNIT = 2.0**-32
 
 Middle = tuple[bool, Shape]
@@ -85,12 +85,16 @@ def count_frames(
             ranges = scratch.ranges[: find_ranges(block, box, shape, scratch.ranges)]
             middle = middle_of(block, box) if bins > 1 else (False, shape)
             for kind in range(kinds):
-                listed = _list_candidates(ranges, scratch.starts[kind * bins :], middle, box, scratch)
-                rechecks, nearest = _estimate(listed, middle, scratch)
-                least = min(least, nearest)
-                _correct_counts(frame, size, rechecks, scratch, out)
-                _note_nearest(frame, size, listed, scratch.present[kind], least, scratch, out)
-                rows = _add_counts(frame, size, scratch.present[kind], own_images, block, out)
+                starts, other_type = scratch.starts[kind * bins :], scratch.present[kind]
+                if not (
+                    middle[0] and _count_compact(ranges, starts, middle, other_type, least, scratch, out)
+                ):
+                    listed = _list_candidates(ranges, starts, (False, shape), box, scratch)
+                    rechecks, nearest = _estimate(listed, scratch)
+                    least = min(least, nearest)
+                    _correct_counts(frame, size, rechecks, scratch, out)
+                    _note_nearest(frame, size, listed, other_type, least, scratch, out)
+                rows = _add_counts(frame, size, other_type, own_images, block, out)
                 if rows:
                     return rows
             _add_totals(block, size, number, out)
@@ -142,13 +146,37 @@ def _list_candidates(ranges: Any, starts: Any, middle: Middle, box: Any, scratch
 
 
 @step
-def _estimate(listed: int, middle: Middle, scratch: Scratch) -> tuple[int, float]:
+def _count_compact(
+    ranges: Any, starts: Any, middle: Middle, other_type: int, least: float, scratch: Scratch, out: Output
+) -> bool:
+    """A shorter inner loop, which keeps nothing for single pairs. False if any needs a closer look."""
+    block, box, (xs, ys, zs, atoms) = scratch.block[0], scratch.box[0], scratch.candidates
+    listed = _list_candidates(ranges, starts, middle, box, scratch)
+    centres = _offsets((load(block.u), load(block.v), load(block.w)), middle[1], _rows(box, _UNIT))
+    own, limit = load(block.index), np.float32(-1 - box.error)
+    counts, nearest, farthest = spread(0), spread(1.0), spread(1.0)
+    for index in range(np.uint64(listed)):
+        x, y = subtract(xs[index], centres[0]), subtract(ys[index], centres[1])
+        z, base = subtract(zs[index], centres[2]), where_equal(atoms[index], own, math.inf, limit)
+        excess = multiply_add(x, x, multiply_add(y, y, multiply_add(z, z, base)))
+        counts, nearest = count_negatives(counts, excess), most_negative(nearest, excess)
+        farthest = least_negative(farthest, excess)
+    store(block.count, counts)
+    store(block.nearest, nearest)
+    settled = not negative_above(farthest, np.float32(-2 * box.error))
+    for lane in range(LANES):
+        settled &= not _may_set_a_record(block, lane, other_type, least, box, out)
+    return settled
+
+
+@step
+def _estimate(listed: int, scratch: Scratch) -> tuple[int, float]:
     """The inner loop, which fills in the block's `count` and `nearest`.
 
     Returns how many candidates it listed to recheck, and the smallest excess.
     """
     block, box, (us, vs, ws, atoms) = scratch.block[0], scratch.box[0], scratch.candidates
-    (is_compact, origin), nearest_images, recheck = middle, scratch.nearest, scratch.recheck
+    nearest_images, recheck = scratch.nearest, scratch.recheck
     units, halves, (na, nb, nc) = (
         _rows(box, _UNIT),
         _rows(box, 0.5),
@@ -157,21 +185,12 @@ def _estimate(listed: int, middle: Middle, scratch: Scratch) -> tuple[int, float
     # With an even number of images, the two in the middle lie half a box from the wrapped difference.
     own, u, v, w = load(block.index), load(block.u), load(block.v), load(block.w)
     centres = add_integers(u, na + 1 << 31), add_integers(v, nb + 1 << 31), add_integers(w, nc + 1 << 31)
-    if is_compact:
-        centres = _offsets(centres, origin, units)
     limit, uncertain = np.float32(-1 - box.error), np.float32(-2 * box.error)
     counts, nearest, rechecks = spread(0), spread(1.0), np.uint64(0)
     for index in range(np.uint64(listed)):
-        if is_compact:
-            x, y, z = (
-                subtract(us[index], centres[0]),
-                subtract(vs[index], centres[1]),
-                subtract(ws[index], centres[2]),
-            )
-        else:
-            x, y, z = _offsets((us[index], vs[index], ws[index]), centres, units)
+        x, y, z = _offsets((us[index], vs[index], ws[index]), centres, units)
         base = where_equal(atoms[index], own, math.inf, limit)
-        if is_compact or na * nb * nc == 1:
+        if na * nb * nc == 1:
             low = high = multiply_add(x, x, multiply_add(y, y, multiply_add(z, z, base)))
             count = count_negatives(0, low)
         else:
@@ -250,15 +269,22 @@ def _correct_counts(frame: Frame, size: int, rechecks: int, scratch: Scratch, ou
 
 
 @step
+def _may_set_a_record(block: Any, lane: int, other_type: int, least: float, box: Any, out: Output) -> Any:
+    """Of a centre's nearest neighbor. `least` is the frame's lowest excess."""
+    threshold = out.closest[block.type[lane], other_type].threshold
+    return block.nearest[lane] <= max(threshold, min(least + 2 * box.error, 0.0))
+
+
+@step
 def _note_nearest(
     frame: Frame, size: int, listed: int, other_type: int, least: float, scratch: Scratch, out: Output
 ) -> None:
-    """Measure a centre's nearest neighbors if they may set a record. `least` is the frame's lowest excess."""
+    """Measure a centre's nearest neighbors if they may set a record."""
     block, box = scratch.block[0], scratch.box[0]
     slack = 2 * box.error
     for lane in range(size):
         excess = block.nearest[lane]
-        if excess <= max(out.closest[block.type[lane], other_type].threshold, min(least + slack, 0.0)):
+        if _may_set_a_record(block, lane, other_type, least, box, out):
             for index in range(listed):
                 if scratch.nearest[index].excess[lane] <= min(excess + slack, 0.0):
                     centre, other = block.index[lane], scratch.candidates.atom[index]
