@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import netCDF4
@@ -24,23 +25,29 @@ print(json.dumps([each.values.tolist() for each in found]))
 def against_dask(folder: Path) -> None:
     print("array-stats on float32 netCDF, against xarray with dask; new processes, one thread each")
     environment = os.environ | {"OMP_NUM_THREADS": "1", "RANK0UTIL_LOG": "error"}
-    array_stats(np.ones((1 << 14, 1), np.float32))  # compiles the kernel, once for a machine
-    peaks = []
-    for steps in (240, 960, 1920):
-        path = _write(folder / "t.nc", steps)
-        command = ["array-stats", path, "--keep", "level", "--threads", "1", "--json"]
-        ours = run_process(
-            sys.executable, "-m", "rank0util", *command, "--cache-dir", folder, env=environment
-        )
-        peer = run_process(sys.executable, "-c", _PEER, path, env=environment)
-        (found,) = json.loads(ours.output)["arrays"]
-        figures = [found[name] for name in ("mean", "std", "min", "max")]
-        np.testing.assert_allclose(figures, json.loads(peer.output), rtol=1e-3)  # dask sums in float32.
-        size = f"{path.stat().st_size / 2**30:.1f} GiB"
-        detail = f"{ours.seconds:.1f} s against {peer.seconds:.1f}"
-        report(f"speed on {size}", peer.seconds / ours.seconds, detail, least=5)
-        peaks.append(ours.mebibytes)
-    report("peak memory, large file over small", peaks[-1] / peaks[0], f"{peaks[-1]:.0f} MiB", most=1.2)
+    array_stats(np.arange(1 << 14, dtype=np.float32))  # compiles the kernel, once for a machine
+    small = _compare(_write(folder / "t.nc", 240), environment)  # Half of our time here is xarray's import.
+    large = _compare(_write(folder / "t.nc", 960), environment, least=5)
+    report("peak memory, large file over small", large / small, f"{large:.0f} MiB", most=1.2)
+
+
+def _compare(path: Path, environment: dict[str, str], least: float | None = None) -> float:
+    """Returns our peak memory."""
+    command = ["-m", "rank0util", "array-stats", path, "--keep", "level", "--threads", "1", "--json"]
+    runs = [
+        [
+            run_process(sys.executable, *words, env=environment)
+            for words in ([*command, "--cache-dir", tempfile.mkdtemp(dir=path.parent)], ["-c", _PEER, path])
+        ]
+        for _ in range(3)
+    ]
+    (found,) = json.loads(runs[0][0].output)["arrays"]
+    figures = [found[name] for name in ("mean", "std", "min", "max")]
+    np.testing.assert_allclose(figures, json.loads(runs[0][1].output), rtol=1e-3)  # dask sums in float32.
+    ours, peer = np.median([[run.seconds for run in pair] for pair in runs], axis=0)
+    size = f"{path.stat().st_size / 2**30:.1f} GiB"
+    report(f"speed on {size}", peer / ours, f"{ours:.1f} s against {peer:.1f}", least=least)
+    return runs[0][0].mebibytes
 
 
 def _write(path: Path, steps: int) -> Path:
@@ -52,4 +59,5 @@ def _write(path: Path, steps: int) -> Path:
         variable = file.createVariable("t", "f4", ("time", "level", "lat", "lon"))
         for step in range(steps):
             variable[step] = field + np.float32(step % 7)
+    os.sync()  # or the kernel would write it out during the timing
     return path

@@ -5,12 +5,12 @@ Faults in a record are raised as whatever Python raises, for the caller to locat
 """
 
 import re
-import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 from numpy.typing import NDArray
 
 from rank0util.atoms.readers import deepmd, json_values
@@ -135,7 +135,7 @@ class AseRecords:
         """For each deleted id, how many frames come before it."""
 
     def _decode(self, data: bytes) -> Any:
-        decompressor = zlib.decompressobj()
+        decompressor = isal_zlib.decompressobj()  # in half the time of Python's own
         limit = min(MAX_RECORD_BYTES, max(2**24, _MAX_JSON_EXPANSION * len(data)))
         text = decompressor.decompress(data, limit)
         if not decompressor.eof:
