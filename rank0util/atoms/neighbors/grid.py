@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rank0util.atoms.neighbors.records import BINS_PER_ATOM, LANES
+from rank0util.atoms.neighbors.lanes import highest_lane, load, lowest_lane
+from rank0util.atoms.neighbors.records import BINS_PER_ATOM
 from rank0util.atoms.neighbors.steps import step
 
 _SLICES = 3.0
@@ -112,13 +113,13 @@ def find_ranges(block: Any, box: Any, shape: Shape, ranges: Any) -> int:
     z_first, layers = _span(w0 - w_reach, w1 + w_reach, nz)
     for z in range(z_first, z_first + layers):
         dw = _steps_to(z, layers, nz, w0, w1, (-w_reach, w_reach))
-        room = max(radius2 - _least(_scaled(dw, cz)) ** 2, 0.0)
+        room = _max(radius2 - _least(_scaled(dw, cz)) ** 2, 0.0)
         y_shear, x_shear = _scaled(dw, cy), _scaled(dw, cx)
         v_reach = _scaled((-math.sqrt(room) - y_shear[1], math.sqrt(room) - y_shear[0]), per_y)
         y_first, rows = _span(v0 + v_reach[0], v1 + v_reach[1], ny)
         for y in range(y_first, y_first + rows):
             dv = _steps_to(y, rows, ny, v0, v1, v_reach)
-            x_reach = math.sqrt(max(room - _least(_sum(_scaled(dv, by), y_shear)) ** 2, 0.0))
+            x_reach = math.sqrt(_max(room - _least(_sum(_scaled(dv, by), y_shear)) ** 2, 0.0))
             shear = _sum(_scaled(dv, bx), x_shear)
             du = _scaled((-x_reach - shear[1], x_reach - shear[0]), per_x)
             x, columns = _span(u0 + du[0], u1 + du[1], nx)
@@ -136,9 +137,7 @@ Interval = tuple[float, float]
 
 @step
 def _bounds(lanes: Any) -> Interval:
-    low = high = lanes[0]
-    for lane in range(LANES):
-        low, high = min(low, lanes[lane]), max(high, lanes[lane])
+    low, high = lowest_lane(load(lanes)), highest_lane(load(lanes))
     return low / _UNIT, high / _UNIT
 
 
@@ -155,7 +154,7 @@ def _steps_to(place: int, spanned: int, bins: int, low: float, high: float, limi
     if spanned == bins:
         return limits
     width = 1 / bins
-    return max(place * width - high, limits[0]), min((place + 1) * width - low, limits[1])
+    return _max(place * width - high, limits[0]), _min((place + 1) * width - low, limits[1])
 
 
 @step
@@ -166,7 +165,7 @@ def _wrapped(place: int, bins: int) -> int:
 @step
 def _scaled(interval: Interval, factor: float) -> Interval:
     one, other = interval[0] * factor, interval[1] * factor
-    return min(one, other), max(one, other)
+    return _min(one, other), _max(one, other)
 
 
 @step
@@ -177,7 +176,7 @@ def _sum(one: Interval, other: Interval) -> Interval:
 @step
 def _least(interval: Interval) -> float:
     """The smallest magnitude within it."""
-    return max(interval[0], -interval[1], 0.0)
+    return _max(_max(interval[0], -interval[1]), 0.0)
 
 
 @step
@@ -193,3 +192,16 @@ def middle_of(block: Any, box: Any) -> tuple[bool, Shape]:
 @step
 def _halfway(interval: Interval) -> int:
     return int((interval[0] + interval[1]) * (_UNIT / 2))
+
+
+# The built-in ones take several instructions, to deal with NaN.
+
+
+@step
+def _min(one: float, other: float) -> float:
+    return one if one < other else other
+
+
+@step
+def _max(one: float, other: float) -> float:
+    return one if one > other else other

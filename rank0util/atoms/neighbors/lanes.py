@@ -125,6 +125,24 @@ def where_equal(builder: Any, one: Any, other: Any, then: Any, otherwise: Any) -
     return builder.select(builder.icmp_unsigned("==", one, other), then, otherwise)
 
 
+@_operation(_INTEGERS, types.uint32)
+def lowest_lane(builder: Any, integers: Any) -> Any:
+    return _reduced(builder, "umin", integers)
+
+
+@_operation(_INTEGERS, types.uint32)
+def highest_lane(builder: Any, integers: Any) -> Any:
+    return _reduced(builder, "umax", integers)
+
+
+def _reduced(builder: Any, how: str, lanes: Any) -> Any:
+    signature = ir.FunctionType(ir.IntType(32), [_INTEGERS])
+    reduce = cgutils.get_or_insert_function(
+        builder.module, signature, f"llvm.vector.reduce.{how}.v{LANES}i32"
+    )
+    return builder.call(reduce, [lanes])
+
+
 # Negative floats are ordered by their bits, so the rest are single integer instructions. Where no float is
 # negative, the result is not negative either.
 
@@ -141,9 +159,7 @@ def least_negative(builder: Any, one: Any, other: Any) -> Any:
 
 @_operation(_INTEGERS, types.float32)
 def most_negative_lane(builder: Any, floats: Any) -> Any:
-    signature = ir.FunctionType(ir.IntType(32), [_INTEGERS])
-    reduce = cgutils.get_or_insert_function(builder.module, signature, f"llvm.vector.reduce.umax.v{LANES}i32")
-    return builder.bitcast(builder.call(reduce, [floats]), ir.FloatType())
+    return builder.bitcast(_reduced(builder, "umax", floats), ir.FloatType())
 
 
 @_operation(_INTEGERS, types.uint16)
