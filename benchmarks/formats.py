@@ -44,7 +44,7 @@ def against_usual_readers(folder: Path) -> None:
         write(path, as_atoms(frames))
         ours, peer = partial(cold_stats, path, folder), partial(with_vesin, read, path, frames.type_names)
         require_equal(name, [Answer.of(ours().neighbors[0]), peer()])
-        mine, theirs = (1e6 * seconds / len(frames.types) for seconds in median_times(ours, peer, rounds=3))
+        mine, theirs = (1e6 * seconds / len(frames.types) for seconds in median_times(ours, peer, rounds=7))
         report(
             f"{name} ({reader})", theirs / mine, f"{mine:.2f} against {theirs:.1f} µs an atom", least=target
         )

@@ -23,7 +23,7 @@ _count_frames = Kernel("neighbor kernel", "rank0util.atoms.neighbors.kernel:coun
 
 _SMALLEST_TASK = 2_000
 """Atoms. Less work than this is not worth a thread."""
-_LARGEST_RUN = 50_000
+_LARGEST_RUN = 150_000
 """Atoms. Between runs, Ctrl-C takes effect and a thread that is ahead takes more of the work."""
 _MOST_SLABS = 16
 """Each slab reads all the frame's atoms once to find its own, so more slabs gain little."""

@@ -90,3 +90,10 @@ def test_a_stress_is_read_if_it_is_one(tmp_path):
     path = saved(tmp_path, pos=POSITIONS, z=[1, 8], stress=np.arange(12).reshape(2, 6), virial="unknown")
     frames = one_chunk(path).frames
     assert frames.stress[0].tolist() == [[0, 5, 4], [5, 1, 3], [4, 3, 2]] and frames.virial is None
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_a_file_that_the_process_has_open_can_be_read(tmp_path, mode):
+    path = saved(tmp_path, atomic_numbers=[1, 8], conformations=POSITIONS)
+    with h5py.File(path, mode) as file:
+        assert len(one_chunk(path).frames) == len(file["set/molecule/conformations"]) == 2

@@ -174,6 +174,6 @@ class Group(Node):
 
 @contextmanager
 def open_root(source: Source) -> Iterator[Group]:
-    # Through a file object HDF5 takes no lock, and does not clash with a trainer that has the file open.
-    with open(source.files[0], "rb") as stream, h5py.File(stream, "r") as file:
+    # Under a driver of its own, this does not clash with a trainer that has the file open.
+    with h5py.File(source.files[0], "r", driver="stdio", locking=False) as file:
         yield Group(file["/"].id, source.name.removesuffix(f"#{source.detail}"), "")
