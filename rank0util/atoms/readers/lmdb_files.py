@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import IO, Any, cast
 
 from rank0util.atoms.readers import lmdb_child
@@ -23,7 +24,8 @@ from rank0util.atoms.readers.sources import Part, Source, even_parts, library_er
 from rank0util.errors import DatasetError
 from rank0util.extras import require
 
-_KEYS_AT_ONCE = 256
+_KEYS_AT_ONCE = 128
+"""A request fits the smallest pipe, so that sending it never waits for the child."""
 
 
 def count(source: Source) -> int:
@@ -44,9 +46,13 @@ def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Bl
 def _decoded(
     store: "_Store", records: AseRecords | DeepmdRecords, wanted: Indices
 ) -> Iterator[tuple[int, Any]]:
-    for start in range(0, len(wanted), _KEYS_AT_ONCE):
+    def asked_for(start: int) -> Iterator[tuple[int, bytes | None]]:
         frames = [int(frame) for frame in wanted[start : start + _KEYS_AT_ONCE]]
-        for frame, data in zip(frames, store.get_many(list(map(records.key, frames))), strict=True):
+        return zip(frames, store.get_many(list(map(records.key, frames))), strict=True)
+
+    # The next batch is asked for first, so that the disk works while this one is decoded.
+    for batch, _ in pairwise(map(asked_for, range(0, len(wanted) + _KEYS_AT_ONCE, _KEYS_AT_ONCE))):
+        for frame, data in batch:
             try:
                 if data is None:
                     raise ValueError(f"its record {records.key(frame).decode()!r} is missing")
