@@ -17,7 +17,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
 from rank0util.cache import Cache, cache_directory
@@ -26,18 +25,23 @@ from rank0util.context import after_fork
 from rank0util.keys import digest_of
 from rank0util.log import logger
 
-_C_TYPES = {int: ctypes.c_int64, float: ctypes.c_double}
+_C_TYPES: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_double}
 
 
 class Kernel:
-    """Calls `target`, "module:name", without the GIL. `sources` hold it and all that it calls.
+    """Calls `target`, "module:name", without the GIL. It is a `jit.step`, and returns an int.
 
-    That is a numba function that allocates nothing. It takes C-contiguous arrays, ints, floats and tuples of
-    those, and returns an int.
+    It takes C-contiguous arrays, ints, floats and tuples of those. `siblings` name the modules beside its own
+    that it uses.
     """
 
-    def __init__(self, name: str, target: str, sources: Sequence[Path]) -> None:
-        self._name, self._target, self._sources = name, target, sources
+    def __init__(self, name: str, target: str, siblings: Sequence[str] = ()) -> None:
+        self._name, self._target = name, target
+        package = Path(__file__).parent
+        own = package.joinpath(*target.partition(":")[0].split(".")[1:])
+        self._sources = [
+            path.with_suffix(".py") for path in (package / "jit", own, *map(own.with_name, siblings))
+        ]
         self._functions: dict[tuple[object, ...], Any] = {}
         self._new_lock()
         after_fork(self._new_lock)
@@ -57,11 +61,13 @@ class Kernel:
         self._lock = threading.Lock()
 
     def _machine_code(self, signature: object, arguments: Sequence[Any]) -> "_MachineCode":
+        import llvmlite.binding as llvm
+
         settings = {name: text for name, text in os.environ.items() if name.startswith("NUMBA_")}
         settings.pop("NUMBA_CACHE_DIR", None)
         machine = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
         versions = sys.implementation.cache_tag, llvm.llvm_version_info
-        described = repr([signature, machine, versions, sorted(settings.items()), user_id()])
+        described = repr([self._target, signature, machine, versions, sorted(settings.items()), user_id()])
         digest = digest_of([[file.read_bytes() for file in self._sources], described])
         for folder in _folders():
             if os.access(folder, os.X_OK) and (entry := Cache(folder).load(digest)):
@@ -90,6 +96,8 @@ class _MachineCode:
 
     def linked(self, words: Sequence[int | float]) -> Any:
         """numba's calling convention: pointers for the result and an exception, the words, and a status."""
+        import llvmlite.binding as llvm
+
         assert self.parameters == 2 + len(words), "this version of numba passes arguments in another way"
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()

@@ -21,6 +21,7 @@ LAYERS = [
     "ranks",
     "keys",
     "cache",
+    "jit",
     "machine_code",
     "devices",
     "oom",

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numba
+from rank0util.jit import reordering_step, step
 
 _SEGMENT = 4096
 """Values that stay in the first-level cache while they are summed, compared and squared."""
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
-@numba.njit(fastmath={"reassoc"}, **_OPTIONS)
+@reordering_step
 def _sum(values: Any) -> float:
     total = 0.0
     for index in range(len(values)):
@@ -17,7 +16,7 @@ def _sum(values: Any) -> float:
     return total
 
 
-@numba.njit(fastmath={"reassoc"}, **_OPTIONS)
+@reordering_step
 def _squares(values: Any, about: float) -> float:
     total = 0.0
     for index in range(len(values)):
@@ -25,14 +24,14 @@ def _squares(values: Any, about: float) -> float:
     return total
 
 
-@numba.njit(**_OPTIONS)
+@step
 def _extremes(signed: Any, unsigned: Any, low: Any, high: Any, top: Any) -> tuple[Any, Any, Any]:
     for index in range(len(signed)):
         low, high, top = min(low, signed[index]), max(high, signed[index]), max(top, unsigned[index])
     return low, high, top
 
 
-@numba.njit(**_OPTIONS)
+@step
 def measure(floats: Any, signed: Any, unsigned: Any, sums: Any, ends: Any) -> int:
     """`sums` gets the mean and the sum of squares about it.
 

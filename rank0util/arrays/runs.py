@@ -1,7 +1,6 @@
 """The moments of a long run of values, by the compiled kernel."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,7 @@ from numpy.typing import NDArray
 
 from rank0util.machine_code import Kernel
 
-_measure = Kernel(
-    "moments kernel", "rank0util.arrays.kernel:measure", [Path(__file__).with_name("kernel.py")]
-)
+_measure = Kernel("moments kernel", "rank0util.arrays.kernel:measure")
 
 
 def measure_run(values: NDArray[Any]) -> tuple[float, float, float, float] | None:

@@ -8,8 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.labels.table import Flag, FrameTable
+from rank0util.machine_code import Kernel
 
 Floats = NDArray[np.float64]
+_multiply = Kernel("energy fit", "rank0util.atoms.labels.kernel:multiply")
+_NONE, _NO_GRAM = np.empty(0), np.empty((0, 0))
 _DENSE_ROWS = 64
 """For more, OpenBLAS would wake its threads, which takes longer than the work."""
 
@@ -47,13 +50,9 @@ class EnergyBlock:
             counts[items],
         )
 
-    @property
-    def starts(self) -> NDArray[np.intp]:
-        return np.cumsum(self.kinds, dtype=np.intp) - self.kinds
-
     def total(self, per_type: Floats) -> Floats:
         """For each frame, the sum of a value for each type over its atoms."""
-        return np.add.reduceat(self.counts * per_type[self.types], self.starts)
+        return _totals((self.kinds, self.types, self.counts), per_type)
 
     def residual(self, reference: Floats) -> Floats:
         """Per atom."""
@@ -61,27 +60,20 @@ class EnergyBlock:
 
     def by_type(self, per_frame: Floats, size: int) -> Floats:
         """For each type, the sum of a value for each frame over its atoms."""
-        return np.bincount(self.types, self.counts * np.repeat(per_frame, self.kinds), size).astype(
-            np.float64
+        _multiply(
+            (self.kinds, self.types, self.counts), _NONE, _NONE, per_frame, sums := np.zeros(size), _NO_GRAM
         )
+        return sums
 
     def gram(self, weights: Floats, size: int) -> Floats:
         """AᵀWA for the matrix A of counts."""
-        weighted = self.counts * np.repeat(weights, self.kinds)
-        later = np.repeat(self.starts + self.kinds, self.kinds) - np.arange(len(self.types)) - 1
-        upper, items = np.zeros(size * size), np.arange(len(self.types))
-        for step in range(int(self.kinds.max())):
-            items = items[later[items] >= step]
-            cells = self.types[items].astype(np.intp) * size + self.types[items + step]
-            upper += np.bincount(cells, weighted[items] * self.counts[items + step], size * size)
-        square = upper.reshape(size, size)
-        return square + np.triu(square, 1).T
+        upper = np.zeros((size, size))
+        _multiply((self.kinds, self.types, self.counts), _NONE, _NONE, weights, _NONE, upper)
+        return upper + np.triu(upper, 1).T
 
     def dense(self, rows: NDArray[np.intp], size: int) -> Floats:
-        matrix, items = (
-            np.zeros((len(rows), size)),
-            _ranges(self.starts[rows], self.kinds[rows].astype(np.intp)),
-        )
+        starts = np.cumsum(self.kinds, dtype=np.intp)[rows] - self.kinds[rows]
+        matrix, items = np.zeros((len(rows), size)), _ranges(starts, self.kinds[rows].astype(np.intp))
         matrix[np.repeat(np.arange(len(rows)), self.kinds[rows]), self.types[items]] = self.counts[items]
         return matrix
 
@@ -129,9 +121,16 @@ class Fit:
 
 def per_row(table: FrameTable, per_type: Floats, names: Sequence[str]) -> Floats:
     """For each row of a table, the sum over its atoms of a value for each of the types `names`, else 0."""
-    owner = np.repeat(np.arange(len(table)), table.rows["kinds"])
-    values = table.compositions["count"] * np.append(per_type, 0.0)[table.types_among(names)]
-    return np.bincount(owner, values, len(table)).astype(np.float64)
+    value = dict(zip(names, per_type.tolist(), strict=True))
+    columns = table.rows["kinds"], table.compositions["type"], table.compositions["count"]
+    return _totals(
+        tuple(map(np.ascontiguousarray, columns)), np.array([value.get(n, 0.0) for n in table.names])
+    )
+
+
+def _totals(matrix: tuple[NDArray[Any], ...], per_type: Floats) -> Floats:
+    _multiply(matrix, per_type, totals := np.zeros(len(matrix[0])), _NONE, _NONE, _NO_GRAM)
+    return totals
 
 
 def _generic(size: int) -> Floats:

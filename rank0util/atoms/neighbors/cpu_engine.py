@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +14,11 @@ from rank0util.atoms.neighbors import records
 from rank0util.atoms.neighbors.counts import Counts, earlier
 from rank0util.machine_code import Kernel
 
-_SOURCES = [
-    Path(__file__).with_name(f"{name}.py")
-    for name in ("box", "counts", "exact", "grid", "kernel", "lanes", "records", "steps")
-]
-_count_frames = Kernel("neighbor kernel", "rank0util.atoms.neighbors.kernel:count_frames", _SOURCES)
+_count_frames = Kernel(
+    "neighbor kernel",
+    "rank0util.atoms.neighbors.kernel:count_frames",
+    ("box", "counts", "exact", "grid", "lanes", "records"),
+)
 
 _SMALLEST_TASK = 2_000
 """Atoms. Less work than this is not worth a thread."""

@@ -4,16 +4,16 @@ Only regular frames are followed: a count, a comment and the atom lines. Anythin
 lies in the last part, whose reader treats it as the reader of the whole file would.
 """
 
-import codecs
 from collections.abc import Iterator
 
 import numpy as np
 
-from rank0util.atoms.readers.bounds import MAX_LINE_BYTES
 from rank0util.atoms.readers.sources import Part, Source, stored_size
 from rank0util.atoms.readers.text import Lines, is_compressed
 from rank0util.atoms.readers.xyz.framing import Scanner
+from rank0util.machine_code import Kernel
 
+_walk = Kernel("search for xyz frames", "rank0util.atoms.readers.xyz.kernel:walk")
 _PIECE_BYTES = 2**18
 """Small enough to stay in the CPU's cache."""
 
@@ -33,31 +33,16 @@ def _cuts(path: str, step: int, limit: int) -> Iterator[tuple[int, int, int]]:
         return
     lines = Lines(path)
     Scanner(lines)  # passes over a title
-    line = lines.number - 1
-    frame = offset = before = 0
-    due = step
+    state, offset, due = np.array([0, 0, lines.number - 1, 0], np.int64), 0, step
+    piece = np.empty(_PIECE_BYTES, np.uint8)
     with open(path, "rb", buffering=0) as file:
         while offset < limit:
             file.seek(offset)
-            text = file.read(_PIECE_BYTES)
-            if b"\n" not in text:
-                text += file.read(MAX_LINE_BYTES)
-            ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")).data
-            if not (count := len(ends)):
+            walked = _walk(piece[: file.readinto(piece.data)], due - offset, state)
+            offset, (frame, before, _, at_a_frame) = offset + walked, state.tolist()
+            if at_a_frame:
+                if frame and offset < limit:
+                    yield frame, offset, before
+                due = offset // step * step + step
+            elif not walked:
                 return
-            while line < count:
-                start = ends[line - 1] + 1 if line else 0
-                word = (
-                    text[start : ends[line]].removesuffix(b"\r").strip(b" \t").removeprefix(codecs.BOM_UTF8)
-                )
-                if word.isdigit() and len(word) < 10:
-                    if due <= offset + start < limit and frame:
-                        yield frame, offset + start, before + line
-                        due = (offset + start) // step * step + step
-                    frame += 1
-                    line += int(word) + 2
-                elif word[:1] in b"#":  # or a blank line
-                    line += 1
-                else:
-                    return
-            offset, before, line = offset + ends[-1] + 1, before + count, line - count
