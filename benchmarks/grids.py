@@ -8,7 +8,7 @@ from pathlib import Path
 
 import netCDF4
 import numpy as np
-from measure import report, run_process
+from measure import in_page_cache, report, run_process
 
 from rank0util.arrays import array_stats
 
@@ -59,5 +59,4 @@ def _write(path: Path, steps: int) -> Path:
         variable = file.createVariable("t", "f4", ("time", "level", "lat", "lon"))
         for step in range(steps):
             variable[step] = field + np.float32(step % 7)
-    os.sync()  # or the kernel would write it out during the timing
-    return path
+    return in_page_cache(path)

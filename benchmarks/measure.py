@@ -1,11 +1,13 @@
 """Timing, peak memory, and the one line that each comparison prints."""
 
+import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 # A child's peak memory starts at its parent's, so a small process stands between.
 _WATCH = """
@@ -36,6 +38,16 @@ def median_times(*sides: Callable[[], object], rounds: int = 9) -> list[float]:
             side()
             own.append(time.perf_counter() - start)
     return [statistics.median(own) for own in times]
+
+
+def in_page_cache(path: Path) -> Path:
+    """Read a file or a folder's files, so that no timing waits for the disk or for a write-back."""
+    os.sync()
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        with open(file, "rb") as stream:
+            while stream.read(1 << 20):
+                pass
+    return path
 
 
 def run_process(*words: object, env: dict[str, str] | None = None) -> Run:

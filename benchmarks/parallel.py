@@ -19,38 +19,33 @@ from pathlib import Path
 import numpy as np
 import workloads
 from datasets import as_atoms, write_extxyz
-from measure import median_times, report, require_equal, run_process
+from measure import in_page_cache, median_times, report, require_equal, run_process
 from workloads import CUTOFF
 
 from rank0util import world
-from rank0util.atoms import dataset_stats
+from rank0util.atoms import Frames, dataset_stats
 
 
 def two_cpus(folder: Path) -> None:
     print("The whole stats command on a 400 MB extxyz file, with an empty cache")
-    path = _water_xyz(folder / "water.xyz", 400e6)
+    water = _water_xyz(folder / "water.xyz", 400e6)
+    _share_of_the_gain(water)
+    workers, ranks = (
+        statistics.median(_call(water, *how)["seconds"] for _ in range(3)) for how in ((1, 2), (2, 1))
+    )
+    detail = f"{ranks:.1f} against {workers:.1f} s"
+    report("two ranks: share of two workers' speed", workers / ranks, detail, least=0.9)
+    _share_of_the_gain(_repeated_xyz(folder / "crystals.xyz", workloads.crystals(1000), 400e6))
+
+
+def _share_of_the_gain(path: Path) -> None:
+    """Of two CPUs, against that of two separate one-thread runs at once."""
+    command = sys.executable, "-m", "rank0util", "stats", path, "--cutoff", CUTOFF, "--json"
     reports = []
 
     def stats(threads: int) -> None:
-        flags = [
-            "--cutoff",
-            CUTOFF,
-            "--json",
-            "--threads",
-            threads,
-            "--cache-dir",
-            tempfile.mkdtemp(dir=folder),
-        ]
-        run = run_process(
-            sys.executable,
-            "-m",
-            "rank0util",
-            "stats",
-            path,
-            *flags,
-            env={**os.environ, "RANK0UTIL_LOG": "error"},
-        )
-        reports.append(run.output)
+        flags = "--threads", threads, "--cache-dir", tempfile.mkdtemp(dir=path.parent)
+        reports.append(run_process(*command, *flags, env={**os.environ, "RANK0UTIL_LOG": "error"}).output)
 
     def side_by_side() -> None:
         with ThreadPoolExecutor(2) as pool:
@@ -59,17 +54,7 @@ def two_cpus(folder: Path) -> None:
     one, two, pair = median_times(lambda: stats(1), lambda: stats(2), side_by_side, rounds=7)
     require_equal("the report", reports)
     detail = f"{one:.1f} s to {two:.1f} s; two separate runs at once take {pair:.1f} s"
-    report("two CPUs: share of two runs' gain", pair / 2 / two, detail, least=0.85)
-
-    workers, ranks = (
-        statistics.median(_call(path, *how)["seconds"] for _ in range(3)) for how in ((1, 2), (2, 1))
-    )
-    report(
-        "two ranks: share of two workers' speed",
-        workers / ranks,
-        f"{ranks:.1f} against {workers:.1f} s",
-        least=0.9,
-    )
+    report(f"two CPUs, {path.stem}: share of their gain", pair / 2 / two, detail, least=0.85)
 
 
 def serial_share(folder: Path) -> None:
@@ -83,14 +68,14 @@ def serial_share(folder: Path) -> None:
     }
     _call(cases["extxyz, one file of 400 MB"][0], 1, 1)  # compiles the kernels, once for a machine
     for name, (path, most) in cases.items():
-        times = _call(path, 1, 2)
+        times = _call(in_page_cache(path), 1, 2)
         total = times["own"] + times["workers"]
         report(name, times["own"] / total, f"{times['own']:.2f} of {total:.1f} s", most=most)
 
 
 def one_more_file(folder: Path) -> None:
-    print("Adding one extxyz file of 4 MB to 100, as a share of the full scan (one thread)")
-    data = _copies(_water_xyz(folder / "part.xyz", 4e6), 103)
+    print("Adding one extxyz file of 8 MB to 100, as a share of the full scan (one thread)")
+    data = _copies(_water_xyz(folder / "part.xyz", 8e6), 103)
     spare = [path.rename(folder / path.name) for path in sorted(data.iterdir())[100:]]
     reports = []
 
@@ -125,11 +110,14 @@ def memory_a_frame(folder: Path) -> None:
 
 
 def _water_xyz(path: Path, size: float) -> Path:
-    text = write_extxyz(path, workloads.water(200)).read_bytes()
+    return _repeated_xyz(path, workloads.water(200), size)
+
+
+def _repeated_xyz(path: Path, frames: Frames, size: float) -> Path:
+    text = write_extxyz(path, frames).read_bytes()
     with path.open("wb") as file:
         file.writelines([text] * round(size / len(text)))
-    os.sync()  # or the kernel would write it out during the timing
-    return path
+    return in_page_cache(path)
 
 
 def _crystals_lmdb(path: Path, frames: int) -> Path:
@@ -154,8 +142,7 @@ def _copies(path: Path, count: int) -> Path:
     (folder := path.with_name(f"{path.name}s")).mkdir()
     for number in range(count):
         (folder / f"{number:03}{path.suffix}").write_bytes(path.read_bytes() + b"\n" * number)
-    os.sync()
-    return folder
+    return in_page_cache(folder)
 
 
 def _mixed_system(folder: Path, frames: int, elements: int) -> Path:

@@ -12,7 +12,7 @@ from rank0util.atoms.readers import Selection, Source, split_source, within
 from rank0util.atoms.scan.files import Dataset, selection_digest, text_digest
 from rank0util.atoms.scan.job import Job
 
-SHARD_BYTES = 8 << 20
+SHARD_BYTES = 16 << 20
 _ALONE_FROM_BYTES = 256 << 10
 _SOURCES_A_SHARD = ((64, 1), (1000, 16), (float("inf"), 256))
 """On average, in a dataset of up to so many sources. A shard's overhead is that of tens of tiny systems."""

@@ -18,6 +18,11 @@ from tests.atoms.readers.samples import WRITERS, labelled_system, listed, md17_a
 UNSPLIT = ("raw", "data.npz", "data.xyz.gz", "data.xyz.bz2", "data.xyz.xz")
 
 
+@pytest.fixture(autouse=True)
+def short_xyz_files_are_cut(monkeypatch):
+    monkeypatch.setattr(cuts, "_FEWEST_PARTS", 2)
+
+
 def outcome(sources, select=None):
     """The frames with their numbers, or the first error."""
     try:

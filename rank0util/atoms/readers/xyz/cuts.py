@@ -14,13 +14,17 @@ from rank0util.atoms.readers.xyz.framing import Scanner
 from rank0util.machine_code import Kernel
 
 _walk = Kernel("search for xyz frames", "rank0util.atoms.readers.xyz.kernel:walk")
-_PIECE_BYTES = 2**18
+_FEWEST_PARTS = 4
+"""Finding the cuts reads the whole file on one CPU, which a smaller file does not repay."""
+_PIECE_BYTES = 2**19
 """Small enough to stay in the CPU's cache."""
 
 
 def split(source: Source, part_bytes: int) -> list[Part]:
     """`seek` is the byte offset of the part's first line, and the number of lines before it."""
     size = stored_size(source)
+    if size < _FEWEST_PARTS * part_bytes:
+        return [Part(0, None, (0, 0))]
     step = size // round(size / part_bytes)
     cuts = [(0, 0, 0), *_cuts(source.files[0], step, size - step // 2)]
     stops = [frame for frame, _, _ in cuts[1:]]
