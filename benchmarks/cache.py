@@ -89,7 +89,7 @@ def small_files(folder: Path) -> None:
             os.stat(name)
 
     def compare(what: str, ours: object, peer: object, most: float) -> None:
-        mine, theirs = (1e6 * seconds / FILES for seconds in median_times(ours, peer, rounds=3))
+        mine, theirs = (1e6 * seconds / FILES for seconds in median_times(ours, peer, rounds=7))
         report(what, mine / theirs, f"{mine:.1f} against {theirs:.1f} µs a file", most=most)
 
     compare("observed, against plain", lambda: cached(_total).refresh(prefix), lambda: _total(prefix), 1.5)
@@ -109,7 +109,7 @@ def small_files(folder: Path) -> None:
 def training_step(folder: Path) -> None:
     print("A small model's training step after a miss, against a process that made no call")
     ratios = []
-    for _ in range(3):  # Two processes differ a little by their memory layout alone.
+    for _ in range(7):  # Two processes differ a little by their memory layout alone.
         words = [
             [sys.executable, "-c", _TRAINER, how, folder / str(len(ratios)), __file__]
             for how in ("miss", "none")
@@ -120,12 +120,12 @@ def training_step(folder: Path) -> None:
             subprocess.Popen(words[0], env=environment, **pipes) as after,
             subprocess.Popen(words[1], env=environment, **pipes) as without,
         ):
-            times = [[_time_steps(trainer) for trainer in (after, without)] for _ in range(150)]
+            times = [[_time_steps(trainer) for trainer in (after, without)] for _ in range(60)]
         ratios.append(np.median([ours / theirs for ours, theirs in times]))
     report(
         "CPU time",
         np.median(ratios),
-        f"from {min(ratios):.3f} to {max(ratios):.3f} in three pairs",
+        f"from {min(ratios):.3f} to {max(ratios):.3f} in seven pairs",
         most=1.01,
     )
 

@@ -86,7 +86,7 @@ class ArrayScan(ShardedCall):
     """Only the first rank plans. With `single`, a file of several arrays is refused before it is scanned."""
 
     observed = False
-    worker_options = WorkerOptions(uses_blas=False)
+    worker_options = WorkerOptions(lean=True)
     self_explanatory = (DatasetError,)
 
     def __init__(

@@ -224,7 +224,7 @@ class Call:
             timer.join()
 
     def _miss(self, coordinator: Coordinator, cache: Cache, key: CallKey, *, outdated: bool) -> _Result:
-        relatives = [] if outdated else cache.relatives(key)
+        relatives = [] if outdated or self.refresh else cache.relatives(key)
         if result := self._from_first_release(cache, [old.parts for old in relatives if not old.has_record]):
             return result
         coordinator.begin("get its turn at the cache entry")

@@ -64,13 +64,21 @@ def _default_dtype() -> object:
     return torch.get_default_dtype() if torch and torch.get_default_dtype() is not torch.float32 else None
 
 
-def dump_work(work: object, home: object, file: IO[bytes], sender: str, device: str | None = None) -> None:
+def dump_work(
+    work: object,
+    home: object,
+    file: IO[bytes],
+    sender: str,
+    device: str | None = None,
+    *,
+    with_dtype: bool = True,
+) -> None:
     """The other side of `child.load_work`. `device` is for a child that can see no other."""
     pickler = RelocatingPickler(file, device) if device else cloudpickle.Pickler(file, protocol=5)
     # Under multiprocessing's spawn the script is __mp_main__, which cloudpickle takes for a library.
     with _sent_by_value(["__mp_main__", getattr(home, "__module__", None) or "__main__"]):
         try:
-            pickler.dump((_default_dtype(), home, work))
+            pickler.dump((_default_dtype() if with_dtype else None, home, work))
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
             raise ComputeError(
                 f"{sender} sends the function, its arguments and the globals that it uses to "

@@ -21,8 +21,8 @@ _work: list[Callable[[Any], Any]] = []
 
 
 class WorkerOptions(NamedTuple):
-    uses_blas: bool = True
-    """If not, numpy starts no thread for each CPU in each worker."""
+    lean: bool = False
+    """For our own scans, which need neither BLAS threads nor torch's default dtype, and so no torch."""
     may_fork: bool = False
     """For our own command, whose process has no library's threads or devices unless it has loaded torch.
 
@@ -44,7 +44,7 @@ class Worker:
             context=multiprocessing.get_context("fork") if forks else None,
             initializer=_start,
             initargs=(os.getpid(),),
-            env={} if options.uses_blas else {"OPENBLAS_NUM_THREADS": "1"},
+            env={"OPENBLAS_NUM_THREADS": "1"} if options.lean else {},
         )
         if forks:  # Now, since a pool's first task starts threads.
             self._pool._adjust_process_count()
@@ -54,7 +54,7 @@ class Worker:
         cls, work: Callable[[Any], Any], home: object, sender: str, options: WorkerOptions
     ) -> Callable[[], "Worker"]:
         """Makes workers that run `work`, which calls the user's function `home`."""
-        dump_work(work, home, pickled := io.BytesIO(), sender)
+        dump_work(work, home, pickled := io.BytesIO(), sender, with_dtype=not options.lean)
         return functools.partial(cls, pickled.getvalue(), options)
 
     def submit(self, task: object) -> Future[Any]:

@@ -67,7 +67,7 @@ class Scan(ShardedCall):
         )
         super().__init__(_scan_shard, (None,), {"threads": threads, "alone": True}, options, agree)
         self.all_ranks_work = distributed
-        self.worker_options = WorkerOptions(uses_blas=False, may_fork=may_fork)
+        self.worker_options = WorkerOptions(lean=True, may_fork=may_fork)
         self.metadata = {"paths": dataset.paths, "type_map": job.options.type_map}
         self.reuses_whole = per_frame is None
         self._dataset, self._job, self._per_frame = dataset, job, per_frame

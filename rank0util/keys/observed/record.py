@@ -267,12 +267,13 @@ class _Recorder:
 
     def _doubtful(self, paths: list[str]) -> Iterator[str]:
         """Those that may be no input. Most are settled by their folder alone."""
-        last, left_out = None, False
-        for path in paths:
-            folder, separator, name = path.replace(os.altsep or os.sep, os.sep).rpartition(os.sep)
+        last, left_out, special = None, False, self._special_names
+        spelled = [path.replace(os.altsep, os.sep) for path in paths] if os.altsep else paths
+        split = map(str.rpartition, spelled, itertools.repeat(os.sep))
+        for path, (folder, separator, name) in zip(paths, split, strict=True):
             if folder != last or not folder:
                 last, left_out = folder, self._is_left_out(folder or separator)
-            if left_out or name in self._special_names or name.endswith(_DOUBTFUL_ENDINGS):
+            if left_out or name in special or name.endswith(_DOUBTFUL_ENDINGS):
                 yield path
 
     def _add_overwritten(self, path: str) -> None:

@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
 from rank0util import Rank0Error
 from rank0util.atoms import dataset_stats
@@ -181,6 +182,18 @@ def test_workers_share_one_file_and_small_data_starts_none(data, monkeypatch):
     monkeypatch.setattr(call, "_BYTES_WORTH_A_WORKER", 1000)
     assert dataset_stats(data / "big.xyz", 4, threads=2) == alone
     assert len(started) == 2
+
+
+def test_workers_do_not_import_torch_for_its_default_dtype(data, monkeypatch, tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('a worker imported torch')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 4000)
+    monkeypatch.setattr(call, "_BYTES_WORTH_A_WORKER", 1000)
+    monkeypatch.setattr(torch, "get_default_dtype", lambda: torch.float64)
+    assert (
+        dataset_stats(data / "big.xyz", 4, threads=2).frames
+        == dataset_stats(data / "big.xyz", 5, threads=1).frames
+    )
 
 
 FORKING_COMMAND = """
