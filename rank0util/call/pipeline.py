@@ -197,7 +197,7 @@ class Call:
                 return self._in_memory(encoded)
 
         start = time.monotonic()
-        with self._saying_if_slow():
+        with self._saying_if_slow(), codec.without_collections():
             key = self.key(cache.directory)
         key_seconds = time.monotonic() - start
         found = self._look_up_whole(key)

@@ -15,6 +15,7 @@ from rank0util.codec.layout import (
     decode,
     encode,
     read_summary,
+    without_collections,
 )
 
 __all__ = [
@@ -36,4 +37,5 @@ __all__ = [
     "read_summary",
     "slots_of",
     "tensors",
+    "without_collections",
 ]

@@ -141,7 +141,7 @@ def decode(buffer: Buffer, *, allow_pickle: bool, verify: bool = True, home: Hom
     names = Names(home, may_import=allow_pickle)
     data = view[_aligned(body_start + body_bytes) : -_CHECKSUM_BYTES]
     try:
-        with _without_collections():
+        with without_collections():
             body = _from_json(view[body_start : body_start + body_bytes])
             buffers = [data[offset : offset + size] for offset, size in body["buffers"]]
             if summary.pickled_by:
@@ -175,7 +175,7 @@ def read_summary(file: IO[bytes], size: int) -> Summary:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """Making many objects starts the garbage collector again and again, and none of them is garbage."""
     enabled = gc.isenabled()
     gc.disable()

@@ -59,6 +59,14 @@ class Listener:
     def add(self, kind: str, name: str, state: Any) -> None:
         raise NotImplementedError
 
+    def add_read(self, path: str, signature: Signature, /) -> None:
+        """The commonest event, which work may have millions of."""
+        self.add("read", os.path.join(self.folder, path), signature)
+
+    def change_folder(self, path: str) -> None:
+        self.folder = os.path.join(self.folder, path)
+        vars(self).pop("add_read", None)
+
     def journal(self) -> str | None:
         """The file to which other processes append."""
         raise NotImplementedError
@@ -72,6 +80,7 @@ class Observer(Listener):
         self.started = time.time_ns()
         self.cwd = working_directory()
         self.read: dict[str, Signature] = {}
+        vars(self)["add_read"] = self.read.setdefault  # The same, for as long as the folder is.
         self.events: dict[tuple[str, str], Any] = {}
         self.listings: list[tuple[str, list[str], tuple[str, ...]]] = []
         self.loader_seeds = 0

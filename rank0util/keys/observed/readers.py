@@ -119,7 +119,8 @@ def _open(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) 
     if mode in _READING and type(file) is str and "opener" not in kwargs:  # The short way.
         status = os.fstat(stream.fileno())
         if stat.S_ISREG(status.st_mode):
-            emit("read", file, signature_of(status))
+            for listener in () if this_thread.paused else listeners[:]:
+                listener.add_read(file, signature_of(status))
             return stream
     if kwargs.get("opener") is None:  # An opener may mean another file, and reports through `os.open`.
         _opened(file, mode, stream.fileno())
@@ -199,7 +200,7 @@ def _link(original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
 def _chdir(original: Any, path: Any) -> None:
     original(path)
     for listener in listeners:
-        listener.folder = os.path.join(listener.folder, text_of(path) or os.getcwd())
+        listener.change_folder(text_of(path) or os.getcwd())
 
 
 def _glob(position: int, keyword: str) -> Handler:

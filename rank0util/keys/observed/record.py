@@ -247,7 +247,7 @@ class _Recorder:
 
     def _files(self) -> dict[str, Signature]:
         observer = self._observer
-        files = dict(observer.read)
+        files = observer.read.copy()
         for path in self._doubtful(list(files)):
             if not self._is_input(path, self._own):
                 del files[path]
