@@ -111,7 +111,7 @@ def _failed(path: Any, error: OSError) -> None:
 
 def _open(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
     try:
-        stream = original(file, mode, *args, **kwargs)
+        stream = original(file, mode, *args, **kwargs) if args or kwargs else original(file, mode)
     except OSError as error:
         if "r" in mode:
             _failed(file, error)

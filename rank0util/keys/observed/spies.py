@@ -28,12 +28,12 @@ class Spy:
 
     def __init__(self, target: str, original: Any, handler: Handler, listeners: Sized) -> None:
         functools.update_wrapper(self, original, updated=())
-        self.__wrapped__, self._target, self._handler = original, target, handler
+        self.__wrapped__, self._target, self._handled = original, target, types.MethodType(handler, original)
         self._listeners = listeners
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._listeners:
-            return self._handler(self.__wrapped__, *args, **kwargs)
+            return self._handled(*args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
