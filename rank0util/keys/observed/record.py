@@ -1,6 +1,7 @@
 """The record of what a piece of work read: making it from the events, storing it, and checking it."""
 
 import array
+import base64
 import fnmatch
 import functools
 import itertools
@@ -9,6 +10,7 @@ import operator
 import os
 import stat
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -88,15 +90,20 @@ class Record:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Record":
-        paths = stored["files"].split("\0") if stored["files"] else []
-        stamps = dict(zip(paths, array.array("q", bytes.fromhex(stored["stamps"])), strict=True))
+        stamps: dict[str, int] = {}
+        if stored["files"]:
+            paths = zlib.decompress(base64.b64decode(stored["files"])).decode(errors="surrogatepass")
+            hashes = array.array("q", base64.b64decode(stored["stamps"]))
+            stamps = dict(zip(paths.split("\0"), hashes, strict=True))
         rows = set(itertools.starmap(Row, stored["rows"]))
         return cls(stamps, stored["contents"], rows, stored["by_content"], stored["problem"])
 
     def to_json(self) -> dict[str, Any]:
+        """The paths are compressed: they may be millions, and are much alike."""
+        paths = "\0".join(self.stamps).encode(errors="surrogatepass")
         return {
-            "files": "\0".join(self.stamps),
-            "stamps": array.array("q", self.stamps.values()).tobytes().hex(),
+            "files": base64.b64encode(paths and zlib.compress(paths, 1)).decode(),
+            "stamps": base64.b64encode(array.array("q", self.stamps.values())).decode(),
             "contents": self.contents,
             "rows": list(self.rows),
             "by_content": self.by_content,
