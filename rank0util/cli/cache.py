@@ -5,6 +5,7 @@ import json
 import math
 import re
 import sys
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -204,7 +205,7 @@ def _texts(entry: ListedEntry, field: str) -> dict[str, str]:
 def _inputs(entry: ListedEntry) -> list[str] | None:
     try:
         return Record.from_json(entry.header["inputs"]).describe()
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (KeyError, TypeError, ValueError, AttributeError, zlib.error):
         return None
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import time
 from pathlib import Path
 
@@ -49,6 +50,17 @@ def test_list_shows_the_call_its_size_age_and_saving(command, cache_dir):
     assert "<lambda>(data=Path('/no/data'), cutoff=6.0)" in shown
     assert "files of argument data" in shown
     assert "argument cutoff" in json.loads(command("show", newer[:6], "--json"))["parts"]
+
+
+def test_show_survives_a_damaged_list_of_inputs(command, cache_dir, tmp_path):
+    (data := tmp_path / "data").write_text("1")
+    on_rank0(lambda: data.read_text())()
+    (entry,) = json.loads(command("list", "--json"))["entries"]
+    (path,) = cache_dir.rglob(f"{entry['id']}*")
+    damaged, count = re.subn(rb'("files": ?")eA', rb"\1AA", path.read_bytes())
+    path.write_bytes(damaged)
+    assert count == 1
+    assert "<lambda>()" in command("show", entry["id"])
 
 
 def test_show_needs_one_entry(command, cache_dir):
