@@ -1,6 +1,7 @@
 """A worker process for shards. loky starts it without importing the script, so that needs no main guard."""
 
 import functools
+import gc
 import io
 import multiprocessing
 import os
@@ -81,6 +82,7 @@ class Worker:
 def _start(parent: int) -> None:
     import loky.process_executor
 
+    gc.freeze()  # A collection would write to, and so copy, the pages that a fork shares.
     die_with(parent)
     signal.signal(signal.SIGINT, lambda *_: None)  # A terminal signals the parent too, which then ends us.
     # loky would take a large shard for a leak, and replace this process by one that lacks the work.
@@ -94,3 +96,7 @@ def _run(pickled_work: bytes | None, task: object) -> Any:
         return _work[0](task)
     except BaseException as error:
         return RemoteError.of(error)
+    finally:
+        if pickled_work is not None:  # loky collects every second, and need not go through all imports again.
+            gc.collect()
+            gc.freeze()
