@@ -14,6 +14,7 @@ LAYERS = [
     "progress",
     "extras",
     "text",
+    "npy_header",
     "limits",
     "context",
     "codec",

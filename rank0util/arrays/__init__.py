@@ -5,9 +5,6 @@ The names outside `__all__` are for the package's own use.
 
 from rank0util.arrays.moments import Axis as Axis
 from rank0util.arrays.moments import Moments
-from rank0util.arrays.npy_header import HEAD_BYTES as HEAD_BYTES
-from rank0util.arrays.npy_header import Header as Header
-from rank0util.arrays.npy_header import parse_header as parse_header
 from rank0util.arrays.output import as_json as as_json
 from rank0util.arrays.output import check_output as check_output
 from rank0util.arrays.output import save as save

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from rank0util.arrays import labelled
 from rank0util.arrays.blocks import Region
 from rank0util.arrays.fields import Field
-from rank0util.arrays.npy_header import HEAD_BYTES, MAGIC, Header, parse_header
 from rank0util.errors import DatasetError
 from rank0util.extras import require
+from rank0util.npy_header import HEAD_BYTES, MAGIC, Header, parse_header
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 

@@ -7,7 +7,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from rank0util.arrays import HEAD_BYTES
 from rank0util.atoms.readers import deepmd
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, MAX_TYPES
 from rank0util.atoms.readers.chunks import Block
@@ -19,6 +18,7 @@ from rank0util.atoms.readers.selection import Selection, is_past
 from rank0util.atoms.readers.sources import Part, Source, even_parts
 from rank0util.cache_dir import READ_FLAGS
 from rank0util.errors import DatasetError
+from rank0util.npy_header import HEAD_BYTES
 from rank0util.text import decode_text
 
 _MEMO_BYTES = 4096

@@ -9,11 +9,11 @@ from typing import IO, Any
 
 from numpy.typing import NDArray
 
-from rank0util.arrays import HEAD_BYTES, Header
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, check_expansion
 from rank0util.atoms.readers.npy import LargeFile, Sliceable, read_header
 from rank0util.atoms.readers.sources import Source
 from rank0util.errors import DatasetError
+from rank0util.npy_header import HEAD_BYTES, Header
 
 
 class Archive:
