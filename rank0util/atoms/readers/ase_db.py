@@ -28,7 +28,7 @@ def count(source: Source) -> int:
         return int(connection.execute("SELECT COUNT(*) FROM systems").fetchone()[0])
 
 
-def split(source: Source, part_bytes: int) -> list[Part]:
+def split(source: Source, part_bytes: int, threads: int) -> list[Part]:
     with _connect(source) as connection:
         # Without ORDER BY, SQLite answers from a small index and leaves the rows unread.
         ids = np.sort(np.fromiter((row[0] for row in connection.execute("SELECT id FROM systems")), np.int64))

@@ -59,7 +59,7 @@ class AseReader:
     def count(self, source: Source) -> int:
         return sum(1 for _ in self._structures(source, ReadOptions()))
 
-    def split(self, source: Source, part_bytes: int) -> list[Part]:
+    def split(self, source: Source, part_bytes: int, threads: int) -> list[Part]:
         return []
 
     def read(self, source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:

@@ -23,7 +23,7 @@ def count(source: Source) -> int:
         return len(items)
 
 
-def split(source: Source, part_bytes: int) -> list[Part]:
+def split(source: Source, part_bytes: int, threads: int) -> list[Part]:
     return even_parts(source, count(source), part_bytes)
 
 

@@ -25,7 +25,7 @@ def count(source: Source) -> int:
     return sum(1 for _ in iter(_open(source.files[plan.files["coord"]], width).line, None))
 
 
-def split(source: Source, part_bytes: int) -> list[Part]:
+def split(source: Source, part_bytes: int, threads: int) -> list[Part]:
     return []
 
 

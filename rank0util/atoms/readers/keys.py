@@ -94,8 +94,9 @@ class KeyChooser:
             if key.lower() in self._defaults[label]:
                 used = self._used.setdefault(label, key)
                 if used.lower() != key.lower() or found not in (None, key):
+                    one, other = sorted([found or used, key], key=str.lower)
                     raise DatasetError(
-                        f"{where}: both {found or used!r} and {key!r} could be the {label}. "
+                        f"{where}: both {one!r} and {other!r} could be the {label}. "
                         f"Choose one with --{label}-key ({label}_key= in Python)"
                     )
                 found = key

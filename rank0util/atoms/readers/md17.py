@@ -20,7 +20,7 @@ def count(source: Source) -> int:
         return frames
 
 
-def split(source: Source, part_bytes: int) -> list[Part]:
+def split(source: Source, part_bytes: int, threads: int) -> list[Part]:
     with _open(source) as (archive, _, frames):
         return even_parts(source, frames, part_bytes) if archive.is_uncompressed else []
 

@@ -22,11 +22,11 @@ def count(source: Source) -> int:
         return reader.count(plain)
 
 
-def split(source: Source, part_bytes: int) -> list[Part]:
+def split(source: Source, part_bytes: int, threads: int) -> list[Part]:
     if text.is_compressed(source.files[0]):
         return []
     with _identified(source) as (reader, plain):
-        return reader.split(plain, part_bytes)
+        return reader.split(plain, part_bytes, threads)
 
 
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:

@@ -31,7 +31,7 @@ def count(source: Source) -> int:
         return int(file.metadata.num_rows)
 
 
-def split(source: Source, part_bytes: int) -> list[Part]:
+def split(source: Source, part_bytes: int, threads: int) -> list[Part]:
     """Between row groups, since one can only be read from its start."""
     with _open(source) as file:
         starts = _group_starts(file)

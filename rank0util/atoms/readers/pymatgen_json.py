@@ -27,7 +27,7 @@ def count(source: Source) -> int:
     return sum(1 for _ in _frames(source, []))
 
 
-def split(source: Source, part_bytes: int) -> list[Part]:
+def split(source: Source, part_bytes: int, threads: int) -> list[Part]:
     """`seek` is the byte offset of the part's first record, and the depth of the records."""
     path = source.files[0]
     depth = None if is_compressed(path) else record_depth(next(stored_bytes(path), b""))

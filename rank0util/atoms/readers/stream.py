@@ -33,16 +33,17 @@ def _reader(source: Source) -> Reader:
     return reader_of(form.name)
 
 
-def split_source(source: Source, part_bytes: int) -> list[Source]:
+def split_source(source: Source, part_bytes: int, threads: int = 1) -> list[Source]:
     """Consecutive parts of about `part_bytes` stored bytes, which separate processes can read.
 
     A part's frames and lines keep the numbers that they have in the whole. A source that is small, or that
-    can only be read from its start, is returned as it is.
+    can only be read from its start, is returned as it is. `threads` may search for the cuts, which do not
+    depend on their number.
     """
     try:
         if source.part is not None or stored_size(source) < 1.5 * part_bytes:
             return [source]
-        parts = _reader(source).split(source, part_bytes)
+        parts = _reader(source).split(source, part_bytes, threads)
     except OSError as error:
         raise _unreadable(source, error) from None
     return [replace(source, part=part) for part in parts] if len(parts) > 1 else [source]

@@ -74,7 +74,8 @@ class Scan(ShardedCall):
 
     @cached_property
     def shards(self) -> Sequence[Shard]:
-        return list(shards_of(self._dataset, dataclasses.replace(self._job, cutoffs=self._counted_cutoffs)))
+        job = dataclasses.replace(self._job, cutoffs=self._counted_cutoffs)
+        return list(shards_of(self._dataset, job, self.options.workers))
 
     @cached_property
     def _counted_cutoffs(self) -> tuple[float, ...]:

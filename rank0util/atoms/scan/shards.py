@@ -40,7 +40,7 @@ class Shard:
         return self.digest.encode(), self.job.cutoffs
 
 
-def shards_of(dataset: Dataset, job: Job) -> Iterator[Shard]:
+def shards_of(dataset: Dataset, job: Job, threads: int) -> Iterator[Shard]:
     for numbers in _groups(dataset):
         sources = [dataset.sources[number] for number in numbers]
         selections = [dataset.selections[number] for number in numbers]
@@ -48,11 +48,11 @@ def shards_of(dataset: Dataset, job: Job) -> Iterator[Shard]:
         contents = [dataset.contents[number] for number in numbers] if dataset.cache else []
         digest = text_digest(*contents, *map(selection_digest, selections)) if contents else ""
         shard = Shard(job, sources, selections, numbers, size, digest)
-        yield from _parts(shard) if len(numbers) == 1 else [shard]
+        yield from _parts(shard, threads) if len(numbers) == 1 else [shard]
 
 
-def _parts(whole: Shard) -> Iterator[Shard]:
-    parts = split_source(whole.sources[0], SHARD_BYTES)
+def _parts(whole: Shard, threads: int) -> Iterator[Shard]:
+    parts = split_source(whole.sources[0], SHARD_BYTES, threads)
     for source in parts:
         if source.part is None:
             yield whole

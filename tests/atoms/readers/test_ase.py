@@ -117,7 +117,7 @@ def test_info_gives_units_isolated_atoms_and_rival_labels(tmp_path):
     atoms = ase.Atoms("H", info={"REF_energy": -500.0, "energy_unit": "meV", "config_type": "IsolatedAtom"})
     (frames,) = read_frames([atoms])
     assert (frames.energies.tolist(), frames.isolated.tolist()) == ([-0.5], [True])
-    with pytest.raises(DatasetError, match="frame 1: both 'REF_energy' and 'energy'"):
+    with pytest.raises(DatasetError, match="frame 1: both 'energy' and 'REF_energy'"):
         list(read_frames([atoms, *structures(1)]))
     images = structures(1)
     images[0].info["energy"] = 99.0

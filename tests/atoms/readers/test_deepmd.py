@@ -44,7 +44,7 @@ def test_a_set_may_lack_a_label(tmp_path):
 
 def test_two_label_files_are_an_error_until_one_is_chosen(system):
     np.save(system / "set.000/REF_energy.npy", [1.0, 2.0])
-    with pytest.raises(DatasetError, match=r"npy/set.000: both 'REF_energy' and 'energy'.*--energy-key"):
+    with pytest.raises(DatasetError, match=r"npy/set.000: both 'energy' and 'REF_energy'.*--energy-key"):
         read(system)
     assert one_chunk(system, energy_key="REF_energy").frames.energies.tolist() == [1, 2]
 

@@ -1,6 +1,7 @@
 """The parts of a source, read one by one, are the source."""
 
 import pickle
+import threading
 
 import ase.db
 import h5py
@@ -45,7 +46,8 @@ def check_parts(path, wanted):
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_parts_hold_the_frames_of_the_whole(tmp_path, name):
-    check_parts(write(tmp_path, name, structures(11)), 1 if name in UNSPLIT else 3)
+    parts = 1 if name in UNSPLIT else 5 if name.endswith("xyz") else 3  # Those of xyz end in short ones.
+    check_parts(write(tmp_path, name, structures(11)), parts)
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -108,3 +110,22 @@ def test_xyz_parts_give_the_same_frames_or_the_same_error(
         assert str(error) == outcome([source])
     else:
         assert outcome(parts) == outcome([source])
+        assert split_source(source, size, threads=3) == parts
+
+
+def test_threads_share_the_search_for_xyz_cuts_and_survive_wrong_guesses(tmp_path, monkeypatch):
+    searched, stretch = [], cuts._stretch
+
+    def noted(*args, **kwargs):
+        searched.append(threading.current_thread() is threading.main_thread())
+        return stretch(*args, **kwargs)
+
+    monkeypatch.setattr(cuts, "_stretch", noted)
+    for comment, most_alone in ("water", 1), ("3", 30), ("999999", 30):
+        (tmp_path / "a.xyz").write_text(f"2\n{comment}\nH 0 0 0\nO 0 0 1\n" * 500)
+        (source,) = find_sources([tmp_path / "a.xyz"])
+        alone = split_source(source, 997)
+        searched.clear()
+        assert split_source(source, 997, threads=2) == alone
+        assert len(alone) > 10
+        assert 1 <= sum(searched) <= most_alone

@@ -125,7 +125,7 @@ def test_files_as_people_save_them(save, variant):
         ("energy", "energy=2 energy", 6, "given twice"),
         ("energy", "Energy=2 energy", 6, "both .*--energy-key"),
         ("energy", "REF_energy", 6, "both 'energy' and 'REF_energy'.*--energy-key"),
-        ("forces:R:3", "force:R:3", 6, "both 'forces' and 'force'.*--forces-key"),
+        ("forces:R:3", "force:R:3", 6, "both 'force' and 'forces'.*--forces-key"),
         ("-1.5e+00", "-1,5", 6, "one number"),
         ("-1.5e+00", "None", 6, "not a number"),
         ("energy", "length_unit=furlong energy", 6, "furlong"),

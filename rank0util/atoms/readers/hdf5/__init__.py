@@ -28,7 +28,7 @@ def count(source: Source) -> int:
     return sum(_frames_by_group(source).values())
 
 
-def split(source: Source, part_bytes: int) -> list[Part]:
+def split(source: Source, part_bytes: int, threads: int) -> list[Part]:
     """`seek` is the number of the first group's first frame, and then the groups that hold the part."""
     frames = _frames_by_group(source)
     paths, starts = list(frames), [0, *accumulate(frames.values())]

@@ -190,7 +190,7 @@ def _distinct(words: NDArray[np.str_]) -> tuple[list[str], NDArray[np.int64]]:
     keys: NDArray[Any] = words
     if letters.shape[1] == 8 and letters.max() < 256:
         keys = letters.astype(np.uint8).view(np.uint64).ravel()
-    distinct = np.unique(keys)
+    distinct, _ = np.unique(keys, return_counts=True)  # With counts it sorts, which is faster.
     if len(distinct) > MAX_TYPES:
         raise ValueError(f"there are more different species than the limit of {MAX_TYPES:,}")
     choices = np.searchsorted(distinct, keys)
