@@ -128,7 +128,8 @@ def _scan_objects(
     if frames is not None:
         chunks = chosen_chunks(chunks, parse_choice(frames))
     summaries = job.summaries(chunks, None, engine, progress=True)
-    return {"report": finalize(summaries, job.cutoffs, job.options, ["the frames"]), "relatives": ""}
+    report = finalize(summaries, job.cutoffs, job.options, ["the frames"], engine.threads)
+    return {"report": report, "relatives": ""}
 
 
 _scan_objects.__qualname__ = "dataset_stats"  # as logs call it, and as the ranks that pass None do

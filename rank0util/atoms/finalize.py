@@ -48,25 +48,26 @@ def finalize(
     cutoffs: Sequence[float],
     options: ReadOptions,
     source_names: Sequence[str],
+    threads: int,
     each_block: Callable[[JudgedFrames], object] | None = None,
 ) -> dict[str, Any]:
     """`summaries` are in the dataset's order, and are read once."""
     with (
-        contextlib.closing(Spool[FrameTable]()) as tables,
-        contextlib.closing(Spool[EnergyBlock]()) as energy_blocks,
+        contextlib.closing(Spool[FrameTable](threads)) as tables,
+        contextlib.closing(Spool[EnergyBlock](threads)) as energy_blocks,
     ):
         summary = Summary.merged(_without_tables(summaries, tables))
         if summary is None or not summary.tallies[0].atoms.any():
             raise DatasetError("there are no frames to count" if summary is None else "no frame has an atom")
         summary.remarks.require_one_key_a_source(source_names)
         totals = _FrameTotals(tables)
-        for table in tables:
-            if len((block := EnergyBlock.of(table, totals.types_with_energy)).energy):
+        for block in tables.map(lambda table: EnergyBlock.of(table, totals.types_with_energy)):
+            if len(block.energy):
                 energy_blocks.append(block)
         energies = Energies(energy_blocks, totals.types_with_energy) if energy_blocks else None
         report = _totals(summary, cutoffs, totals) | _labels(summary, options, totals, energies)
-        worst = _WorstOutliers()
-        for judged in _judged(tables, energies, force_limit(tables, totals.frames)):
+        worst, most_force = _WorstOutliers(), force_limit(tables, totals.frames)
+        for judged in tables.map(lambda table: _judged(table, energies, most_force)):
             worst.add(judged)
             if each_block is not None:
                 each_block(judged)
@@ -171,15 +172,11 @@ def _no_label(label: str, given: str | None, likely: list[str]) -> str:
     return f"no frame has {'an energy' if label == 'energy' else 'forces'}{hint}"
 
 
-def _judged(
-    tables: Iterable[FrameTable], energies: Energies | None, most_force: float
-) -> Iterator[JudgedFrames]:
-    for table in tables:
-        outliers = {} if energies is None else {"energy": energies.outliers(table)}
-        outliers["force"] = table.rows["force"] > most_force, table.rows["force"]
-        yield JudgedFrames(
-            table, table.rows["energy"] if energies is None else energies.residuals(table), outliers
-        )
+def _judged(table: FrameTable, energies: Energies | None, most_force: float) -> JudgedFrames:
+    outliers = {} if energies is None else {"energy": energies.outliers(table)}
+    outliers["force"] = table.rows["force"] > most_force, table.rows["force"]
+    residuals = table.rows["energy"] if energies is None else energies.residuals(table)
+    return JudgedFrames(table, residuals, outliers)
 
 
 class _WorstOutliers:

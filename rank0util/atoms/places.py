@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +30,13 @@ class Places:
         )
 
 
+def joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """`np.concatenate` for arrays of one dtype. That would copy structured ones slowly, field by field."""
+    return np.concatenate([array.view(f"V{array.itemsize}") for array in arrays]).view(arrays[0].dtype)
+
+
 def with_sources(rows: NDArray[np.void], sources: Sequence[int]) -> NDArray[np.void]:
     """A copy of structured `rows` in which source i is called `sources[i]`."""
-    renumbered = rows.copy()
+    renumbered = joined([rows])
     renumbered["source"] = np.array(sources, np.int64)[rows["source"]]
     return renumbered

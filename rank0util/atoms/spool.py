@@ -1,19 +1,27 @@
 """A list that is written once and read in order many times, and that leaves memory once it is large."""
 
+import collections
 import pickle
 import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from rank0util.errors import DatasetError
 
 T = TypeVar("T")
+R = TypeVar("R")
 _BYTES_IN_MEMORY = 8 << 20
+_MOST_THREADS = 8
+"""Each holds an item, and they take turns at the one file."""
 
 
 class Spool(Generic[T]):
-    def __init__(self) -> None:
+    def __init__(self, threads: int = 1) -> None:
+        self._threads = min(threads, _MOST_THREADS)
         self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._reading = threading.Lock()
         self._starts: list[int] = []
 
     def append(self, item: T) -> None:
@@ -27,12 +35,30 @@ class Spool(Generic[T]):
             ) from None
 
     def __iter__(self) -> Iterator[T]:
-        for start in self._starts:
-            self._file.seek(start)
-            yield pickle.load(self._file)
+        return map(self._load, self._starts)
+
+    def map(self, function: Callable[[T], R]) -> Iterator[R]:
+        """In order. The threads stay only a few items ahead."""
+        if self._threads == 1 or len(self) == 1:
+            yield from map(function, self)
+            return
+        ahead: collections.deque[Future[R]] = collections.deque()
+        with ThreadPoolExecutor(self._threads) as pool:
+            for start in self._starts:
+                ahead.append(pool.submit(lambda at: function(self._load(at)), start))
+                if len(ahead) > self._threads:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def close(self) -> None:
         self._file.close()
+
+    def _load(self, start: int) -> T:
+        with self._reading:
+            self._file.seek(start)
+            item: T = pickle.load(self._file)
+        return item

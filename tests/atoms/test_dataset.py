@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from rank0util import DatasetError
 from rank0util.atoms import Frames, dataset_stats, read_frames
+from rank0util.atoms.labels.fit import _order
+from rank0util.atoms.labels.outliers import median_and_spread
 from rank0util.atoms.readers import chunks
 from tests.atoms.brute_force import expected_stats
 from tests.atoms.samples import REFERENCE, content, labelled, structures, write_system, write_xyz
@@ -274,7 +276,20 @@ def test_blocks_of_frames_give_the_report_of_one_block(tmp_path, monkeypatch):
     in_blocks = content(dataset_stats(path, 4, cache=False))
     assert holds(in_blocks, whole) and [item["frame"] for item in whole["outliers"]] == [70]
     monkeypatch.setattr("rank0util.atoms.scan.shards.SHARD_BYTES", 3000)
-    assert content(dataset_stats(path, 4, cache=False)) == in_blocks
+    for threads in 1, 3:
+        assert content(dataset_stats(path, 4, threads=threads, cache=False)) == in_blocks
+
+
+@given(st.lists(st.tuples(st.integers(-3, 9), st.integers(0, 2), st.booleans()), max_size=60))
+def test_frames_are_ordered_as_by_lexsort(rows):
+    keys = np.array(rows, float).reshape(-1, 3).T
+    assert _order(*keys).tolist() == np.lexsort(keys[::-1]).tolist()
+
+
+@given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=60).map(np.array))
+def test_the_median_and_the_spread_equal_numpys(values):
+    spread = np.quantile(abs(values - np.median(values)), 0.8, method="lower") / 1.28
+    assert median_and_spread(values.copy()) == (np.median(values), spread)
 
 
 @given(st.integers(0, 10**6), st.integers(1, 7), st.integers(1, 7), st.sampled_from([1.0, 1e6]))

@@ -1,6 +1,6 @@
 """Energy statistics: the reference energies, what they leave, and the fit that outliers are judged by."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.labels.fit import EnergyBlock, Fit, Floats, per_row
-from rank0util.atoms.labels.outliers import FEWEST_FRAMES, SPREADS, gathered, median_and_spread
+from rank0util.atoms.labels.outliers import FEWEST_FRAMES, SPREADS, gathered, median, median_and_spread
 from rank0util.atoms.labels.table import Flag, FrameTable
+from rank0util.atoms.spool import Spool
 
 _BINS = 60
 
@@ -37,10 +38,12 @@ class _Usual:
 class Energies:
     """Statistics of `blocks`, which are read many times. Memory holds one number a frame."""
 
-    def __init__(self, blocks: Iterable[EnergyBlock], names: Sequence[str]) -> None:
+    def __init__(self, blocks: Spool[EnergyBlock], names: Sequence[str]) -> None:
         self._blocks, self._names = blocks, names
-        self.frames = int(self._sum(lambda block: len(block.energy)))
-        self._isolated = int(self._sum(lambda block: block.isolated.sum()))
+        frames, isolated, per_atom = self._sum(
+            lambda block: np.array([len(block.energy), block.isolated.sum(), block.per_atom.sum()])
+        ).tolist()
+        self.frames, self._isolated, self._mean = int(frames), int(isolated), per_atom / frames
         self._fit = Fit(blocks, len(names))
         self._reference = self._fit.solved(
             np.zeros(len(names)), lambda block: np.ones(len(block.energy)), steps=3
@@ -49,18 +52,23 @@ class Energies:
 
     def fields(self) -> dict[str, Any]:
         """The energy statistics as plain data."""
-        mean = self._mean(lambda block: block.energy / block.atoms)
+
+        def sums(block: EnergyBlock) -> Floats:
+            left = block.residual(self._reference)
+            return np.array([((block.per_atom - self._mean) ** 2).sum(), left.sum(), (left**2).sum()])
+
+        variance, residual, squared_residual = (self._sum(sums) / self.frames).tolist()
         free = np.linalg.norm(self._fit.free, axis=0) > 1e-7
         return {
             "frames": self.frames,
-            "per_atom_mean": mean,
-            "per_atom_std": self._mean(lambda block: (block.energy / block.atoms - mean) ** 2) ** 0.5,
+            "per_atom_mean": self._mean,
+            "per_atom_std": variance**0.5,
             "ddof": 0,
             "reference": dict(zip(self._names, self._reference.tolist(), strict=True)),
             "rank": len(self._fit.determined),
             "undetermined": [name for name, is_free in zip(self._names, free, strict=True) if is_free],
-            "residual_mean": self._mean(lambda block: block.residual(self._reference)),
-            "residual_rms": self._mean(lambda block: block.residual(self._reference) ** 2) ** 0.5,
+            "residual_mean": residual,
+            "residual_rms": squared_residual**0.5,
             "isolated": self._isolated_fields() if self._isolated else None,
             "_histogram": self._histogram(),
         }
@@ -84,10 +92,8 @@ class Energies:
         if judged < FEWEST_FRAMES:
             return usual
         # Labels that were kept in float32 differ by this much through rounding alone.
-        typical = np.median(
-            gathered((np.abs(b.energy / b.atoms) for b in self._blocks), self.frames), overwrite_input=True
-        )
-        resolution = max(1e-6 * float(typical), 1e-12)
+        typical = median(gathered(self._blocks.map(lambda block: np.abs(block.per_atom)), self.frames))
+        resolution = max(1e-6 * typical, 1e-12)
         far = judged
         for turn in range(40):
             reference = (
@@ -95,14 +101,18 @@ class Energies:
                 if turn or self._isolated
                 else usual.reference
             )
-            left = (block.residual(reference)[~block.isolated] for block in self._blocks)
-            median, spread = median_and_spread(distances := gathered(left, judged))
-            before, usual = usual.spread, _Usual(reference, median, max(spread, resolution))
+            middle, spread = median_and_spread(distances := self._residuals(reference))
+            before, usual = usual.spread, _Usual(reference, middle, max(spread, resolution))
             far, far_before = int(np.count_nonzero(distances > SPREADS * usual.spread)), far
             del distances
             if usual.spread > 0.9 * before and far >= 0.99 * far_before:
                 break
         return usual
+
+    def _residuals(self, reference: Floats) -> Floats:
+        """Of all frames but the isolated atoms."""
+        left = self._blocks.map(lambda block: block.residual(reference)[~block.isolated])
+        return gathered(left, self.frames - self._isolated)
 
     def _isolated_fields(self) -> dict[str, Any]:
         size = len(self._names)
@@ -127,7 +137,7 @@ class Energies:
             deviation = usual.deviation(block)
             return deviation[np.abs(deviation) <= SPREADS * usual.spread] + usual.median
 
-        ends = [(values.min(), values.max()) for values in map(shown, self._blocks) if len(values)]
+        ends = [(values.min(), values.max()) for values in self._blocks.map(shown) if len(values)]
         low, high = float(np.min(ends)), float(np.max(ends))
         pad = 1e-6 * max(abs(low), abs(high), 1.0)  # so that the range can be divided when all are alike
         edges = np.linspace(low - pad, high + pad, _BINS + 1)
@@ -139,7 +149,4 @@ class Energies:
         return np.asarray(left / np.maximum(table.rows["atoms"], 1))
 
     def _sum(self, of: Callable[[EnergyBlock], Any]) -> Any:
-        return sum(map(of, self._blocks))
-
-    def _mean(self, of: Callable[[EnergyBlock], Floats]) -> float:
-        return float(self._sum(lambda block: of(block).sum())) / self.frames
+        return sum(self._blocks.map(of))

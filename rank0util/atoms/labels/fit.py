@@ -1,6 +1,6 @@
 """The least-squares fit of total energy on the counts of each type, over blocks that wait on disk."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.labels.table import Flag, FrameTable
+from rank0util.atoms.spool import Spool
 from rank0util.machine_code import Kernel
 
 Floats = NDArray[np.float64]
@@ -37,18 +38,21 @@ class EnergyBlock:
         kinds = rows["kinds"].astype(np.intp)
         chosen = np.flatnonzero(~np.isnan(rows["energy"]))
         formula = per_row(table, _generic(len(names)), names)
-        chosen = chosen[
-            np.lexsort((table.has(Flag.ISOLATED)[chosen], formula[chosen], rows["energy"][chosen]))
-        ]
+        isolated = table.has(Flag.ISOLATED)
+        chosen = chosen[_order(rows["energy"][chosen], formula[chosen], isolated[chosen])]
         items = _ranges((np.cumsum(kinds) - kinds)[chosen], kinds[chosen])
         return cls(
             rows["energy"][chosen],
             rows["atoms"][chosen],
-            table.has(Flag.ISOLATED)[chosen],
+            isolated[chosen],
             rows["kinds"][chosen],
             types[items].astype(np.uint16),
             counts[items],
         )
+
+    @property
+    def per_atom(self) -> Floats:
+        return self.energy / self.atoms
 
     def total(self, per_type: Floats) -> Floats:
         """For each frame, the sum of a value for each type over its atoms."""
@@ -81,7 +85,7 @@ class EnergyBlock:
 class Fit:
     """`determined` and `free` are orthonormal bases: what the compositions fix, and what they do not."""
 
-    def __init__(self, blocks: Iterable[EnergyBlock], size: int) -> None:
+    def __init__(self, blocks: Spool[EnergyBlock], size: int) -> None:
         self._blocks, self._size = blocks, size
         self.determined, self.free = np.zeros((0, size)), np.eye(size)
         triangle: Any = np.zeros((0, size))
@@ -95,14 +99,19 @@ class Fit:
 
         Normal equations lose digits, which each further step wins back from the true residuals.
         """
-        gram, reference = np.zeros((self._size, self._size)), start
-        for step in range(steps):
-            gradient = np.zeros(self._size)
-            for block in self._blocks:
-                each = weights(block)
-                gradient += block.by_type(each * (block.energy - block.total(reference)), self._size)
-                if step == 0:
-                    gram += block.gram(each, self._size)
+        size, reference = self._size, start
+        gram = np.zeros((size, size))
+
+        def sums(block: EnergyBlock) -> tuple[Floats, Floats | float]:
+            each = weights(block)
+            left = each * (block.energy - block.total(reference))
+            return block.by_type(left, size), block.gram(each, size) if reference is start else 0.0
+
+        for _ in range(steps):
+            gradient = np.zeros(size)
+            for of_gradient, of_gram in self._blocks.map(sums):
+                gradient += of_gradient
+                gram += of_gram
             # Scaled, so that a type is fitted however rare its frames or small their weights.
             scale = 1 / np.sqrt(np.maximum(gram.diagonal(), 1e-200))
             change = scale * np.linalg.lstsq(scale * gram * scale[:, None], scale * gradient, rcond=1e-14)[0]
@@ -117,6 +126,8 @@ class Fit:
                 chosen, rows = np.split(rows[outside[rows]], [_DENSE_ROWS])
                 if len(chosen):
                     yield block.dense(chosen, self._size)
+            if not len(self.free):
+                return
 
 
 def per_row(table: FrameTable, per_type: Floats, names: Sequence[str]) -> Floats:
@@ -129,8 +140,17 @@ def per_row(table: FrameTable, per_type: Floats, names: Sequence[str]) -> Floats
 
 
 def _totals(matrix: tuple[NDArray[Any], ...], per_type: Floats) -> Floats:
-    _multiply(matrix, per_type, totals := np.zeros(len(matrix[0])), _NONE, _NONE, _NO_GRAM)
+    _multiply(matrix, per_type, totals := np.empty(len(matrix[0])), _NONE, _NONE, _NO_GRAM)
     return totals
+
+
+def _order(first: Floats, *others: NDArray[Any]) -> NDArray[np.intp]:
+    """That of `np.lexsort`, which is far slower, and so is left only the ties."""
+    order = np.argsort(first)
+    same = np.diff(first[order], prepend=np.nan, append=np.nan) == 0
+    tied = np.sort(order[places := same[1:] | same[:-1]])
+    order[places] = tied[np.lexsort([key[tied] for key in reversed((first, *others))])]
+    return order
 
 
 def _generic(size: int) -> Floats:

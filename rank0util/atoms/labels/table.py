@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from rank0util.atoms.frames import PADDING, Frames
 from rank0util.atoms.neighbors import Counts
-from rank0util.atoms.places import Places, with_sources
+from rank0util.atoms.places import Places, joined, with_sources
 
 
 class Flag(enum.IntEnum):
@@ -92,11 +92,12 @@ class FrameTable:
     @classmethod
     def merged(cls, tables: Sequence["FrameTable"]) -> "FrameTable":
         names = tuple(sorted({name for table in tables for name in table.names}))
-        compositions = np.concatenate([table.compositions for table in tables])
-        compositions["type"] = np.concatenate([table.types_among(names) for table in tables])
-        rows, edges, closest = (
-            np.concatenate([vars(table)[name] for table in tables]) for name in ("rows", "edges", "closest")
+        rows, compositions, edges, closest = (
+            joined([vars(table)[name] for table in tables])
+            for name in ("rows", "compositions", "edges", "closest")
         )
+        if any(table.names != names for table in tables):
+            compositions["type"] = np.concatenate([table.types_among(names) for table in tables])
         return cls(names, rows, compositions, edges, closest)
 
     def __len__(self) -> int:

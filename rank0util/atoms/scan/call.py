@@ -142,7 +142,7 @@ class Scan(ShardedCall):
         each_block = (
             self._per_frame.collector(cutoffs, names, dataset.first_frames) if self._per_frame else None
         )
-        report = finalize(summaries, cutoffs, self._job.options, names, each_block)
+        report = finalize(summaries, cutoffs, self._job.options, names, self.options.workers, each_block)
         self._note_cutoffs()
         return {
             "report": report,
