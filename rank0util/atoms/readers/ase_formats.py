@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rank0util.atoms.readers.ase_structures import structures_in
 from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.keys import KeyChooser
 from rank0util.atoms.readers.names import describe_start
@@ -78,10 +79,7 @@ class AseReader:
                 units = require("ase.io.runner.runneratoms", extra="formats", purpose=source.name).Units
                 arguments = {"input_units": units.ASE, "output_units": units.ASE}
             numbered = self._numbers_types(path)
-            # Unless it is told not to, ASE broadcasts what it reads over MPI.
-            for atoms in ase_io.iread(
-                path, ":", form, parallel=False, do_not_split_by_at_sign=True, **arguments
-            ):
+            for atoms in structures_in(ase_io, path, form, **arguments):
                 if len(atoms) == 0:  # What several of ASE's readers make of a file in another format.
                     raise DatasetError(f"{source.name} has no atoms when it is read as ASE's format {form}")
                 yield self._as_stored(atoms, numbered, options)
@@ -109,14 +107,19 @@ class AseReader:
             structure = structure._replace(pbc=False)
         if numbered or (form == "lammps-data" and not _masses_are_elements(atoms)):
             return structure._replace(numbers=_named(atoms.arrays.get("type", atoms.numbers), options))
+        if form == "gromacs" and len(atoms) != (declared := int(self._head.split(b"\n", 2)[1])):
+            raise ValueError(f"it has {len(atoms):,} of the {declared:,} atoms that line 2 announces")
         if form == "gromacs" or (form == "proteindatabank" and _PDB_WITHOUT_ELEMENT.search(self._head)):
             return structure._replace(numbers=atoms.arrays["atomtypes"])
         if "dlp4_labels" in atoms.arrays:
             return structure._replace(
                 numbers=np.char.add(atoms.get_chemical_symbols(), atoms.arrays["dlp4_labels"])
             )
-        if form == "gpumd" and not _masses_are_elements(atoms):
-            raise ValueError(f"its types are numbers, and its masses are not those of elements. {_CONVERT}")
+        if form == "gpumd":
+            if not _masses_are_elements(atoms):
+                raise ValueError(f"its types are numbers, and its masses are no element's. {_CONVERT}")
+            flags = self._head.split(b"\n", 2)[1].split()[:3]  # ASE takes the text "0" for true.
+            return structure._replace(pbc=[bool(int(flag)) for flag in flags])
         if form in ("cp2k-restart", "octopus-in") and not atoms.numbers.all():
             raise ValueError(f"some of its kinds are not named for elements. {_CONVERT}")
         if any(len(site) > 1 for site in atoms.info.get("occupancy", {}).values()):

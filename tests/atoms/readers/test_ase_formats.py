@@ -21,6 +21,8 @@ GRO = (
     "title\n2\n    1ION     NA    1   0.000   0.000   0.000\n"
     "    2SOL     OW    2   0.000   0.000   0.100\n1 1 1\n"
 )
+RESTART = "&SUBSYS\n&COORD\n{} 0 0 1\n&END COORD\n&END SUBSYS\n"
+GPUMD = "1 10 3 0 0 0\n1 1 0 5 5 5\n0 0 0 0 {}\n"
 CIF = (
     "data_a\n_cell_length_a 4\n_cell_length_b 4\n_cell_length_c 4\n_cell_angle_alpha 90\n"
     "_cell_angle_beta 90\n"
@@ -46,6 +48,9 @@ def first_row(folder, name, text, **options):
         ("a.lmp", DATA.format("Masses\n\n1 1.0\n2 72.0\n\n"), ["1", "2"]),
         ("data.a", DATA.format("Masses\n\n1 16.0\n2 28.085\n\n"), ["O", "Si"]),
         ("a.gro", GRO, ["NA", "OW"]),
+        ("a.restart", RESTART.format("Fe2"), ["Fe"]),
+        ("inp", "%Coordinates\n'He' | 0 | 0 | 0\n%\n", ["He"]),
+        ("xyz.in", GPUMD.format(28.085), ["Si"]),
         ("a.pdb", PDB_ATOM + "\n", ["CA"]),
         ("a.pdb", PDB_ATOM + "           C\n", ["C"]),
         ("CONFIG", "title\n0 0\nOW 1\n0 0 0\nHO 2\n0 0 1\n", ["OW", "HO"]),
@@ -97,6 +102,9 @@ def test_netcdf_types_are_elements_only_where_ase_wrote_them(tmp_path):
         ("a.gjf", "# hf/sto-3g units=bohr\n\ntitle\n\n0 1\nHe 0 0 1\n\n", "gaussian-in file"),
         ("a.nwi", "geometry units au\n He 0 0 1\nend\n", "nwchem-in file"),
         ("a.restart", "&SUBSYS\n&COORD\nH 0 0 1\nUNIT bohr\n&END COORD\n&END SUBSYS\n", "cp2k-restart file"),
+        ("a.restart", RESTART.format("Qa"), "kinds are not named for elements"),
+        ("inp", "%Coordinates\n'my_well' | 0 | 0 | 0\n%\n", "kinds are not named for elements"),
+        ("xyz.in", GPUMD.format(50.0), "masses are no element's"),
         ("a.dcd", "T\0\0\0CORD", "a DCD trajectory"),
         ("a.cfg", "\nBEGIN_CFG\n", "an MTP"),
     ],
@@ -104,3 +112,70 @@ def test_netcdf_types_are_elements_only_where_ase_wrote_them(tmp_path):
 def test_what_ase_would_misread_is_refused(tmp_path, name, text, message):
     with pytest.raises(DatasetError, match=message):
         first_row(tmp_path, name, text)
+
+
+def test_gpumd_keeps_its_open_axes(tmp_path):
+    assert first_row(tmp_path, "xyz.in", GPUMD.format(28.085))["pbc"] == [True, True, False]
+
+
+def written(folder, name, form, seed=0):
+    atoms = structures(1, seed=seed)[0]
+    atoms.calc, atoms.pbc = None, form not in ("mol", "sdf")
+    if form not in ase.io.formats.ioformats or not ase.io.formats.ioformats[form].can_write:
+        pytest.skip(f"this ASE does not write {form}")
+    ase.io.write(folder / name, atoms, form)
+    return (folder / name).read_text()
+
+
+CLOSED = {
+    "a.car": "dmol-car",
+    "a.g96": "gromos",
+    "a.gro": "gromacs",
+    "a.mol": "mol",
+    "a.nwi": "nwchem-in",
+    "a.pdb": "proteindatabank",
+    "a.sdf": "sdf",
+    "coord": "turbomole",
+    "input.data": "runnerdata",
+}
+
+
+@pytest.mark.parametrize("name", CLOSED)
+def test_a_file_that_is_cut_short_gives_all_its_atoms_or_an_error(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    lines = written(tmp_path, name, CLOSED[name]).splitlines(keepends=True)
+    whole, refused = read(tmp_path / name)[0]["symbols"], 0
+    for end in range(1, len(lines)):
+        try:
+            assert first_row(tmp_path, name, "".join(lines[:end]))["symbols"] == whole
+        except DatasetError:
+            refused += 1
+    assert refused > len(whole)
+
+
+@pytest.mark.parametrize("text", ["LAMMPS names its own files so\n", "&SUBSYS\n&COORD\nH 0 0 1\n"])
+def test_a_reader_that_would_wait_at_the_end_is_stopped(tmp_path, text):
+    with pytest.raises(DatasetError, match="ends before all that this format needs"):
+        first_row(tmp_path, "a.restart", text)
+
+
+def test_an_nwchem_geometry_that_ase_would_search_for_ever(tmp_path):
+    geometry = (
+        "geometry\n" + "".join(f"  He 0.00000000 0.00000000 {z}.00000000\n" for z in range(30)) + "end\n"
+    )
+    assert len(first_row(tmp_path, "a.nwi", geometry + "\ntask scf\n")["symbols"]) == 30
+    with pytest.raises(DatasetError, match="an empty line"):
+        first_row(tmp_path, "a.nwi", geometry + "task scf\n")
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_every_molecule_of_an_sdf_file_is_read(tmp_path, ending):
+    texts = [written(tmp_path, f"{seed}.sdf", "sdf", seed) for seed in range(3)]
+    (tmp_path / "all.sdf").write_text("".join(texts) + "\n", newline=ending)
+    assert read(tmp_path / "all.sdf") == [read(tmp_path / f"{seed}.sdf")[0] for seed in range(3)]
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.g96", "gromos"), ("a.res", "res"), ("a.mol", "mol")])
+def test_structures_that_ase_would_merge_or_drop_are_refused(tmp_path, name, form):
+    with pytest.raises(DatasetError, match="holds 2 structures"):
+        first_row(tmp_path, name, written(tmp_path, name, form) * 2)
