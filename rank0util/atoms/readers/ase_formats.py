@@ -25,13 +25,16 @@ _REFUSED = {
     "lammps-dump-binary": rb"",
     "cp2k-restart": rb"(?im)^\s*(UNIT\s+(?!angstrom)|SCALED\s*($|T|\.T|Y)|PERIODIC\s+(?!XYZ))",
     "gaussian-in": rb"(?i)\bunits?\s*[=(]\s*\(?[^)\s]*\b(au|bohr)",
-    "nwchem-in": rb"(?im)^\s*geometry\b.*\b(au|a\.u\.|bohr|atomic|nm|nanometers?|pm|picometers?)(\s|$)",
+    "nwchem-in": rb"(?im)^\s*(system\s+(surface|polymer)|"
+    rb"geometry\b.*\b(au|a\.u\.|bohr|atomic|nm|nanometers?|pm|picometers?))(\s|$)",
+    "turbomole": rb"(?m)^\s*\$periodic\s+[123]",
 }
 """For each format, a pattern for the files whose types, units or periodic axes ASE would ignore or guess."""
 _NOTES = {
     "runnerdata": "n2p2 and RuNNer files declare no units, so the numbers are taken as stored",
     "lammps-dump-text": "LAMMPS files are taken as stored, whatever their units style",
     "lammps-data": "LAMMPS files are taken as stored, whatever their units style, and data files as periodic",
+    "cube": "a cube file does not say whether its box is periodic, and is taken to be",
     "gromos": "the elements are guessed from the atoms' names",
 }
 _LAMMPS_DATA = re.compile(rb"(?m)^\s*\d+\s+atom types\b")
@@ -105,6 +108,8 @@ class AseReader:
             structure.values[0] = {"forces": structure.values[0].get("forces")}
         if form == "proteindatabank" and np.allclose(atoms.cell.lengths(), 1):  # the format's word for none
             structure = structure._replace(pbc=False)
+        if form in ("eon", "sys") and atoms.cell.rank == 3:  # eOn and Qbox know only periodic cells.
+            structure = structure._replace(pbc=True)
         if numbered or (form == "lammps-data" and not _masses_are_elements(atoms)):
             return structure._replace(numbers=_named(atoms.arrays.get("type", atoms.numbers), options))
         if form == "gromacs" and len(atoms) != (declared := int(self._head.split(b"\n", 2)[1])):

@@ -105,6 +105,8 @@ def test_netcdf_types_are_elements_only_where_ase_wrote_them(tmp_path):
         ("a.restart", RESTART.format("Qa"), "kinds are not named for elements"),
         ("inp", "%Coordinates\n'my_well' | 0 | 0 | 0\n%\n", "kinds are not named for elements"),
         ("xyz.in", GPUMD.format(50.0), "masses are no element's"),
+        ("a.nwi", "geometry\n system surface\n", "nwchem-in file"),
+        ("coord", "$coord\n 0 0 0 he\n$periodic 3\n$cell\n 9 9 9 90 90 90\n$end\n", "turbomole file"),
         ("a.dcd", "T\0\0\0CORD", "a DCD trajectory"),
         ("a.cfg", "\nBEGIN_CFG\n", "an MTP"),
     ],
@@ -125,6 +127,12 @@ def written(folder, name, form, seed=0):
         pytest.skip(f"this ASE does not write {form}")
     ase.io.write(folder / name, atoms, form)
     return (folder / name).read_text()
+
+
+@pytest.mark.parametrize(("name", "form"), [("a.con", "eon"), ("a.sys", "sys")])
+def test_cells_that_ase_leaves_open_are_periodic(tmp_path, name, form):
+    written(tmp_path, name, form)
+    assert read(tmp_path / name)[0]["pbc"] == [True] * 3
 
 
 CLOSED = {
