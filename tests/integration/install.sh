@@ -36,7 +36,8 @@ torch="$("$venv/bin/python" -c 'from importlib.metadata import version; print(ve
 
 # The libraries whose objects and readers the cache knows.
 "$venv/bin/python" -m pip install --quiet --no-compile "torch==$torch" \
-    dask netCDF4 omegaconf pandas polars pyarrow safetensors scipy tokenizers torch_geometric xarray zarr
+    dask netCDF4 omegaconf opencv-python-headless pandas polars pyarrow rasterio safetensors scipy soundfile \
+    tables tokenizers torch_geometric xarray zarr
 
 # These need older versions of some of the above, so they go in an environment that is layered over $venv.
 packages="$(dirname "$0")/../../.venv-packages"

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import cv2
 import dask.array
 import lightning
 import netCDF4
@@ -15,8 +16,11 @@ import pyarrow.dataset
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
+import rasterio
 import safetensors.numpy
 import scipy.sparse
+import soundfile
+import tables
 import tokenizers
 import torch
 import xarray as xr
@@ -46,6 +50,11 @@ def write(number):
     zarr.save_array("a.zarr", np.array([number]), mode="w")
     xr.Dataset({"x": ("time", [number])}).to_netcdf("new.nc")
     Path("new.nc").replace("a.nc")
+    cv2.imwrite("a.tif", np.full((1, 1), number, np.uint8))
+    soundfile.write("a.wav", np.array([number], np.int16), 8000)
+    with tables.open_file("new.h5", "w") as file:
+        file.create_array("/", "x", [number])
+    Path("new.h5").replace("a.h5")
 
 
 def closing(opened, read):
@@ -67,6 +76,12 @@ READERS = {
     "an arrow dataset": lambda: pa.dataset.dataset("tables").to_table()["x"][0].as_py(),
     "an arrow map": lambda: pa.ipc.open_file(pa.memory_map("a.arrow")).read_all()["x"][0].as_py(),
     "safetensors": lambda: safetensors.numpy.load_file("a.safetensors")["x"][0],
+    "PyTables": lambda: closing(tables.open_file("a.h5"), lambda file: file.root.x[0]),
+    "OpenCV": lambda: int(cv2.imread("a.tif")[0, 0, 0]),
+    "OpenCV's stacks": lambda: int(cv2.imreadmulti("a.tif")[1][0].flat[0]),
+    "OpenCV's videos": lambda: int(cv2.VideoCapture("a.tif").read()[1].flat[0]),
+    "soundfile": lambda: int(soundfile.read("a.wav", dtype="int16")[0][0]),
+    "rasterio": lambda: closing(rasterio.open("a.tif"), lambda image: image.read(1)[0, 0]),
 }
 
 

@@ -362,7 +362,7 @@ _HANDLERS: dict[str, dict[str, Handler]] = {
     "lmdb": {"open": _before(_lmdb, (0, "path"))},
     "safetensors": {"safe_open": _before(note_sources, (0, "filename"))},
     "tokenizers": {"Tokenizer.from_file": _before(note_sources, (0, "path"))},
-    "cv2": {"imread": _before(note_sources, (0, "filename"))},
+    "cv2": dict.fromkeys(("imread", "imreadmulti", "VideoCapture"), _before(note_sources, (0, "filename"))),
     "soundfile": {"SoundFile.__init__": _before(_library_file, (1, "file"), (2, "mode"))},
     "rasterio": {"open": _before(_library_file, (0, "fp"), (1, "mode"))},
     "pyarrow": {
