@@ -15,6 +15,7 @@ LAYERS = [
     "extras",
     "text",
     "npy_header",
+    "hdf5_storage",
     "limits",
     "context",
     "codec",

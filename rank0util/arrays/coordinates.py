@@ -96,6 +96,7 @@ def _between(labels: Labels, first: str, last: str) -> list[int]:
     if labels.dtype.kind in "Mm" or hasattr(labels[:1].tolist()[0], "calendar"):
         # The index knows that "2001" means all of that year.
         order = np.argsort(labels, kind="stable")
+        order = order[labels[order] == labels[order]]  # not NaT
         index = sys.modules["xarray"].IndexVariable("time", labels[order]).to_index()
         return sorted(order[index.slice_indexer(first or None, last or None)].tolist())
     names = plain(labels)

@@ -1,5 +1,6 @@
 """The arrays in a file or a zarr store. Nothing is ever unpickled."""
 
+import base64
 import contextlib
 import functools
 import math
@@ -18,6 +19,8 @@ from rank0util.arrays.blocks import Region
 from rank0util.arrays.fields import Field
 from rank0util.errors import DatasetError
 from rank0util.extras import require
+from rank0util.hdf5_storage import unwritten
+from rank0util.keys import missing_sources
 from rank0util.npy_header import HEAD_BYTES, MAGIC, Header, parse_header
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
@@ -90,11 +93,11 @@ def _zarr(path: str, stack: contextlib.ExitStack) -> Fields:
     zarr = require("zarr", extra="formats", purpose=f"Reading {path}")
     root = zarr.open(path, mode="r")
     if isinstance(root, zarr.Array):
-        return {None: _plain_field(root)}
+        return {None: _zarr_field(root)}
     try:
         return labelled.open_with_xarray(path, "zarr", stack)
     except KeyError:
-        return {array.path: _plain_field(array) for array in _zarr_arrays(root)}
+        return {array.path: _zarr_field(array) for array in _zarr_arrays(root)}
 
 
 def _zarr_arrays(group: Any) -> Iterator[Any]:
@@ -139,14 +142,32 @@ def _is_from_netcdf(path: str, attributes: Any) -> bool:
 
 def _hdf5_field(dataset: Any) -> Field:
     external = bool(dataset.is_virtual or dataset.external)
-    unwritten = dataset.size and not external and dataset.id.get_storage_size() == 0
-    flaw = "it was created but never written" if unwritten else None
-    return replace(_plain_field(dataset), flaw=flaw, external=external)
+    packing = labelled.packing_in(dataset.attrs, dataset.dtype)
+    missing = [value for name in labelled.FILLS for value in np.ravel(packing.get(name, ()))]
+    flaw = _lost_source(dataset) if external else unwritten(dataset.id, missing)
+    return replace(_plain_field(dataset, packing), flaw=flaw and f"it {flaw}", external=external)
 
 
-def _plain_field(array: Any) -> Field:
+def _lost_source(dataset: Any) -> str | None:
+    lost = missing_sources(dataset) if dataset.is_virtual else []
+    return f"is virtual, and its source {lost[0]} is missing" if lost else None
+
+
+def _zarr_field(array: Any) -> Field:
+    """xarray keeps `_FillValue` as zarr 2's own fill value, and in zarr 3 a float's as base64."""
+    attributes = dict(array.attrs)
+    if "_ARRAY_DIMENSIONS" in attributes and array.fill_value is not None:
+        attributes.setdefault("_FillValue", array.fill_value)
+    if isinstance(text := attributes.get("_FillValue"), str) and np.dtype(array.dtype).kind == "f":
+        is_base64 = text.endswith("=")
+        attributes["_FillValue"] = (
+            np.frombuffer(base64.b64decode(text), "<f8")[0] if is_base64 else float(text)
+        )
+    return _plain_field(array, labelled.packing_in(attributes, np.dtype(array.dtype)))
+
+
+def _plain_field(array: Any, packing: dict[str, Any]) -> Field:
     """Of h5py or zarr."""
-    packing = labelled.packing_in(array.attrs)
     return Field(
         np.dtype(array.dtype),
         array.shape,

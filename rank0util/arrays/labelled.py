@@ -17,7 +17,8 @@ from rank0util.arrays.fields import Field
 from rank0util.errors import DatasetError
 from rank0util.extras import require
 
-_PACKING = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
+FILLS = ("_FillValue", "missing_value")
+_PACKING = (*FILLS, "scale_factor", "add_offset", "_Unsigned")
 _NAMES_NON_DATA = ("bounds", "climatology", "grid_mapping")
 _POSITION_UNITS = re.compile(r"degrees?_?(?:north|east|N|E)")
 _DEFAULT_FILLS = {
@@ -79,6 +80,20 @@ def fields_of(data: Any) -> dict[str | None, Field]:
     return {None: _field(data.variable, coordinates, _decoder(coordinates), netcdf=False)}
 
 
+def check_bounds(field: Field, dim: str, bounds: tuple[str, str]) -> None:
+    """A year must not be compared with a count of months."""
+    coordinate = field.coordinate(dim) if field.coordinate and dim in field.coordinates else None
+    if (
+        coordinate is not None
+        and _is_time(coordinate)
+        and any(re.match(r"\d{4}($|-)", end) for end in bounds)
+    ):
+        raise DatasetError(
+            f"{dim!r} is in {coordinate.attrs['units']}, and cannot be read as dates. "
+            "Select by its stored numbers, with a sign before one of four digits: +1548"
+        )
+
+
 def with_dimensions(field: Field, dims: tuple[str, ...]) -> Field:
     """Those of `dims` that are scalar coordinates, as in a file of one time step, become axes of length 1."""
     new = tuple(
@@ -98,12 +113,16 @@ def with_dimensions(field: Field, dims: tuple[str, ...]) -> Field:
     )
 
 
-def packing_in(attributes: Mapping[str, Any]) -> dict[str, Any]:
+def packing_in(attributes: Mapping[str, Any], stored: np.dtype[Any]) -> dict[str, Any]:
     """The attributes that say how stored numbers are decoded, less those that change nothing."""
     packing = {name: attributes[name] for name in _PACKING if name in attributes}
     for name in ("scale_factor", "add_offset"):
         if name in packing:  # With float32 ones xarray would unpack to float32.
             packing[name] = np.float64(np.ravel(packing[name])[0])
+    for name in FILLS:
+        if name in packing and stored.kind == np.asarray(packing[name]).dtype.kind == "f":
+            with np.errstate(over="ignore"):  # 1e20 as a double equals no float32.
+                packing[name] = np.asarray(packing[name]).astype(stored)[()]
     return {name: value for name, value in packing.items() if not _is_nan(value)}
 
 
@@ -148,7 +167,7 @@ def _fields(dataset: Any, inherited: Mapping[Hashable, Any], *, netcdf: bool) ->
 def _field(
     variable: Any, coordinates: Mapping[Hashable, Any], decode: Callable[[str], Any], *, netcdf: bool
 ) -> Field:
-    packing = packing_in(variable.attrs)
+    packing = packing_in(variable.attrs, variable.dtype)
     gap = _default_fill(variable, netcdf=netcdf)
 
     def read(region: Region) -> NDArray[Any]:
@@ -198,7 +217,11 @@ def _decoder(coordinates: Mapping[Hashable, Any]) -> Callable[[str], Any]:
     @functools.cache
     def decode(name: str) -> Any:
         xarray = sys.modules["xarray"]
-        raw = xarray.Dataset({"coordinate": by_name[name].to_base_variable()})
+        variable = by_name[name].to_base_variable()
+        gap = _default_fill(variable, netcdf=False) if _is_time(variable) else None
+        if gap is not None and (variable.values == gap).any():  # A step whose time is not written yet.
+            variable = variable.copy(data=np.where(variable.values == gap, np.nan, variable.values))
+        raw = xarray.Dataset({"coordinate": variable})
         with _quietly():
             # Such as "months since", which stay numbers.
             with contextlib.suppress(ValueError, OverflowError):
@@ -206,6 +229,11 @@ def _decoder(coordinates: Mapping[Hashable, Any]) -> Callable[[str], Any]:
             return xarray.decode_cf(raw, decode_times=False)["coordinate"].variable.load()
 
     return decode
+
+
+def _is_time(variable: Any) -> bool:
+    """Whether it holds times as numbers."""
+    return variable.dtype.kind in "iuf" and " since " in str(variable.attrs.get("units"))
 
 
 def _is_nan(value: Any) -> bool:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from rank0util.arrays.blocks import REAL_KINDS, Index, everything
 from rank0util.arrays.coordinates import Bounds, Labels, parse_bounds, selected
 from rank0util.arrays.fields import Field
+from rank0util.arrays.labelled import check_bounds
 from rank0util.arrays.moments import Axis, channel_axes
 from rank0util.arrays.weights import COSLAT, Weights, cosine_of_latitude
 from rank0util.errors import DatasetError
@@ -112,6 +113,7 @@ def selection_of(source: int, name: str | None, field: Field, request: Request) 
     index, labels = list(everything(field.shape)), list(map(field.labels, dims))
     for axis, dim in enumerate(dims):
         if dim in request.select:
+            check_bounds(field, dim, request.select[dim])
             found = labels[axis]
             index[axis] = selected(dim, found, field.shape[axis], request.select[dim])
             labels[axis] = None if found is None else found[np.array(index[axis], np.intp)]

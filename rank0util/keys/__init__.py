@@ -9,6 +9,7 @@ from rank0util.keys.calls import (
 from rank0util.keys.comparison import argument_digests
 from rank0util.keys.fields import Identities, without_cached_properties
 from rank0util.keys.files import FileSet
+from rank0util.keys.hdf5 import missing_sources
 from rank0util.keys.identities import class_names, known_identity, no_effect, register_key
 from rank0util.keys.observed import (
     Observer,
@@ -43,6 +44,7 @@ __all__ = [
     "is_library_class",
     "journals",
     "known_identity",
+    "missing_sources",
     "named",
     "no_effect",
     "note_untouched",

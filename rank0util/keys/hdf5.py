@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -20,13 +21,29 @@ def files_behind(item: Any) -> list[str]:
     return paths
 
 
-def _add_sources(dataset: Any, own: str, paths: list[str], seen: set[tuple[str, str]]) -> None:
-    h5py, folder = sys.modules["h5py"], os.path.dirname(own)
+def missing_sources(dataset: Any) -> list[str]:
+    """The files of a virtual dataset that HDF5 will not find. It reads their parts as the fill value."""
+    own = dataset.file.filename
+    return [
+        name
+        for name, _, places in _sources(dataset, own)
+        if "%b" not in name and not any(map(os.path.exists, places))
+    ]
+
+
+def _sources(dataset: Any, own: str) -> Iterator[tuple[str, str, list[str]]]:
+    """Each source's file as it is stored, its dataset, and the paths at which that file is looked for."""
+    folder, layout = os.path.dirname(own), dataset.id.get_create_plist()
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder or ".").split(os.pathsep)
-    layout = dataset.id.get_create_plist()
     for index in range(layout.get_virtual_count()):
         name, inner = layout.get_virtual_filename(index), layout.get_virtual_dsetname(index)
-        for path in [own] if name == "." else _candidates(name, [*filter(None, prefixes), folder, ""]):
+        yield name, inner, [own] if name == "." else _candidates(name, [*filter(None, prefixes), folder, ""])
+
+
+def _add_sources(dataset: Any, own: str, paths: list[str], seen: set[tuple[str, str]]) -> None:
+    h5py = sys.modules["h5py"]
+    for _, inner, places in _sources(dataset, own):
+        for path in places:
             if (path, inner) in seen:
                 continue
             seen.add((path, inner))

@@ -62,6 +62,8 @@ class ArrayGroup:
         if role in _TENSORS:
             if found[0] == frames and found[1:] in ((6,), (9,), (3, 3)):
                 self._per_frame[role] = array
+            elif frames == 1 and found in ((6,), (9,), (3, 3)):
+                self._shared[role] = array[:][None]
         elif (role, found) == ("pbc", (1,)):
             self._shared[role] = np.repeat(array[:], 3)[None]
         elif found in (one, (1, *one), (*one, 1)) and (frames == 1 or role in ("numbers", "cell", "pbc")):

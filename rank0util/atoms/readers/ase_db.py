@@ -87,4 +87,9 @@ def _connect(source: Source) -> Iterator[Any]:
         kinds = dict(connection.execute("SELECT name, type FROM sqlite_master"))
         if kinds.get("systems") != "table" or "view" in kinds.values():
             raise DatasetError(f"{source.name} is an SQLite database, but not one that ASE wrote")
+        (pages,), (size,) = (connection.execute(f"PRAGMA page_{of}").fetchone() for of in ("count", "size"))
+        with open(source.files[0], "rb") as file:
+            file.seek(pages * size)
+            if file.read(6) == b"SQLite":
+                raise ValueError("it is several databases end to end. Give them as separate files")
         yield connection

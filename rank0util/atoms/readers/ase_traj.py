@@ -66,6 +66,12 @@ class _Items:
         item = json_values.loads(self._bytes(start + 8, int.from_bytes(self._bytes(start, 8), "little")))
         return self._with_arrays(item, "<" if item.pop("_little_endian", True) else ">")
 
+    def precede_another_file(self) -> bool:
+        """Between the last item and the file's end there is at most a table of offsets."""
+        start = self._offsets[-1]
+        self._file.seek(min(start + int.from_bytes(self._bytes(start, 8), "little"), self._size))
+        return b"- of UlmASE-Trajectory" in self._file.read(min(self._size - self._file.tell(), 2**26))
+
     def _with_arrays(self, item: dict[str, Any], byte_order: Any) -> dict[str, Any]:
         for name in [name for name in item if name.endswith(".")]:
             value = item.pop(name)
@@ -89,4 +95,6 @@ class _Items:
 def _open(source: Source) -> Iterator[_Items]:
     ulm = require("ase.io.ulm", extra="formats", purpose=f"Reading {source.name}")
     with library_errors(source.name), open(source.files[0], "rb") as file:
-        yield _Items(file, ulm.read_header(file)[-1].tolist())
+        if len(items := _Items(file, ulm.read_header(file)[-1].tolist())) and items.precede_another_file():
+            raise ValueError("it is several trajectories end to end. Give them as separate files")
+        yield items

@@ -88,5 +88,7 @@ def records(pieces: Iterable[bytes], depth: int, outer: int = 0) -> Iterator[tup
 
 
 def _check_gap(text: bytes) -> None:
+    if b"\0" in text:
+        raise ValueError("it is damaged: there are zero bytes between its records")
     if MARK in text:
         raise ValueError("it holds structures at different depths, so it is not clear which are the frames")

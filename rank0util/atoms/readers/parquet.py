@@ -120,6 +120,7 @@ class _Rows:
             block.stress, block.has_stress = self._tensors(labels.stress)
         if labels.virial:
             block.virial, block.has_virial = self._tensors(labels.virial)
+        self._require_units_on_every_row(block)
         return block
 
     def _flat(self, key: str) -> tuple[Any, NDArray[np.int64]]:
@@ -158,6 +159,18 @@ class _Rows:
         for key in sorted(filter(is_unit_key, self._batch.schema.names)):
             for unit in self._batch.column(key).drop_null().unique().to_pylist():
                 yield key.removeprefix("atomic_"), str(unit)
+
+    def _require_units_on_every_row(self, block: Block) -> None:
+        """A row that declares no unit must not be converted along with the others."""
+        for key in filter(is_unit_key, self._batch.schema.names):
+            declared = (column := self._batch.column(key)).is_valid().to_numpy(False)
+            if declared.any() and not declared.all():
+                unit = str(column[int(declared.argmax())].as_py())
+                units = declared_units(((key.removeprefix("atomic_"), unit),))
+                rows = {"length": True, "energy": block.has_energy, "force": block.has_forces}
+                for quantity, present in rows.items():
+                    if getattr(units, quantity) != 1.0 and present is not None:
+                        self._require(declared | np.logical_not(present), f"{key} is null, and {unit} nearby")
 
     def _require(self, sound: NDArray[np.bool_], fault: str) -> None:
         if not sound.all():

@@ -7,6 +7,7 @@ import lzma
 import os
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -21,11 +22,30 @@ from rank0util.text import decode_stream
 PIECE_BYTES = 2**20
 
 
-_DECOMPRESSORS: dict[bytes, Callable[[io.BufferedReader], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-    b"\x5d\0\0": lzma.open,
+def _gzip_pieces(file: io.BufferedReader) -> Iterator[bytes]:
+    with gzip.open(file) as stream:
+        yield from iter(lambda: stream.read(PIECE_BYTES), b"")
+
+
+def _stream_pieces(decompressor_type: Any, file: io.BufferedReader) -> Iterator[bytes]:
+    """`bz2.open` and `lzma.open` would end silently at padding, or at a damaged stream after the first."""
+    data = b""
+    while data := data or file.read(PIECE_BYTES):
+        if data := data.lstrip(b"\0"):
+            decompressor = decompressor_type()
+            while not decompressor.eof:
+                if decompressor.needs_input and not (data := data or file.read(PIECE_BYTES)):
+                    raise EOFError("it ends within a stream")
+                yield decompressor.decompress(data, PIECE_BYTES)
+                data = b""
+            data = decompressor.unused_data
+
+
+_DECOMPRESSORS: dict[bytes, Callable[[io.BufferedReader], Iterator[bytes]]] = {
+    b"\x1f\x8b": _gzip_pieces,
+    b"BZh": partial(_stream_pieces, bz2.BZ2Decompressor),
+    b"\xfd7zXZ\0": partial(_stream_pieces, lzma.LZMADecompressor),
+    b"\x5d\0\0": partial(_stream_pieces, lzma.LZMADecompressor),
 }
 _FORTRAN = str.maketrans("dD_", "ee?")
 
@@ -74,11 +94,10 @@ def stored_bytes(path: str, offset: int = 0) -> Iterator[bytes]:
             return
         expanded = 0
         try:
-            with opener(file) as stream:
-                while data := stream.read(PIECE_BYTES):
-                    expanded += len(data)
-                    check_expansion(expanded, size, path)
-                    yield data
+            for data in filter(None, opener(file)):
+                expanded += len(data)
+                check_expansion(expanded, size, path)
+                yield data
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             raise DatasetError(
                 f"{path} is truncated or damaged, and cannot be decompressed: {error}"

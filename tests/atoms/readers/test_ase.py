@@ -131,3 +131,12 @@ def test_a_titles_word_energy_is_no_label(tmp_path, name):
     images = structures(1)
     images[0].info["Energy"] = True
     assert read(write(tmp_path, name, images)) == expected(images)
+
+
+@pytest.mark.parametrize("name", ["data.traj", "data.db"])
+@pytest.mark.parametrize("frames", [1, 2, 43])
+def test_binary_files_that_were_joined_are_refused(tmp_path, name, frames):
+    path = write(tmp_path, name, structures(frames))
+    path.write_bytes(path.read_bytes() * 2)
+    with pytest.raises(DatasetError, match="end to end"):
+        read(path)

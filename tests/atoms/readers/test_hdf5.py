@@ -97,3 +97,35 @@ def test_a_file_that_the_process_has_open_can_be_read(tmp_path, mode):
     path = saved(tmp_path, atomic_numbers=[1, 8], conformations=POSITIONS)
     with h5py.File(path, mode) as file:
         assert len(one_chunk(path).frames) == len(file["set/molecule/conformations"]) == 2
+
+
+def test_the_nearest_group_above_declares_the_unit(tmp_path):
+    with h5py.File(saved(tmp_path, coord=POSITIONS, numbers=[1, 8]), "a") as file:
+        file.attrs["length_unit"], file["set"].attrs["length_unit"] = "bohr", "nm"
+        file["set"].attrs["lattice"] = "fcc"
+    for path in tmp_path / "a.h5", f"{tmp_path}/a.h5#/set/molecule":
+        assert read(path)[0]["positions"] == (10 * POSITIONS[0]).tolist()
+
+
+@pytest.mark.parametrize("stress", [np.ones(6), np.ones((3, 3))])
+def test_the_stress_of_a_single_frame(tmp_path, stress):
+    chunk = one_chunk(saved(tmp_path, coord=POSITIONS[0], numbers=[1, 8], stress=stress))
+    assert chunk.frames.stress.ravel().tolist() == [1] * 9
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda group: group.attrs.create("cell", np.eye(3)), "cell is an attribute"),
+        (lambda group: group["coord"].attrs.create("scale_factor", 0.1), "packed with scale_factor"),
+        (
+            lambda group: group.create_dataset("energy", (2,), "f8", chunks=(1,)).__setitem__(0, -1),
+            "1 of its 2 chunks would read as 0",
+        ),
+    ],
+)
+def test_attributes_and_gaps_that_would_be_misread(tmp_path, change, message):
+    with h5py.File(saved(tmp_path, coord=POSITIONS, numbers=[1, 8]), "a") as file:
+        change(file["set/molecule"])
+    with pytest.raises(DatasetError, match=message):
+        read(tmp_path / "a.h5")

@@ -83,3 +83,10 @@ def test_records_are_found_whatever_their_strings_hold_and_wherever_a_piece_ends
     found = list(records((text[start : start + size] for start in range(0, len(text), size)), 1))
     assert [json.loads(record) for _, record in found] == objects
     assert all(text.startswith(record, offset) for offset, record in found)
+
+
+def test_a_record_that_became_zeros_is_not_passed_over(tmp_path):
+    first, second, third = (json.dumps(pymatgen_record(atoms)) + "\n" for atoms in structures(3))
+    (tmp_path / "a.jsonl").write_text(first + "\0" * len(second) + third)
+    with pytest.raises(DatasetError, match="zero bytes"):
+        read(tmp_path / "a.jsonl")

@@ -74,3 +74,12 @@ def test_a_folders_tables_are_read_only_where_it_has_no_other_dataset(tmp_path, 
     assert read(tmp_path) == expected(IMAGES) and not caplog.text
     write(tmp_path, "data.traj", IMAGES[:1])
     assert read(tmp_path) == expected(IMAGES[:1]) and "data.parquet" in caplog.text
+
+
+def test_a_row_without_a_unit_is_not_converted_with_the_others(tmp_path):
+    rows = [row | {"energy": 500.0, "energy_unit": "meV"} for row in colabfit_rows(IMAGES)]
+    rows[1]["energy_unit"] = None
+    with pytest.raises(DatasetError, match="frame 1: energy_unit is null"):
+        read(write_parquet(tmp_path / "a.parquet", rows))
+    rows[1]["energy"] = None
+    assert [row["energy"] for row in read(write_parquet(tmp_path / "a.parquet", rows))] == [0.5, None, 0.5]

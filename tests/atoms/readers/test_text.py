@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import lzma
 
 import pytest
 from hypothesis import given
@@ -56,3 +57,17 @@ def test_numbers(word, value):
 def test_what_only_python_or_c_takes_for_a_number_is_refused(word):
     with pytest.raises(ValueError, match="is not a number"):
         text.parse_numbers(word)
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+@pytest.mark.parametrize("piece", [7, 2**20])
+def test_joined_streams_are_all_read_or_refused(tmp_path, monkeypatch, compress, piece):
+    monkeypatch.setattr(text, "PIECE_BYTES", piece)
+    plain, path = b"%d\n" % 3**999, tmp_path / "a"
+    whole = compress(plain)
+    path.write_bytes(compress(b"") + whole + bytes(12) + whole + bytes(4))
+    assert b"".join(text.stored_bytes(str(path))) == plain * 2
+    for rest in whole[: len(whole) // 2], whole[: len(whole) // 2] + whole:
+        path.write_bytes(whole + rest)
+        with pytest.raises(DatasetError, match="truncated or damaged"):
+            list(text.stored_bytes(str(path)))

@@ -17,6 +17,7 @@ from rank0util.atoms.readers.bounds import check_expansion
 from rank0util.atoms.readers.sources import Source
 from rank0util.errors import DatasetError
 from rank0util.extras import require
+from rank0util.hdf5_storage import unwritten
 
 h5py = require("h5py", extra="formats", purpose="Reading HDF5")
 _number_type = cache(h5py.h5t.py_create)
@@ -31,7 +32,7 @@ class Node:
     def where(self) -> str:
         return f"{self.file}#{self.path}"
 
-    def attributes(self, wanted: Callable[[str], bool]) -> dict[str, str]:
+    def attributes(self, wanted: Callable[[str], object]) -> dict[str, str]:
         """The attributes whose names `wanted` accepts, as text."""
         names: list[bytes] = []
         h5py.h5a.iterate(self.handle, names.append)
@@ -64,8 +65,8 @@ class Array(Node):
         layout, stored = self.handle.get_create_plist(), self.handle.get_storage_size()
         if layout.get_layout() == h5py.h5d.VIRTUAL or layout.get_external_count():
             raise DatasetError(f"{self.where} keeps its numbers in other files, which are not read")
-        if math.prod(self.shape) and not stored:
-            raise DatasetError(f"{self.where} was created, but never written")
+        if fault := unwritten(self.handle):
+            raise DatasetError(f"{self.where} {fault}")
         check_expansion(math.prod(self.shape) * self.dtype.itemsize, stored, self.where)
 
     def __getitem__(self, rows: slice, /) -> NDArray[Any]:
