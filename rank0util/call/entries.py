@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rank0util import codec, keys
 from rank0util.cache import Cache, Entry
+from rank0util.call.carried import Carried
 from rank0util.call.effects import ArgumentWatch, RandomWatch, survey_result
 from rank0util.call.guards import guarded
 from rank0util.devices import pinned
@@ -41,6 +42,8 @@ class Work(NamedTuple):
     watched: int = WATCHED_IN_A_CALL
     inherited: Record | None = None
     """What the shards read, if this merges them."""
+    carried: Carried | None = None
+    """What the earlier shards of this process read and kept, if this is a shard."""
 
     @contextlib.contextmanager
     def scope(self, device: str) -> Iterator[None]:
@@ -70,6 +73,8 @@ class Work(NamedTuple):
                 finished()
                 return value, header
             scope, generators = Scope(*header.pop("scope")), RandomWatch()
+            if self.carried is not None:
+                self.carried.before([self.function, *self.args, *self.kwargs.values()])
             with keys.observing(keys.package_of(self.home or self.function)) as observer:
                 value = self.function(*self.args, **self.kwargs)
                 finished()
@@ -78,11 +83,14 @@ class Work(NamedTuple):
         record = Record.of(observer, scope, paths)
         if self.inherited is not None:
             record.include(self.inherited)
+        if self.carried is not None:
+            self.carried.after(record)
         notes = [
             *header.get("notes", ()),
             arguments.note(self.ignored),
             generators.note(scope.seeds, observer.loader_seeds),
             lazy,
+            self.carried and self.carried.note,
             _program_note(observer),
         ]
         return value, header | {"inputs": record.to_json(), "notes": list(dict.fromkeys(filter(None, notes)))}

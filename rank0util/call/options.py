@@ -71,9 +71,15 @@ class Options:
                 "Decorate a plain function that returns the result."
             )
         if self.sharded:
-            kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+            names = list(parameters := inspect.signature(function).parameters)
+            kinds = [parameter.kind for parameter in parameters.values()]
             if len(kinds) <= self.position or kinds[self.position] > inspect.Parameter.POSITIONAL_OR_KEYWORD:
                 raise TypeError(f"{title_of(function)} needs a first parameter that takes one shard")
+            if (self.key or {}).get(name := names[self.position], True) is None:
+                raise ValueError(
+                    f"key cannot ignore {name!r}, or all shards would share one result. If the ranks' "
+                    "lists differ, sort them, or pass None on all ranks but the first."
+                )
         if not self.key:
             return
         parameters = inspect.signature(function).parameters

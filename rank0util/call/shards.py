@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rank0util import codec
+from rank0util.call.carried import Carried
 from rank0util.call.entries import WATCHED_IN_A_SHARD, Work
 from rank0util.call.pipeline import Call
 from rank0util.call.shard_queue import ShardQueue
@@ -24,7 +25,7 @@ from rank0util.devices import (
     parse_device,
     require_device,
 )
-from rank0util.keys import CallKey, call_key, digest_of, journals, shard_keys, short_repr, whole_key
+from rank0util.keys import CallKey, Reach, call_key, digest_of, journals, shard_keys, short_repr, whole_key
 from rank0util.log import logger
 from rank0util.ranks import Coordinator, SharedBuffer
 
@@ -45,8 +46,11 @@ class ShardedCall(Call):
     @cached_property
     def shards(self) -> Sequence[Any]:
         given = self.args[self.options.position]
-        if isinstance(given, str | bytes | os.PathLike | Mapping | Set) or not (
-            isinstance(given, Iterable) or hasattr(given, "__getitem__")
+        is_table = hasattr(type(given), "columns")  # A DataFrame would give the names of those.
+        if (
+            is_table
+            or isinstance(given, str | bytes | os.PathLike | Mapping | Set)
+            or not (isinstance(given, Iterable) or hasattr(given, "__getitem__"))
         ):
             raise TypeError(
                 f"{self.title} takes a sequence of shards, not a {type(given).__name__}. "
@@ -128,7 +132,17 @@ class ShardedCall(Call):
             return list(results)
         if not results:
             raise ValueError(f"{self.title} was given no shards, so there is nothing to merge")
-        return functools.reduce(self.options.merge, results)
+        return functools.reduce(self._merged, results)
+
+    def _merged(self, so_far: Any, result: Any) -> Any:
+        assert self.options.merge is not None
+        if (
+            (merged := self.options.merge(so_far, result)) is None
+            and so_far is not None
+            and result is not None
+        ):
+            raise TypeError(f"{self.title}: merge returned None. It must return the combined result.")
+        return merged
 
     def is_cached(self) -> bool:
         return self.cache is not None and all(self.look_up(key).entry for key in self.keys)
@@ -157,6 +171,16 @@ class ShardedCall(Call):
         shared, metadata = super().receive(coordinator)
         if "workers" not in metadata:
             return shared, metadata
+        own = self._plain_globals()
+        if labels := [
+            label for label, digest in metadata["globals"].items() if own.get(label, digest) != digest
+        ]:
+            logger.warning(
+                "%s: the %s differs from the first rank's, under whose key all shards are stored. If the "
+                "result depends on it, make it equal on all ranks and call .refresh(...).",
+                self.title,
+                labels[0],
+            )
 
         def exchange(*request: Any) -> Any:
             with contextlib.closing(coordinator.request(self._encode(request))) as reply:
@@ -171,7 +195,9 @@ class ShardedCall(Call):
         position = self.options.position
         args = (*self.args[:position], None, *self.args[position + 1 :])
         work = Work(self.title, self.function, args, self.keywords(workers), None)
-        work = work._replace(journals=journals(), ignored=self.ignored, watched=WATCHED_IN_A_SHARD)
+        work = work._replace(
+            journals=journals(), ignored=self.ignored, watched=WATCHED_IN_A_SHARD, carried=Carried()
+        )
         return ShardWork(
             work, position, self.device(), self.observed and self.cache is not None, self.worker_options
         )
@@ -182,7 +208,7 @@ class ShardedCall(Call):
             return
         each = -(-useful_workers // coordinator.size)
         coordinator.serve(lambda request: self._encode(queue.exchange(*self.decode(request.buffer))))
-        coordinator.share(SharedBuffer(bytearray()), {"workers": each})
+        coordinator.share(SharedBuffer(bytearray()), {"workers": each, "globals": self._plain_globals()})
         self._take_shards(coordinator, queue.exchange, each)
         coordinator.arrive()
 
@@ -190,6 +216,9 @@ class ShardedCall(Call):
         workers = max(1, min(self.options.workers, useful_workers))
         with _prompt_threads() if coordinator.size > 1 else contextlib.nullcontext():
             ShardRunner(self.shard_work(workers), workers, coordinator, exchange, self.self_explanatory).run()
+
+    def _plain_globals(self) -> dict[str, str]:
+        return Reach(self.function, [self.function]).plain if self.observed else {}
 
     def _encode(self, value: object) -> bytearray:
         return codec.encode(value, home=self.function).joined()

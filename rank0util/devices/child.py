@@ -15,6 +15,7 @@ import cloudpickle
 
 from rank0util import codec
 from rank0util.codec import SCRIPT_NAMES
+from rank0util.devices.settings import restore
 from rank0util.errors import ComputeError
 from rank0util.ranks import summarise
 
@@ -69,6 +70,8 @@ def load_work(file: IO[bytes]) -> Any:
     if dtype is not None:
         sys.modules["torch"].set_default_dtype(dtype)
     _stand_in_for_the_script(home)
+    if settings := pickle.load(file):
+        restore(home, settings)
     return work
 
 

@@ -6,6 +6,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
@@ -17,6 +18,7 @@ from rank0util import codec, limits
 from rank0util.devices.child import RemoteError
 from rank0util.devices.masks import mask_for
 from rank0util.devices.relocation import RelocatingPickler
+from rank0util.devices.settings import settings_of
 from rank0util.errors import ComputeError
 from rank0util.ranks import JOB_VARIABLES, SharedBuffer, nameless_file
 
@@ -71,20 +73,28 @@ def dump_work(
     sender: str,
     device: str | None = None,
     *,
-    with_dtype: bool = True,
+    with_settings: bool = True,
 ) -> None:
     """The other side of `child.load_work`. `device` is for a child that can see no other."""
-    pickler = RelocatingPickler(file, device) if device else cloudpickle.Pickler(file, protocol=5)
+    definitions: list[object] = []
+
+    def note(value: object) -> None:
+        if issubclass(type(value), type | types.FunctionType | types.ModuleType):
+            definitions.append(value)
+
     # Under multiprocessing's spawn the script is __mp_main__, which cloudpickle takes for a library.
     with _sent_by_value(["__mp_main__", getattr(home, "__module__", None) or "__main__"]):
         try:
-            pickler.dump((_default_dtype() if with_dtype else None, home, work))
+            RelocatingPickler(file, device, note).dump(
+                (_default_dtype() if with_settings else None, home, work)
+            )
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
             raise ComputeError(
                 f"{sender} sends the function, its arguments and the globals that it uses to "
                 f"a new process, and one of them cannot be pickled ({error}). "
                 "Create that object inside the function."
             ) from error
+        pickle.dump(settings_of(home, definitions, device, sender) if with_settings else [], file)
 
 
 @contextlib.contextmanager

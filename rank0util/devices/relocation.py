@@ -1,23 +1,37 @@
-"""Pickling for an isolated child, whose mask hides or renumbers the GPUs that the parent's tensors are on."""
+"""Pickling for a new process. An isolated child's mask hides or renumbers the parent's GPUs."""
 
+import functools
 import io
 import sys
+from collections.abc import Callable
 from typing import IO, Any
 
 import cloudpickle
 
+from rank0util.codec import SCRIPT_NAMES
+
+_LRU_CACHE: Any = type(functools.cache(len))
 _EVERYWHERE = ("cpu", "meta")
 
 
 class RelocatingPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Whatever is on an accelerator here is loaded onto `device`. The rest stays where it is."""
+    """Whatever is on an accelerator here is loaded onto `device`, if one is given. The rest stays put.
 
-    def __init__(self, file: IO[bytes], device: str) -> None:
+    `look` is shown each object that is not a plain container or scalar.
+    """
+
+    def __init__(self, file: IO[bytes], device: str | None, look: Callable[[Any], object] = id) -> None:
         super().__init__(file, protocol=5)
-        self._device = device
+        self._device, self._look = device, look
 
     def reducer_override(self, value: Any) -> Any:
-        torch = sys.modules.get("torch")
+        self._look(value)
+        # cloudpickle copies the script's functions and classes, but not these two. They start empty.
+        if type(value) is functools.cached_property:
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        if type(value) is _LRU_CACHE and value.__module__ in SCRIPT_NAMES:
+            return _lru_cached, (value.__wrapped__, value.cache_parameters())
+        torch = sys.modules.get("torch") if self._device else None
         if torch and isinstance(value, torch.device) and value.type not in _EVERYWHERE:
             return torch.device, (self._device,)
         # At the level of storages, so that views, parameters and subclasses come out as they went in.
@@ -25,6 +39,10 @@ class RelocatingPickler(cloudpickle.Pickler):  # type: ignore[misc]
             _, (saved,) = value.__reduce__()
             return _load_storage, (saved, self._device)
         return super().reducer_override(value)
+
+
+def _lru_cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _load_storage(saved: bytes, device: str) -> Any:

@@ -44,7 +44,7 @@ class Worker:
             1,
             context=multiprocessing.get_context("fork") if forks else None,
             initializer=_start,
-            initargs=(os.getpid(),),
+            initargs=(os.getpid(), multiprocessing.get_start_method(allow_none=True)),
             env={"OPENBLAS_NUM_THREADS": "1"} if options.lean else {},
         )
         if forks:  # Now, since a pool's first task starts threads.
@@ -55,7 +55,7 @@ class Worker:
         cls, work: Callable[[Any], Any], home: object, sender: str, options: WorkerOptions
     ) -> Callable[[], "Worker"]:
         """Makes workers that run `work`, which calls the user's function `home`."""
-        dump_work(work, home, pickled := io.BytesIO(), sender, with_dtype=not options.lean)
+        dump_work(work, home, pickled := io.BytesIO(), sender, with_settings=not options.lean)
         return functools.partial(cls, pickled.getvalue(), options)
 
     def submit(self, task: object) -> Future[Any]:
@@ -79,11 +79,13 @@ class Worker:
         self._pool.shutdown(kill_workers=True)
 
 
-def _start(parent: int) -> None:
+def _start(parent: int, start_method: str | None) -> None:
     import loky.process_executor
 
     gc.freeze()  # A collection would write to, and so copy, the pages that a fork shares.
     die_with(parent)
+    # Under loky's own method, a pool or a DataLoader within the work would not start.
+    multiprocessing.set_start_method(start_method, force=True)
     signal.signal(signal.SIGINT, lambda *_: None)  # A terminal signals the parent too, which then ends us.
     # loky would take a large shard for a leak, and replace this process by one that lacks the work.
     loky.process_executor._USE_PSUTIL = False

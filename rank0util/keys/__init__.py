@@ -22,17 +22,20 @@ from rank0util.keys.observed import (
     ready_to_observe,
     reporting_to,
 )
-from rank0util.keys.origins import is_library_class
+from rank0util.keys.origins import is_installed, is_library_class
 from rank0util.keys.paths import by_content
+from rank0util.keys.reach import Reach
 from rank0util.keys.shards import shard_keys, whole_key
 from rank0util.keys.short_repr import short_repr
-from rank0util.keys.values import digest_of
+from rank0util.keys.source import has_matching_source
+from rank0util.keys.values import digest_of, is_device
 
 __all__ = [
     "CallKey",
     "FileSet",
     "Identities",
     "Observer",
+    "Reach",
     "Record",
     "Scope",
     "argument_digests",
@@ -41,6 +44,9 @@ __all__ = [
     "class_names",
     "depends_on",
     "digest_of",
+    "has_matching_source",
+    "is_device",
+    "is_installed",
     "is_library_class",
     "journals",
     "known_identity",

@@ -118,12 +118,12 @@ class Parts:
     def add_variable(self, label: str, name: str, value: Any, *, track_files: bool = True) -> None:
         """Add something that the code reaches. What cannot be hashed counts by its type alone."""
         hasher = ObjectHasher(
-            self, self._prober, functools.partial(stand_in, label), strings_locate=self.first_release
+            self, self._prober, functools.partial(self._stand_in, label), strings_locate=self.first_release
         )
         try:
             self.digests[label] = hex_digest(hasher.named(name, value))
         except Unhashable as error:
-            self.digests[label] = hex_digest(hasher.token(stand_in(label, error.args[0])))
+            self.digests[label] = hex_digest(hasher.token(self._stand_in(label, error.args[0])))
         if track_files and self.first_release:
             self.paths[label] = hasher.paths
         elif track_files:
@@ -171,6 +171,12 @@ class Parts:
         if definition.__closure__ or "__wrapped__" in vars(definition):
             return self._part(f"wrapper {definition.__qualname__}", definition, self._add_library_closure)
         return text_token(f"function {module}.{definition.__qualname__}")
+
+    def _stand_in(self, label: str, value: Any) -> Any:
+        return stand_in(label, value)
+
+    def _uses_variable(self, module: object, cls: str, name: str) -> None:
+        """For subclasses: the walk has come to a variable of a module, or of a class in it."""
 
     def _note_library(self, definition: Any) -> None:
         is_module = isinstance(definition, types.ModuleType)
@@ -242,6 +248,7 @@ class Parts:
             members = {"fields": str(members["class_type"].struct)}
         owner = label.removeprefix("class ")
         for name, member in members.items():
+            self._uses_variable(cls.__module__, cls.__qualname__, name)
             tokens += [text_token(name), self._variable(f"attribute {owner}.{name}", name, member)]
         tokens += map(text_token, vars(cls).get("__annotations__", ()))
         for name, field in getattr(cls, "__dataclass_fields__", {}).items():
@@ -252,11 +259,11 @@ class Parts:
 
     def _add_namespace(self, label: str, namespace: dict[str, Any]) -> None:
         """All of a module that is used in a way that hides which names matter."""
-        tokens = [
-            text_token(name) + self._variable(f"global {name}", name, value)
-            for name, value in list(namespace.items())
-            if name == "__getattr__" or not name.startswith(("__", "@"))
-        ]
+        tokens = []
+        for name, value in list(namespace.items()):
+            if name == "__getattr__" or not name.startswith(("__", "@")):
+                self._uses_variable(namespace.get("__name__"), "", name)
+                tokens.append(text_token(name) + self._variable(f"global {name}", name, value))
         self.digests[label] = hex_digest(combine("module", tokens))
 
     def _reference(self, function: types.FunctionType, reference: Reference) -> bytes:
@@ -280,9 +287,13 @@ class Parts:
         if value is UNDEFINED:
             return b"?"
         followed = [first]
+        if reference.scope not in ("closure", "import"):
+            self._uses_variable(namespace.get("__name__"), "", first)
         for attribute in attributes:
             if (inner := read_attribute(value, attribute, self.is_users)) is UNDEFINED:
                 break
+            if issubclass(type(value), types.ModuleType):
+                self._uses_variable(value.__name__, "", attribute)
             value = inner
             followed.append(attribute)
         scope = "closure variable" if reference.scope == "closure" else "global"

@@ -15,7 +15,7 @@ from rank0util.keys.origins import is_library_class
 from rank0util.keys.values import Hasher, combine, hex_digest, is_device
 
 # Where all of an object counts, these fields say which rank holds it.
-_PER_RANK = re.compile(
+PER_RANK = re.compile(
     r"(.*_)?(rank|gpu|device|pid)(_id|_index)?|(local_)?process_index|is_(main|master).*", re.I
 )
 _SIMPLE = (str, int, float, os.PathLike, type(None))
@@ -50,7 +50,7 @@ def _digests(label: str, value: Any, key: Identities, depth: int) -> Iterator[tu
     elif depth and (fields := _compared_fields(value)) is not None:
         yield label, None
         for name, item in fields.items():
-            if not _PER_RANK.fullmatch(name):
+            if not PER_RANK.fullmatch(name):
                 yield from _digests(f"{label}.{name}", item, key, depth - 1)
     else:
         yield label, _ComparingHasher().digest(value)

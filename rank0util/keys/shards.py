@@ -66,8 +66,9 @@ def whole_key(
                 *common.scope.by_content,
                 *(path for key in keys for path in key.scope.by_content[shared:]),
             ],
-            in_globals=(),
-            memoised=sorted({memo for key in (common, *keys) for memo in key.scope.memoised}),  # type: ignore[type-var]
+            in_globals=sorted(merging.in_globals),
+            libraries=sorted(merging.libraries.union(common.scope.libraries)),
+            memoised=sorted(merging.memoised.union(*(key.scope.memoised for key in (common, *keys)))),  # type: ignore[type-var]
         ),
         arguments={parameter: short_repr(shards), **common.arguments},
     )

@@ -36,6 +36,11 @@ def source_of(code: CodeType) -> FunctionText:
     return _source_of(code, id(code))  # Code objects compare equal whatever their file and decorators.
 
 
+def has_matching_source(code: CodeType) -> bool:
+    """Whether its file, as it is now, compiles to it."""
+    return not _source_of.__wrapped__(code, 0).text.startswith(f"{sys.implementation.cache_tag} ")
+
+
 def nested_code(code: CodeType) -> Iterator[CodeType]:
     """`code` and that of the functions, classes and comprehensions inside it."""
     yield code

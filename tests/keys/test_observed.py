@@ -433,6 +433,14 @@ def test_a_file_beside_a_by_content_path_counts_beside_its_copy():
     assert first == same and other[0] == "2"
 
 
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_a_side_file_that_only_one_copy_has(order):
+    labelled = on_rank0(key={"path": by_content})(lambda path: path.with_suffix(".idx").exists())
+    for name in "a.bin", "b.bin", "a.idx":
+        write_number(0, f"data/{name}")
+    assert {name: labelled(Path(f"data/{name}.bin")) for name in order} == {"a": True, "b": False}
+
+
 def test_an_input_that_changes_during_the_work_is_not_stored(cache_dir, caplog):
     write_number(1)
     time.sleep(0.02)

@@ -124,6 +124,11 @@ class Record:
         self.rows |= other.rows
         self.problem = self.problem or other.problem
 
+    def reads(self) -> "Record":
+        """What the work looked at, without what its key and its result have added."""
+        rows = {row for row in self.rows if row.kind not in ("library", "memo", "result")}
+        return Record(dict(self.stamps), dict(self.contents), rows, problem=self.problem)
+
     def describe(self) -> list[str]:
         rows = sorted({f"{_PROBES[row.kind].noun} {row.name}" for row in self.rows if row.kind in _PROBES})
         return [*rows[:_ROWS_FIRST], *(f"file {path}" for path in self.stamps), *rows[_ROWS_FIRST:]]
@@ -141,6 +146,8 @@ class Record:
                     return f"{probe.noun if probe else row.kind} {row.name}"
             except OSError as error:
                 return f"{row.name} ({error.strerror})"
+        if side_file := self._side_file_of_one_copy(scope.by_content):
+            return f"file {side_file}"
         doubtful = self._twins(scope.by_content)
         for path, stamp in self.stamps.items():
             try:
@@ -156,6 +163,20 @@ class Record:
         ):
             if not self.contents.get(doubtful[path], "").endswith(f" {digest}"):
                 return f"file {path}"
+        return None
+
+    def _side_file_of_one_copy(self, by_content: Sequence[str]) -> str | None:
+        """Such as `a.labels` beside `a.txt`, where the equal `b.txt` has none, or the other way round."""
+        stems = {
+            os.path.splitext(before)[0]: os.path.splitext(now)[0]
+            for before, now in zip(self.by_content, by_content, strict=False)
+            if before != now
+        }
+        absent = {row.name for row in self.rows if (row.kind, row.state) == ("path", MISSING)}
+        for path in (*self.stamps, *absent) if stems else ():
+            stem, suffix = os.path.splitext(os.path.abspath(path))
+            if stem in stems and os.path.exists(stems[stem] + suffix) == (path in absent):
+                return stems[stem] + suffix
         return None
 
     def _twins(self, by_content: Sequence[str]) -> dict[str, str]:

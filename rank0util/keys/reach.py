@@ -1,0 +1,50 @@
+"""The user's functions and variables that some code reaches, for holding one process against another."""
+
+import contextlib
+import inspect
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rank0util.keys.code import Parts
+from rank0util.keys.comparison import PER_RANK
+from rank0util.keys.values import is_device
+
+_PLAIN = (bool, int, float, str)
+
+
+class Reach(Parts):
+    """The walk of `function`'s key, from the functions, classes and modules `starts`, with no key made."""
+
+    def __init__(self, function: Callable[..., Any], starts: Iterable[Any]) -> None:
+        super().__init__(inspect.unwrap(function), follow_classes=True, ignored=())
+        self.functions: list[types.FunctionType] = []
+        self.variables: dict[tuple[str, str, str], None] = {}
+        """The name of each one's module, of its class or "", and its own."""
+        self.plain: dict[str, str] = {}
+        """The globals and closure variables that hold a number or text, and do not describe the rank."""
+        with contextlib.suppress(RecursionError):
+            for definition in starts:
+                self.add_variable("", "", definition)
+            self.finish()
+
+    def shallow_digest(self, value: Any) -> str:
+        """Functions and classes within it count by name."""
+        apart = self.blank()
+        apart.add_variable("", "", value)
+        return apart.digests[""]
+
+    def _stand_in(self, label: str, value: Any) -> None:
+        return None
+
+    def _uses_variable(self, module: object, cls: str, name: str) -> None:
+        self.variables[str(module), cls, name] = None
+
+    def _add_function(self, label: str, function: types.FunctionType) -> None:
+        self.functions.append(function)
+        super()._add_function(label, function)
+
+    def _variable(self, label: str, name: str, value: Any) -> bytes:
+        if type(value) in _PLAIN and not PER_RANK.fullmatch(name) and not is_device(name, value):
+            self.plain[label] = self.shallow_digest(value)
+        return super()._variable(label, name, value)

@@ -1,0 +1,194 @@
+"""State that outlives one shard, or that a new process would lack: memos, lazy globals and settings."""
+
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from rank0util import on_shards
+from tests.launch import launch, run_commands
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(script, *arguments, **files):
+        for name, text in {"job.py": script, **files}.items():
+            (tmp_path / name).write_text(text)
+        environment = {"RANK0UTIL_LOG": "warning", "PYTHONDONTWRITEBYTECODE": "1"}
+        command = [sys.executable, "job.py", *map(str, arguments)]
+        return run_commands([(command, environment)], cwd=tmp_path)[0].output.splitlines()
+
+    return run
+
+
+KEPT = """
+import functools, importlib, sys, memos, rank0util
+
+class Data:
+    @functools.cached_property
+    def scale(self):
+        return memos.read()
+
+@functools.lru_cache
+def in_the_script(depth):
+    return in_the_script(depth - 1) if depth else memos.read()
+
+WAYS = {
+    "script": lambda data: in_the_script(2),
+    "lru_cache": lambda data: memos.remembered(),
+    "cached_property": lambda data: data.scale,
+    "global": lambda data: memos.lazy(),
+    "dict": lambda data: memos.TABLE.get("scale") or memos.TABLE.setdefault("scale", memos.read()),
+    "import": lambda data: importlib.import_module("plug" + "in").SCALE,
+}
+
+def scale(shard, data, way):
+    return WAYS[way](data)
+
+for way in WAYS:
+    print(way, rank0util.on_shards(workers=int(sys.argv[1]))(scale)(range(4), Data(), way))
+"""
+MEMOS = """
+import functools
+
+def read():
+    return int(open("SCALE".lower()).read())
+
+TABLE, _scale = {}, None
+
+@functools.lru_cache
+def remembered():
+    return read()
+
+def lazy():
+    global _scale
+    _scale = _scale or read()
+    return _scale
+"""
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_shard_depends_on_what_an_earlier_one_read_and_kept(run, workers):
+    for scale in 1, 22:
+        lines = run(KEPT, workers, scale=str(scale), **{"memos.py": MEMOS, "plugin.py": f"SCALE = {scale}"})
+        assert [line.partition(" ")[2] for line in lines] == [str([scale] * 4)] * 6, lines
+
+
+def test_shards_that_keep_nothing_depend_on_their_own_reads_alone(run):
+    script = """
+import rank0util
+print(rank0util.on_shards()(lambda shard: print("ran") or open(f"part{shard}").read())(range(3)))
+"""
+    run(script, part0="a", part1="b", part2="c")
+    assert run(script, part0="AA") == ["ran", "['AA', 'b', 'c']"]
+
+
+def test_there_is_a_limit_to_what_is_carried(run):
+    script = """
+import rank0util
+seen = {}
+read = rank0util.on_shards()(lambda shard: seen.setdefault(shard, int(open(f"p{shard}").read())))
+print(sum(read(range(210))))
+"""
+    warning, total = run(script, **{f"p{shard}": "1" for shard in range(210)})
+    assert "over 200 files" in warning and total == "210"
+
+
+def test_the_merge_depends_on_what_it_had_memoised(run):
+    script = """
+import memos, rank0util
+memos.remembered()
+print(rank0util.on_shards(lambda a, b: a + memos.remembered() * b)(lambda shard: shard)([1, 1]))
+"""
+    assert [run(script, scale=scale, **{"memos.py": MEMOS}) for scale in ("1", "50")] == [["2"], ["51"]]
+
+
+SETTINGS = """
+import numpy as np
+SCALE, OPTIONS, WORLD_SIZE, TABLE, _UNSET = 1, {"shift": 0}, 1, np.zeros(1), object()
+
+class Config:
+    power = 1
+    def apply(self, x, fallback=_UNSET):
+        return x**self.power if fallback is _UNSET else None
+
+def scaled(x):
+    return activation(x * SCALE + OPTIONS["shift"])
+
+def activation(x):
+    return x
+"""
+
+
+def test_new_processes_get_what_was_set_in_the_users_modules(run):
+    script = """
+import numpy as np, rank0util, settings
+settings.SCALE, settings.OPTIONS["shift"], settings.Config.power, settings.WORLD_SIZE = 10, 1, 2, 4
+settings.activation = lambda x: -x
+
+def work(x, config):
+    return settings.scaled(x), config.apply(x)
+
+print(rank0util.on_shards(workers=2)(work)([2, 3], settings.Config()))
+print(rank0util.on_rank0(isolate=True, cache=False)(work)(2, settings.Config()))
+settings.TABLE = np.zeros(10**7)
+print(rank0util.on_rank0(isolate=True, cache=False)(lambda: (settings.WORLD_SIZE, len(settings.TABLE)))())
+"""
+    workers, isolated, warning, unsent = run(script, **{"settings.py": SETTINGS})
+    assert (workers, isolated, unsent) == ("[(-21, 4), (-31, 9)]", "(-21, 4)", "(1, 1)")
+    assert "settings.TABLE is too large" in warning
+
+
+def test_new_processes_do_not_run_code_that_was_edited_after_the_import(run):
+    script = """
+import pathlib, time, rank0util, settings
+scaled = rank0util.on_shards(workers=2, cache=False)(lambda x: settings.scaled(x))
+time.sleep(0.05)
+for old, new in ("SCALE, ", "# remark\\nSCALE, "), ("x * SCALE", "x / SCALE"):
+    (file := pathlib.Path("settings.py")).write_text(file.read_text().replace(old, new))
+    try:
+        print(scaled([1, 2]))
+    except rank0util.ComputeError as error:
+        print(error)
+"""
+    same, edited = run(script, **{"settings.py": SETTINGS})
+    assert same == "[1, 2]" and "scaled was edited after this process imported it" in edited
+
+
+@pytest.mark.skipif(sys.platform != "linux" or sys.version_info >= (3, 14), reason="pools must fork")
+def test_a_shard_in_a_worker_may_start_a_pool(run):
+    script = """
+import multiprocessing, rank0util
+
+def square(x):
+    return x * x
+
+@rank0util.on_shards(workers=2)
+def squares(shard):
+    with multiprocessing.Pool(1) as pool:
+        return pool.map(square, [shard])
+
+print(squares([2, 3]))
+"""
+    assert run(script) == ["[[4], [9]]"]
+
+
+def test_a_global_that_differs_between_ranks_gets_a_warning(tmp_path):
+    (tmp_path / "job.py").write_text("""
+import os, rank0util
+RANK = int(os.environ["RANK"])
+SEED, SCALE = 100 + RANK, 2
+rank0util.on_shards()(lambda shard: (RANK, SCALE, SEED))(range(4))
+""")
+    first, second = launch([tmp_path / "job.py"], 2)
+    assert "the global SEED differs" in second.output and "differs" not in first.output
+
+
+def test_mistakes_that_would_give_a_wrong_value_are_refused():
+    with pytest.raises(ValueError, match="all shards would share one result"):
+        on_shards(key={"shard": None})(lambda shard: shard)
+    with pytest.raises(TypeError, match="merge returned None"):
+        on_shards(dict.update)(lambda shard: {shard: 1})([1, 2])
+    with pytest.raises(TypeError, match="not a DataFrame"):
+        on_shards()(lambda shard: shard)(pd.DataFrame({"path": [Path("a")]}))
