@@ -4,7 +4,9 @@ So each rank may split its batch as it needs, and retry alone. The ranks then ag
 and DDP's own reducer averages the gradients, with its buckets and communication hook.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -117,6 +119,8 @@ class DdpStep:
         """Average `.grad` over the ranks by a backward pass that reaches every parameter and adds nothing."""
         if not self._synchronised:
             return
+        if any(parameter.grad is None for parameter in self._parameters):
+            _fill_sparse_gradients(self._wrapper)
         if self._wrapper.find_unused_parameters:
             # The reducer then expects a gradient wherever a failed attempt has left one.
             for parameter in self._parameters:
@@ -125,10 +129,35 @@ class DdpStep:
         output = _NoGradient.apply(*self._parameters)  # type: ignore[no-untyped-call]
         self._wrapper.reducer.prepare_for_forward()
         self._wrapper.reducer.prepare_for_backward([output] if self._wrapper.find_unused_parameters else [])
-        output.backward()
+        with _without_hooks(self._parameters):
+            output.backward()
         for parameter, used in zip(self._parameters, self._used_anywhere, strict=True):
             if not used:
                 parameter.grad = None
+
+
+def _fill_sparse_gradients(model: nn.Module) -> None:
+    """The reducer takes a missing dense gradient for zero, but fails on a missing sparse one."""
+    for module in model.modules():
+        is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        if is_sparse and (weight := cast(Tensor, module.weight)).requires_grad and weight.grad is None:
+            rows = torch.empty((1, 0), dtype=torch.int64, device=weight.device)
+            weight.grad = torch.sparse_coo_tensor(
+                rows, weight.detach()[:0], weight.shape, check_invariants=False
+            )
+
+
+@contextmanager
+def _without_hooks(parameters: list[Any]) -> Iterator[None]:
+    """Those of `register_hook` have seen the real gradients, and would now be given None."""
+    taken = [(hooks, dict(hooks)) for parameter in parameters if (hooks := parameter._backward_hooks)]
+    for hooks, _ in taken:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, before in taken:
+            hooks.update(before)
 
 
 class _NoGradient(torch.autograd.Function):

@@ -5,6 +5,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 
@@ -14,7 +15,13 @@ def fields_of(record: Any) -> dict[Any, Any]:
         return dict(record.items())
     if isinstance(record, list | tuple):
         return dict(enumerate(record))
-    return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
+    # `__post_init__` may have derived further arrays from the fields.
+    derived = {
+        name: value
+        for name, value in getattr(record, "__dict__", {}).items()
+        if getattr(value, "shape", ()) and not _is_cached_property(record, name)
+    }
+    return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)} | derived
 
 
 def rebuilt(record: Any, fields: dict[Any, Any]) -> Any:
@@ -28,9 +35,15 @@ def rebuilt(record: Any, fields: dict[Any, Any]) -> Any:
         return getattr(record, "_make", type(record) if is_struct else tuple)(list(fields.values()))
     # Not through `__init__`, where `__post_init__` would convert the values a second time.
     other = copy.copy(record)
+    for name in [name for name in getattr(other, "__dict__", ()) if _is_cached_property(record, name)]:
+        del vars(other)[name]
     for name, value in fields.items():
         object.__setattr__(other, name, value)
     return other
+
+
+def _is_cached_property(record: Any, name: str) -> bool:
+    return isinstance(getattr(type(record), name, None), cached_property)
 
 
 def _mapping(record: Mapping[Any, Any], fields: dict[Any, Any]) -> Mapping[Any, Any]:

@@ -94,6 +94,11 @@ class Rows:
         if isinstance(value, list | tuple | range) and len(value):
             nested = all(_first_rows(entry) == self._count for entry in value)
             if nested and (len(value) != self._count or isinstance(value, tuple)):
+                if len(value) == self._count > 1 and len(set(map(_kind, value))) == 1:
+                    self._ambiguity = (
+                        f"{where} is a tuple of as many arrays as there are rows, taken as fields, and each "
+                        "is split. If they are one item for each row, make it a list"
+                    )
                 return self._plan_fields(value, where)
             if nested and self._count > 1:
                 self._note_ambiguity(where, as_fields=False)

@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -93,7 +94,9 @@ def _make_a_world_of_one() -> None:
     distributed.init_process_group = lambda *args, **options: stock_init(
         store=distributed.HashStore(), rank=0, world_size=1
     )
-    multiprocessing.spawn = lambda fn, args=(), *rest, **options: fn(0, *args)
+    multiprocessing.spawn = multiprocessing.start_processes = lambda fn, args=(), *rest, **options: fn(
+        0, *args
+    )
 
 
 class _Result(NamedTuple):
@@ -111,17 +114,22 @@ class _Watcher:
         self._until = until
         self._results: dict[int, list[_Result]] = {}
         """By thread."""
-        self._running: list[Call] = []
+        self._running: list[threading.Thread] = []
+        """The thread of each call."""
 
     @contextlib.contextmanager
     def listing(self, call: Call) -> Iterator[None]:
         results = self._results.setdefault(threading.get_ident(), [])
         inner = len(results)
-        self._running.append(call)
+        self._running.append(threading.current_thread())
         try:
             yield
+            self._note(call, results, inner)
         finally:
-            self._running.remove(call)
+            self._running.remove(threading.current_thread())
+
+    def _note(self, call: Call, results: list[_Result], inner: int) -> None:
+        """`results[inner:]` are those of the calls within it."""
         if call.entry is not None:  # On a hit, the job does not make the calls within it.
             results[inner:] = [
                 _Result(call.title, "stored" if call.stored else "found", call.seconds, call.entry)
@@ -133,8 +141,13 @@ class _Watcher:
             self._stop(f"after {call.title}", reached=call.entry is not None)
 
     def before_step(self, *step: object) -> None:
-        """A decorated function may fit something with an optimizer of its own."""
-        if not self._running and os.getpid() == self._pid:
+        """A decorated function may fit something with an optimizer of its own, also in threads of its own."""
+        thread = threading.current_thread()
+        if os.getpid() != self._pid or thread in self._running:
+            return
+        if thread is threading.main_thread() or not self._running:
+            while self._running:  # The job needs the results of the calls in the background too.
+                time.sleep(0.1)
             self._stop("before its first optimizer step")
 
     def _stop(self, when: str, *, reached: bool = False) -> NoReturn:

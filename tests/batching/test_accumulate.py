@@ -254,3 +254,26 @@ def test_ddp_ranks_split_alone_fail_together_and_refuse_other_collectives():
 def test_ddp_with_one_rank_under_a_real_address_space_limit():
     (free,), (limited,) = values(fork_ranks(on_each_rank, 2, survives_a_real_limit))
     assert limited < free == 512
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.scale = nn.Embedding(3, 1, sparse=True), nn.Parameter(torch.ones(1))
+
+    def forward(self, rows, looks_up):
+        return (self.table(rows).sum(1) if looks_up else 0) + self.scale * rows
+
+
+def sparse_and_hooked(rank):
+    dist.init_process_group("gloo")
+    (module := Lookup()).scale.register_hook(lambda gradient: gradient + 10)
+    model = DistributedDataParallel(module)
+    for _ in range(2):
+        model.zero_grad()
+        BatchExecutor().accumulate(model, lambda net, rows: net(rows, rank == 0).mean(), torch.tensor([0, 2]))
+    return module.table.weight.grad.to_dense().ravel().tolist(), module.scale.grad.item()
+
+
+def test_a_sparse_table_that_one_rank_does_not_use_and_a_gradient_hook():
+    assert values(fork_ranks(sparse_and_hooked, 2)) == [([0.25, 0, 0.25], 11)] * 2

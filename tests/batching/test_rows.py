@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
 
 import numpy as np
@@ -124,3 +125,27 @@ def test_a_list_of_heads_is_joined_by_head_with_advice(caplog):
 def test_an_output_that_ignores_the_rows_is_reported(caplog):
     executor().run(lambda x: x.sum(0), np.ones((10, 3)))
     assert "depends on how the rows were split" in caplog.text
+
+
+@dataclass
+class Derived:
+    x: object
+
+    def __post_init__(self):
+        self.twice = 2 * self.x
+
+    @cached_property
+    def thrice(self):
+        return 3 * self.x
+
+
+def test_arrays_that_a_dataclass_derives_follow_its_fields():
+    batch = Derived(torch.arange(10))
+    assert len(batch.thrice) == 10
+    output = executor().run(lambda part: Derived(part.twice + part.thrice), batch)
+    assert output.twice.tolist() == list(range(0, 100, 10))
+
+
+def test_a_tuple_that_may_hold_items_gets_a_warning(caplog):
+    executor(2).run(lambda part: part["y"], {"y": torch.zeros(4), "pos": tuple(torch.zeros(4, 4, 3))})
+    assert "batch['pos'] is a tuple of as many arrays as there are rows" in caplog.text

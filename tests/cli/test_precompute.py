@@ -143,3 +143,25 @@ torch.multiprocessing.spawn(train, args=(4,), nprocs=4)
     run = precompute(script)
     assert run.code == 0 and "(3, 'cpu') [2, 4] 4" in run.output
     assert re.findall(r"^(\w+) +stored", run.output, re.MULTILINE) == ["fit", "double", "dataset_stats"]
+
+
+def test_a_call_in_the_background_is_waited_for_and_lets_nothing_train(precompute):
+    run = precompute("""
+import threading
+began = threading.Event()
+
+@on_rank0(version=1)
+def slow():
+    began.set()
+    time.sleep(1)
+
+def train(rank):
+    threading.Thread(target=slow).start()
+    began.wait()
+    step()
+    print("trained")
+
+torch.multiprocessing.start_processes(train, nprocs=2)
+""")
+    assert run.code == 0 and re.search("^slow +stored", run.output, re.MULTILINE)
+    assert "trained" not in run.output

@@ -70,3 +70,12 @@ def test_a_step_that_runs_out_of_memory_has_the_whole_gradient(batch):
     expected = torch.autograd.grad(loss(conv, batch), list(conv.parameters()))
     BatchExecutor().accumulate(conv, limited, batch)
     torch.testing.assert_close([parameter.grad for parameter in conv.parameters()], list(expected))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda edges: torch.cat([edges, edges.flip(0)], 1), lambda edges: edges[:, 1:], torch.fliplr]
+)
+def test_edges_that_were_changed_after_collation_are_refused(batch, change):
+    batch.edge_index = change(batch.edge_index)
+    with pytest.raises(ValueError, match="'edge_index', whose size or order was changed"):
+        BatchExecutor(size=3).run(lambda part: part.y, batch)
