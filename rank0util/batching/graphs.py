@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 
@@ -37,6 +38,9 @@ def _graphs(batch: Any, numbers: Sequence[int]) -> list[Any]:
                 axis = batch.__cat_dim__(name, value, *[store] * hasattr(batch, "stores"))
                 if not isinstance(axis, tuple) and value.shape[axis or 0] != ends[-1]:
                     raise _replaced(name)
+    if "__data_class__" in vars(batch):  # MACE's would call `AtomicData()`, which needs arguments.
+        batch = copy.copy(batch)
+        batch.__data_class__ = partial(_empty_graph, batch.__data_class__)
     graphs = [batch.get_example(number) for number in numbers]
     for graph in graphs if None in _stores(batch) else ():
         # An edge that was moved into a later graph's share gets a negative number there.
@@ -44,6 +48,12 @@ def _graphs(batch: Any, numbers: Sequence[int]) -> list[Any]:
         if hasattr(edges, "numel") and (edges < 0).any():
             raise _replaced("edge_index")
     return graphs
+
+
+def _empty_graph(kind: Any) -> Any:
+    graph = kind.__new__(kind)
+    next(base for base in reversed(kind.__mro__) if "__cat_dim__" in vars(base)).__init__(graph)
+    return graph
 
 
 def _replaced(name: str) -> ValueError:

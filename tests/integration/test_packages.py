@@ -1,4 +1,7 @@
-"""The statistics step of real packages hits in a new process, misses after an edit, and is right on ranks."""
+"""The statistics step of real packages hits in a new process, misses after an edit, and is right on ranks.
+
+And the executor splits a batch of MACE's.
+"""
 
 import json
 from pathlib import Path
@@ -30,3 +33,45 @@ def test_a_real_statistics_step(package, tmp_path):
     assert second["ranks"] == 2 * second["plain"] != first["ranks"]
     assert [(log.count("cache miss"), log.count("cache hit")) for log in logs] == [(1, 0), (1, 1)], logs
     assert not any("the work " in log for log in logs), logs
+
+
+MACE_STEP = """
+import torch, ase.build, numpy as np
+from mace import data, modules, tools
+from e3nn import o3
+from rank0util import BatchExecutor
+
+torch.set_default_dtype(torch.float64)
+table, block = tools.AtomicNumberTable([1, 6, 8]), modules.RealAgnosticResidualInteractionBlock
+configs = [data.config_from_atoms(ase.build.molecule(name)) for name in ("H2O", "CH4", "H", "C6H6", "CO")]
+graphs = [data.AtomicData.from_config(config, table, 3.0) for config in configs]
+batch = next(iter(tools.torch_geometric.dataloader.DataLoader(graphs, batch_size=5)))
+model = modules.MACE(
+    r_max=3.0, num_bessel=4, num_polynomial_cutoff=5, max_ell=1, interaction_cls=block,
+    interaction_cls_first=block, num_interactions=2, num_elements=3, hidden_irreps=o3.Irreps("4x0e"),
+    MLP_irreps=o3.Irreps("4x0e"), atomic_energies=np.ones(3), avg_num_neighbors=3, atomic_numbers=table.zs,
+    correlation=2, gate=torch.nn.functional.silu,
+)
+
+def predict(part):
+    output = model(part.to_dict(), training=True)
+    return output["energy"], output["forces"]
+
+def loss(model, part):
+    if part.num_graphs > 2:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return predict(part)[1].square().mean()
+
+torch.testing.assert_close(BatchExecutor(size=2).run(predict, batch.clone()), predict(batch.clone()))
+predict(batch.clone())[1].square().mean().backward()
+plain = [parameter.grad for parameter in model.parameters()]
+model.zero_grad()
+BatchExecutor().accumulate(model, loss, batch, weight=lambda part: len(part.positions))
+torch.testing.assert_close([parameter.grad for parameter in model.parameters()], plain)
+print("equal")
+"""
+
+
+def test_the_executor_splits_maces_own_batches(tmp_path):
+    (finished,) = run_commands([([PYTHON, "-c", MACE_STEP], {})], cwd=tmp_path, deadline=140)
+    assert finished.output.splitlines()[-1] == "equal"
