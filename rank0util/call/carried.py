@@ -112,6 +112,8 @@ def _is_users(value: Any) -> bool:
         return _is_users(value.__wrapped__)
     if _is_namespace(value):
         return _is_users_namespace(value)
+    if cls.__module__ == "argparse" and cls.__name__ == "Namespace":
+        return True
     return issubclass(cls, _HOLDERS) or not is_library_class(value if issubclass(cls, type) else cls)
 
 

@@ -1,6 +1,7 @@
 """One result under one key, for a whole call or for a shard: finding it, producing it and storing it."""
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from rank0util.cache import Cache, Entry
 from rank0util.call.carried import Carried
 from rank0util.call.effects import ArgumentWatch, RandomWatch, survey_result
 from rank0util.call.guards import guarded
-from rank0util.devices import pinned
+from rank0util.devices import pinned, settings_note
 from rank0util.keys import CallKey, Record, Scope
 from rank0util.log import logger
 
@@ -69,6 +70,7 @@ class Work(NamedTuple):
         with contextlib.ExitStack() as afterwards:
             afterwards.callback(arguments.restore_generators)
             if "scope" not in header:
+                _warn_once(self.title, settings_note())
                 value = self.function(*self.args, **self.kwargs)
                 finished()
                 return value, header
@@ -90,6 +92,7 @@ class Work(NamedTuple):
             arguments.note(self.ignored),
             generators.note(scope.seeds, observer.loader_seeds),
             lazy,
+            settings_note(),
             self.carried and self.carried.note,
             _program_note(observer),
         ]
@@ -130,6 +133,12 @@ def store(
         return cache.store(key.digest, encoded, sync=sync)
     logger.warning("%s: the result is not cached, because %s.", key.name, problem)
     return None
+
+
+@functools.lru_cache(maxsize=16)
+def _warn_once(title: str, note: str | None) -> None:
+    if note:
+        logger.warning("%s: %s", title, note)
 
 
 def _program_note(observer: keys.Observer) -> str | None:

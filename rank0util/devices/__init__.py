@@ -5,6 +5,7 @@ from rank0util.devices.isolation import run_isolated
 from rank0util.devices.local import LOCAL, accelerator_identity, local_device
 from rank0util.devices.names import DeviceError, parse_device, require_device
 from rank0util.devices.pinning import pinned, pinned_device
+from rank0util.devices.settings import settings_note
 from rank0util.devices.worker import Worker, WorkerOptions
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "pinned_device",
     "require_device",
     "run_isolated",
+    "settings_note",
 ]

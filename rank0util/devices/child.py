@@ -79,7 +79,7 @@ def _stand_in_for_the_script(function: object) -> None:
     """Let pickle find the script's helpers by name, as a pool of workers inside the function needs."""
     if getattr(function, "__module__", None) in SCRIPT_NAMES:
         script = sys.modules["__mp_main__"] = sys.modules["__main__"]
-        vars(script).update(getattr(function, "__globals__", {}), __name__="__main__")
+        vars(script).update(getattr(function, "__globals__", {}), __name__="__main__", __spec__=None)
 
 
 def die_with(parent: int) -> None:

@@ -94,7 +94,9 @@ def dump_work(
                 f"a new process, and one of them cannot be pickled ({error}). "
                 "Create that object inside the function."
             ) from error
-        pickle.dump(settings_of(home, definitions, device, sender) if with_settings else [], file)
+        pickle.dump(
+            settings_of(home, definitions, sender, isolated=bool(device)) if with_settings else [], file
+        )
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ class RelocatingPickler(cloudpickle.Pickler):  # type: ignore[misc]
     `look` is shown each object that is not a plain container or scalar.
     """
 
-    def __init__(self, file: IO[bytes], device: str | None, look: Callable[[Any], object] = id) -> None:
+    def __init__(self, file: IO[bytes], device: str | None, look: Callable[[Any], object]) -> None:
         super().__init__(file, protocol=5)
         self._device, self._look = device, look
 

@@ -27,7 +27,7 @@ from rank0util.keys.paths import by_content
 from rank0util.keys.reach import Reach
 from rank0util.keys.shards import shard_keys, whole_key
 from rank0util.keys.short_repr import short_repr
-from rank0util.keys.source import has_matching_source
+from rank0util.keys.source import has_matching_source, nested_code
 from rank0util.keys.values import digest_of, is_device
 
 __all__ = [
@@ -52,6 +52,7 @@ __all__ = [
     "known_identity",
     "missing_sources",
     "named",
+    "nested_code",
     "no_effect",
     "note_untouched",
     "observing",

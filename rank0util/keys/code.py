@@ -61,6 +61,8 @@ _CLASS_NOTES = COPIED_BY_WRAPS | {
     "__pydantic_parent_namespace__",
     "__pydantic_setattr_handlers__",
 }
+_PLACE = re.compile(r"0x[0-9a-f]+|(?<![\w<>])[\w<>]+\.(?=[A-Za-z_<])")
+"""Addresses and modules' names in the text of a type."""
 
 
 class Parts:
@@ -242,7 +244,8 @@ class Parts:
         tokens = [self.token(base) for base in (type(cls), *cls.__bases__)]
         members = {name: member for name, member in vars(cls).items() if name not in _CLASS_NOTES}
         if isinstance(cls, enum.EnumMeta):
-            members = {name: members[name] for name in members if not re.fullmatch("_[^_].*_", name)}
+            kept = () if self.first_release else ("_missing_",)
+            members = {n: members[n] for n in members if n in kept or not re.fullmatch("_[^_].*_", n)}
             members |= {name: member._value_ for name, member in vars(cls)["_member_map_"].items()}
         elif type(cls).__module__.startswith("numba."):  # A jitclass derives from the class that it compiles.
             members = {"fields": str(members["class_type"].struct)}
@@ -250,7 +253,8 @@ class Parts:
         for name, member in members.items():
             self._uses_variable(cls.__module__, cls.__qualname__, name)
             tokens += [text_token(name), self._variable(f"attribute {owner}.{name}", name, member)]
-        tokens += map(text_token, vars(cls).get("__annotations__", ()))
+        for name, kind in vars(cls).get("__annotations__", {}).items():  # A config converts by its types.
+            tokens.append(text_token(name if self.first_release else f"{name}: {_PLACE.sub('', repr(kind))}"))
         for name, field in getattr(cls, "__dataclass_fields__", {}).items():
             tokens.append(text_token(name))
             if field.metadata:

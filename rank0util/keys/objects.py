@@ -253,6 +253,9 @@ class ObjectHasher(Hasher):
         if cls is _LRU_CACHE and is_users and value.cache_info().currsize:
             self._definitions.add_memo(own["__qualname__"], _kept_by(value))
         settings = {name: own[name] for name in _WRAPPER_SETTINGS if name in own}
+        if "py_func" in own and not (self._definitions.first_release or getattr(value, "_can_compile", True)):
+            # numba was given the types.
+            settings["signatures"] = sorted(str(each).encode() for each in value.nopython_signatures)
         return self._instance(value, [self.token(wrapped[0]), self.attributes(settings)])
 
     def _exported_name(self, value: Any) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rank0util.keys.code import Parts
 from rank0util.keys.comparison import PER_RANK
+from rank0util.keys.introspection import closure_values
 from rank0util.keys.values import is_device
 
 _PLAIN = (bool, int, float, str)
@@ -29,7 +30,11 @@ class Reach(Parts):
             self.finish()
 
     def shallow_digest(self, value: Any) -> str:
-        """Functions and classes within it count by name."""
+        """Functions and classes in it count by name; a function itself also by its plain state."""
+        if type(value) is types.FunctionType:
+            state = (closure_values(value) | vars(value)).items()
+            line = value.__code__.co_firstlineno * (value.__name__ == "<lambda>")
+            value = value, line, {name: item for name, item in state if type(item) in _PLAIN}
         apart = self.blank()
         apart.add_variable("", "", value)
         return apart.digests[""]

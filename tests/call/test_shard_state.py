@@ -117,7 +117,9 @@ def scaled(x):
     return activation(x * SCALE + OPTIONS["shift"])
 
 def activation(x):
-    return x
+    return x * activation.sign
+
+activation.sign = 1
 """
 
 
@@ -125,19 +127,57 @@ def test_new_processes_get_what_was_set_in_the_users_modules(run):
     script = """
 import numpy as np, rank0util, settings
 settings.SCALE, settings.OPTIONS["shift"], settings.Config.power, settings.WORLD_SIZE = 10, 1, 2, 4
-settings.activation = lambda x: -x
+settings.activation.sign = -1
 
 def work(x, config):
     return settings.scaled(x), config.apply(x)
 
 print(rank0util.on_shards(workers=2)(work)([2, 3], settings.Config()))
 print(rank0util.on_rank0(isolate=True, cache=False)(work)(2, settings.Config()))
-settings.TABLE = np.zeros(10**7)
+settings.TABLE = np.zeros(3)
 print(rank0util.on_rank0(isolate=True, cache=False)(lambda: (settings.WORLD_SIZE, len(settings.TABLE)))())
 """
     workers, isolated, warning, unsent = run(script, **{"settings.py": SETTINGS})
     assert (workers, isolated, unsent) == ("[(-21, 4), (-31, 9)]", "(-21, 4)", "(1, 1)")
-    assert "settings.TABLE is too large" in warning
+    assert "had settings.TABLE as the import makes it" in warning
+
+
+LAZY = """
+AUTO, _loaded, _table, STATE = object(), False, None, {"ready": False}
+OPTIONS = {"cutoff": AUTO, "verbose": False}
+
+def total(options=OPTIONS):
+    global _loaded, _table
+    if not _loaded and not STATE["ready"]:
+        _table, _loaded, STATE["ready"] = [1, 2], True, True
+    return sum(_table), options["cutoff"] is AUTO, options["verbose"]
+
+def scaler(factor):
+    return lambda x: x * factor
+
+transform = scaler(1)
+"""
+
+
+def test_new_processes_keep_their_own_flags_aliases_and_sentinels(run):
+    script = """
+import lazy, rank0util
+lazy.total()
+lazy.OPTIONS["verbose"] = True
+print(rank0util.on_rank0(isolate=True)(lambda: lazy.total())())
+"""
+    assert run(script, **{"lazy.py": LAZY})[-1] == "(3, True, True)"
+
+
+def test_a_setting_that_was_not_passed_on_is_named_on_a_hit_too(run):
+    script = """
+import lazy, rank0util
+lazy.transform = lazy.scaler(10)
+rank0util.on_rank0(isolate=True)(lambda: lazy.transform(1))()
+"""
+    for _ in range(2):
+        (warning,) = run(script, **{"lazy.py": LAZY})
+        assert "had lazy.transform as the import makes it" in warning
 
 
 def test_new_processes_do_not_run_code_that_was_edited_after_the_import(run):
@@ -156,10 +196,10 @@ for old, new in ("SCALE, ", "# remark\\nSCALE, "), ("x * SCALE", "x / SCALE"):
     assert same == "[1, 2]" and "scaled was edited after this process imported it" in edited
 
 
-@pytest.mark.skipif(sys.platform != "linux" or sys.version_info >= (3, 14), reason="pools must fork")
-def test_a_shard_in_a_worker_may_start_a_pool(run):
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_shard_in_a_worker_may_start_a_pool(run, method):
     script = """
-import multiprocessing, rank0util
+import multiprocessing, sys, rank0util
 
 def square(x):
     return x * x
@@ -169,9 +209,11 @@ def squares(shard):
     with multiprocessing.Pool(1) as pool:
         return pool.map(square, [shard])
 
-print(squares([2, 3]))
+if __name__ == "__main__":
+    multiprocessing.set_start_method(sys.argv[1])
+    print(squares([2, 3]))
 """
-    assert run(script) == ["[[4], [9]]"]
+    assert run(script, method) == ["[[4], [9]]"]
 
 
 def test_a_global_that_differs_between_ranks_gets_a_warning(tmp_path):

@@ -27,6 +27,39 @@ MISSES = {
         """,
         "metadata of C.x",
     ),
+    "type of a field": (
+        """
+        import dataclasses as d
+        @d.dataclass
+        class C: x: «int|float»
+        @on_rank0
+        def f(): return d.fields(C)[0].type(5.5)
+        """,
+        "class C",
+    ),
+    "an enum's fallback": (
+        """
+        import enum
+        class E(enum.Enum):
+            A, B = 1, 2
+            @classmethod
+            def _missing_(cls, value): return cls.«A|B»
+        @on_rank0
+        def f(): return E(0).value
+        """,
+        "code of E._missing_",
+    ),
+    "numba's signature": (
+        """
+        import numba
+        TYPES = 'f8(f«4|8»)'
+        @numba.njit(TYPES)
+        def g(x): return x
+        @on_rank0
+        def f(): return g(0.1)
+        """,
+        "global g",
+    ),
     "type of a constant": ("@on_rank0\ndef f(): return «1|1.0»", "code of f"),
     "inner function": ("@on_rank0\ndef f(): return (lambda: «1|2»)()", "code of f"),
     "helper of a helper": (
