@@ -70,7 +70,7 @@ def load_work(file: IO[bytes]) -> Any:
     if dtype is not None:
         sys.modules["torch"].set_default_dtype(dtype)
     _stand_in_for_the_script(home)
-    if settings := pickle.load(file):
+    if (settings := pickle.load(file)).variables:
         restore(home, settings)
     return work
 

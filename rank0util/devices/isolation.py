@@ -18,7 +18,7 @@ from rank0util import codec, limits
 from rank0util.devices.child import RemoteError
 from rank0util.devices.masks import mask_for
 from rank0util.devices.relocation import RelocatingPickler
-from rank0util.devices.settings import settings_of
+from rank0util.devices.settings import Settings, settings_of
 from rank0util.errors import ComputeError
 from rank0util.ranks import JOB_VARIABLES, SharedBuffer, nameless_file
 
@@ -95,7 +95,8 @@ def dump_work(
                 "Create that object inside the function."
             ) from error
         pickle.dump(
-            settings_of(home, definitions, sender, isolated=bool(device)) if with_settings else [], file
+            settings_of(home, definitions, sender, isolated=bool(device)) if with_settings else Settings(),
+            file,
         )
 
 

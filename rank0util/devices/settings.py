@@ -17,7 +17,7 @@ import re
 import sys
 import time
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cloudpickle.cloudpickle import list_registry_pickle_by_value
@@ -44,7 +44,13 @@ class Setting(NamedTuple):
     """The numbers and texts in it, each by the names that lead to it. None if the work assigns it."""
 
 
-def settings_of(home: Any, sent: Iterable[Any], sender: str, *, isolated: bool) -> list[Setting]:
+class Settings(NamedTuple):
+    variables: Sequence[Setting] = ()
+    imported_later: Sequence[str] = ()
+    """The modules that the work imports only while it runs."""
+
+
+def settings_of(home: Any, sent: Iterable[Any], sender: str, *, isolated: bool) -> Settings:
     """`sent` are the functions, classes and modules that were pickled along with the function `home`."""
     reach = Reach(home, [home, *sent])
     for function in reach.functions:
@@ -61,14 +67,18 @@ def settings_of(home: Any, sent: Iterable[Any], sender: str, *, isolated: bool) 
                 if not is_device(name, value := vars(_owner(sys.modules[module], cls))[name]):
                     plain = None if name in assigned else dict(_plain_values((name,), value, assigned))
                     settings.append(Setting(module, cls, name, reach.shallow_digest(value), plain))
-    return settings
+    return Settings(settings, list(reach.imported))
 
 
-def restore(home: Any, settings: list[Setting]) -> None:
-    owners = []
-    for setting in settings:
+def restore(home: Any, settings: Settings) -> None:
+    for module in settings.imported_later:
         with contextlib.suppress(Exception):  # The work will meet this too, if it needs the module.
-            owners.append((setting, owner := _owner(importlib.import_module(setting.module), setting.cls)))
+            importlib.import_module(module)
+    owners = []
+    for setting in settings.variables:
+        # A module is not loaded if all that the work needs of it was copied.
+        with contextlib.suppress(KeyError, AttributeError):
+            owners.append((setting, owner := _owner(sys.modules[setting.module], setting.cls)))
             for path, value in (setting.plain or {}).items():
                 _set(owner, path, value)
     digest = Reach(home, ()).shallow_digest

@@ -1,7 +1,9 @@
 """The user's functions and variables that some code reaches, for holding one process against another."""
 
 import contextlib
+import importlib.util
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 from rank0util.keys.code import Parts
 from rank0util.keys.comparison import PER_RANK
 from rank0util.keys.introspection import closure_values
+from rank0util.keys.references import Reference
 from rank0util.keys.values import is_device
 
 _PLAIN = (bool, int, float, str)
@@ -22,6 +25,8 @@ class Reach(Parts):
         self.functions: list[types.FunctionType] = []
         self.variables: dict[tuple[str, str, str], None] = {}
         """The name of each one's module, of its class or "", and its own."""
+        self.imported: dict[str, None] = {}
+        """The user's modules that the functions import in their bodies."""
         self.plain: dict[str, str] = {}
         """The globals and closure variables that hold a number or text, and do not describe the rank."""
         with contextlib.suppress(RecursionError):
@@ -48,6 +53,18 @@ class Reach(Parts):
     def _add_function(self, label: str, function: types.FunctionType) -> None:
         self.functions.append(function)
         super()._add_function(label, function)
+
+    def _reference(self, function: types.FunctionType, reference: Reference) -> bytes:
+        token = super()._reference(function, reference)
+        with contextlib.suppress(ImportError):
+            if reference.scope == "import":
+                module = importlib.util.resolve_name(
+                    reference.module, function.__globals__.get("__package__")
+                )
+                for name in module, ".".join([module, *reference.chain[1:2]]):
+                    if name in sys.modules and self.is_users(name):
+                        self.imported[name] = None
+        return token
 
     def _variable(self, label: str, name: str, value: Any) -> bytes:
         if type(value) in _PLAIN and not PER_RANK.fullmatch(name) and not is_device(name, value):

@@ -169,6 +169,25 @@ print(rank0util.on_rank0(isolate=True)(lambda: lazy.total())())
     assert run(script, **{"lazy.py": LAZY})[-1] == "(3, True, True)"
 
 
+def test_a_new_process_imports_what_the_work_will_and_no_more(run):
+    script = """
+import heavy, rank0util, settings
+settings.SCALE = 10
+print(rank0util.on_rank0(isolate=True)(heavy.make())())
+"""
+    heavy = """
+print("imported")
+X = 2
+
+def make():
+    def work():
+        from settings import scaled
+        return scaled(X)
+    return work
+"""
+    assert run(script, **{"settings.py": SETTINGS, "heavy.py": heavy}) == ["imported", "20"]
+
+
 def test_a_setting_that_was_not_passed_on_is_named_on_a_hit_too(run):
     script = """
 import lazy, rank0util
