@@ -9,7 +9,7 @@ from rank0util.atoms.neighbors.lanes import highest_lane, load, lowest_lane
 from rank0util.atoms.neighbors.records import BINS_PER_ATOM
 from rank0util.jit import step
 
-_SLICES = 3.0
+_SLICES = 4.5
 """Bins are this much thinner along x. A row of bins is one run in memory, so thin ones cost little."""
 _SHORTEST_DIVIDED = 3.0
 """Cutoffs. Along a shorter axis, nearly every bin would be near every block."""

@@ -36,7 +36,7 @@ from rank0util.atoms.neighbors.lanes import (
 from rank0util.atoms.neighbors.records import LANES, Frame, Output, Points, Scratch
 from rank0util.jit import step
 
-_ATOMS_PER_CUBE = 7.0
+_ATOMS_PER_CUBE = 16.0
 _UNIT = 2.0**-32
 
 Middle = tuple[bool, Shape]
