@@ -5,8 +5,9 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
+
+from rank0util.keys import without_cached_properties
 
 
 def fields_of(record: Any) -> dict[Any, Any]:
@@ -16,11 +17,8 @@ def fields_of(record: Any) -> dict[Any, Any]:
     if isinstance(record, list | tuple):
         return dict(enumerate(record))
     # `__post_init__` may have derived further arrays from the fields.
-    derived = {
-        name: value
-        for name, value in getattr(record, "__dict__", {}).items()
-        if getattr(value, "shape", ()) and not _is_cached_property(record, name)
-    }
+    attributes = without_cached_properties(type(record), getattr(record, "__dict__", {}))
+    derived = {name: value for name, value in attributes.items() if getattr(value, "shape", ())}
     return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)} | derived
 
 
@@ -35,15 +33,12 @@ def rebuilt(record: Any, fields: dict[Any, Any]) -> Any:
         return getattr(record, "_make", type(record) if is_struct else tuple)(list(fields.values()))
     # Not through `__init__`, where `__post_init__` would convert the values a second time.
     other = copy.copy(record)
-    for name in [name for name in getattr(other, "__dict__", ()) if _is_cached_property(record, name)]:
-        del vars(other)[name]
+    attributes = getattr(other, "__dict__", {})
+    for name in attributes.keys() - without_cached_properties(type(record), attributes):
+        del attributes[name]
     for name, value in fields.items():
         object.__setattr__(other, name, value)
     return other
-
-
-def _is_cached_property(record: Any, name: str) -> bool:
-    return isinstance(getattr(type(record), name, None), cached_property)
 
 
 def _mapping(record: Mapping[Any, Any], fields: dict[Any, Any]) -> Mapping[Any, Any]:

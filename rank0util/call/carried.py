@@ -13,7 +13,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from rank0util.keys import Record, is_installed, is_library_class
+from rank0util.codec import SCRIPT_NAMES
+from rank0util.keys import LRU_CACHE, Record, is_installed, is_library_class
 
 _MOST_OBJECTS = 20_000
 _LONG = 1000
@@ -21,7 +22,6 @@ _LONG = 1000
 _MOST_INPUTS = 200
 """Every later shard's entry holds all that is carried."""
 _CONTAINERS = (dict, list, set, tuple, collections.deque)
-_LRU_CACHE = type(functools.cache(len))
 _HOLDERS = (*_CONTAINERS, types.CellType, types.MethodType, types.SimpleNamespace, functools.partial)
 _TOO_MANY = (
     f"the shards read over {_MOST_INPUTS} files while they changed globals, attributes or memos. If one "
@@ -108,7 +108,7 @@ def _is_users(value: Any) -> bool:
         return _is_users_namespace(object.__getattribute__(value, "__dict__"))
     if cls is types.FunctionType:  # A library's decorator holds the user's function.
         return _is_users_namespace(value.__globals__) or _is_users(vars(value).get("__wrapped__"))
-    if cls is _LRU_CACHE:
+    if cls is LRU_CACHE:
         return _is_users(value.__wrapped__)
     if _is_namespace(value):
         return _is_users_namespace(value)
@@ -120,5 +120,5 @@ def _is_users(value: Any) -> bool:
 def _is_users_namespace(namespace: dict[str, Any]) -> bool:
     name, file = str(namespace.get("__name__")), namespace.get("__file__")
     if type(file) is not str:
-        return name in ("__main__", "__mp_main__")
+        return name in SCRIPT_NAMES
     return not is_installed(file) and name.partition(".")[0] != "rank0util"

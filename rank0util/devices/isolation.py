@@ -6,7 +6,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
@@ -76,28 +75,21 @@ def dump_work(
     with_settings: bool = True,
 ) -> None:
     """The other side of `child.load_work`. `device` is for a child that can see no other."""
-    definitions: list[object] = []
-
-    def note(value: object) -> None:
-        if issubclass(type(value), type | types.FunctionType | types.ModuleType):
-            definitions.append(value)
-
+    pickler = RelocatingPickler(file, device)
     # Under multiprocessing's spawn the script is __mp_main__, which cloudpickle takes for a library.
     with _sent_by_value(["__mp_main__", getattr(home, "__module__", None) or "__main__"]):
         try:
-            RelocatingPickler(file, device, note).dump(
-                (_default_dtype() if with_settings else None, home, work)
-            )
+            pickler.dump((_default_dtype() if with_settings else None, home, work))
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
             raise ComputeError(
                 f"{sender} sends the function, its arguments and the globals that it uses to "
                 f"a new process, and one of them cannot be pickled ({error}). "
                 "Create that object inside the function."
             ) from error
-        pickle.dump(
-            settings_of(home, definitions, sender, isolated=bool(device)) if with_settings else Settings(),
-            file,
-        )
+        settings = Settings()
+        if with_settings:
+            settings = settings_of(home, pickler.definitions, sender, isolated=bool(device))
+        pickle.dump(settings, file)
 
 
 @contextlib.contextmanager

@@ -3,33 +3,33 @@
 import functools
 import io
 import sys
-from collections.abc import Callable
+import types
 from typing import IO, Any
 
 import cloudpickle
 
 from rank0util.codec import SCRIPT_NAMES
+from rank0util.keys import LRU_CACHE
 
-_LRU_CACHE: Any = type(functools.cache(len))
 _EVERYWHERE = ("cpu", "meta")
 
 
 class RelocatingPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Whatever is on an accelerator here is loaded onto `device`, if one is given. The rest stays put.
+    """Whatever is on an accelerator here is loaded onto `device`, if one is given. The rest stays put."""
 
-    `look` is shown each object that is not a plain container or scalar.
-    """
-
-    def __init__(self, file: IO[bytes], device: str | None, look: Callable[[Any], object]) -> None:
+    def __init__(self, file: IO[bytes], device: str | None) -> None:
         super().__init__(file, protocol=5)
-        self._device, self._look = device, look
+        self._device = device
+        self.definitions: list[object] = []
+        """The functions, classes and modules that it has met."""
 
     def reducer_override(self, value: Any) -> Any:
-        self._look(value)
+        if issubclass(type(value), type | types.FunctionType | types.ModuleType):
+            self.definitions.append(value)
         # cloudpickle copies the script's functions and classes, but not these two. They start empty.
         if type(value) is functools.cached_property:
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
-        if type(value) is _LRU_CACHE and value.__module__ in SCRIPT_NAMES:
+        if type(value) is LRU_CACHE and value.__module__ in SCRIPT_NAMES:
             return _lru_cached, (value.__wrapped__, value.cache_parameters())
         torch = sys.modules.get("torch") if self._device else None
         if torch and isinstance(value, torch.device) and value.type not in _EVERYWHERE:

@@ -11,6 +11,7 @@ from rank0util.keys.fields import Identities, without_cached_properties
 from rank0util.keys.files import FileSet
 from rank0util.keys.hdf5 import missing_sources
 from rank0util.keys.identities import class_names, known_identity, no_effect, register_key
+from rank0util.keys.objects import LRU_CACHE
 from rank0util.keys.observed import (
     Observer,
     Record,
@@ -31,6 +32,7 @@ from rank0util.keys.source import has_matching_source, nested_code
 from rank0util.keys.values import digest_of, is_device
 
 __all__ = [
+    "LRU_CACHE",
     "CallKey",
     "FileSet",
     "Identities",

@@ -62,7 +62,7 @@ _DESCRIPTORS = (
     types.MethodDescriptorType,
     types.ClassMethodDescriptorType,
 )
-_LRU_CACHE: type = type(functools.cache(len))
+LRU_CACHE: Any = type(functools.cache(len))
 # Where functools, numba, numpy and TorchScript keep the function that they wrap.
 _WRAPPED = ("__wrapped__", "py_func", "pyfunc", "_torchdynamo_inline")
 _WRAPPER_SETTINGS = ("__self__", "targetoptions", "otypes", "refresh")
@@ -250,7 +250,7 @@ class ObjectHasher(Hasher):
         if not wrapped:
             return None
         is_users = self._definitions.is_users(own.get("__module__"))
-        if cls is _LRU_CACHE and is_users and value.cache_info().currsize:
+        if cls is LRU_CACHE and is_users and value.cache_info().currsize:
             self._definitions.add_memo(own["__qualname__"], _kept_by(value))
         settings = {name: own[name] for name in _WRAPPER_SETTINGS if name in own}
         if "py_func" in own and not (self._definitions.first_release or getattr(value, "_can_compile", True)):

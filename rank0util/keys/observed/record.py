@@ -172,8 +172,10 @@ class Record:
             for before, now in zip(self.by_content, by_content, strict=False)
             if before != now
         }
+        if not stems:
+            return None
         absent = {row.name for row in self.rows if (row.kind, row.state) == ("path", MISSING)}
-        for path in (*self.stamps, *absent) if stems else ():
+        for path in (*self.stamps, *absent):
             stem, suffix = os.path.splitext(os.path.abspath(path))
             if stem in stems and os.path.exists(stems[stem] + suffix) == (path in absent):
                 return stems[stem] + suffix
