@@ -17,7 +17,7 @@ from workloads import CUTOFF, WORKLOADS
 from rank0util.atoms import Frames
 from rank0util.atoms.neighbors import cpu_engine, torch_engine
 from rank0util.atoms.neighbors.lattice import prepare
-from rank0util.limits import usable_cpus
+from rank0util.base.limits import usable_cpus
 
 Histogram = NDArray[np.int64]
 """How many atoms have each number of neighbors."""

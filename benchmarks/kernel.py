@@ -11,7 +11,7 @@ from peer import Answer, each_frame, vesin_answer
 from workloads import CUTOFF, REAL_WATER, WORKLOADS
 
 from rank0util.atoms import Frames, neighbor_stats, read_frames
-from rank0util.limits import usable_cpus
+from rank0util.base.limits import usable_cpus
 
 TARGETS = {"water": 10, "crystals": 10, "molecules": 20, "large": 10}
 

@@ -4,10 +4,7 @@ The public names are those in `__all__` here, in `rank0util.atoms` and in `rank0
 module is internal.
 """
 
-from rank0util.batching import BatchExecutor, adaptive_batch_size
-from rank0util.call import on_rank0, on_shards, unsharded
-from rank0util.devices import pinned_device
-from rank0util.errors import (
+from rank0util.base.errors import (
     BatchTooLargeError,
     CacheKeyError,
     ComputeError,
@@ -15,9 +12,12 @@ from rank0util.errors import (
     DatasetError,
     Rank0Error,
 )
-from rank0util.keys import by_content, depends_on, register_key
+from rank0util.batching import BatchExecutor, adaptive_batch_size
+from rank0util.call import on_rank0, on_shards, unsharded
 from rank0util.oom import OomMatch, OomRule, classify_oom, is_oom, register_oom_rule
+from rank0util.processes import pinned_device
 from rank0util.ranks import world
+from rank0util.state import by_content, depends_on, register_key
 
 __version__ = "0.2.0"
 

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from rank0util import limits
+from rank0util.base import limits
 
 MIB = 2**20
 
 _PRELUDE = """
 import json, os, resource
 from pathlib import Path
-from rank0util.limits import process_memory
+from rank0util.base.limits import process_memory
 MIB = 2**20
 
 def limit_address_space(more):

@@ -4,28 +4,19 @@ import ast
 import importlib
 import subprocess
 import sys
+from inspect import ismodule
 from pathlib import Path
 
 import rank0util
 
 LAYERS = [
-    "errors",
-    "log",
-    "progress",
-    "extras",
-    "text",
-    "npy_header",
-    "hdf5_storage",
-    "limits",
-    "context",
+    "base",
     "codec",
-    "cache_dir",
     "ranks",
-    "keys",
+    "state",
     "cache",
-    "jit",
-    "machine_code",
-    "devices",
+    "scan",
+    "processes",
     "oom",
     "batching",
     "call",
@@ -60,12 +51,15 @@ def test_imports_point_one_way():
         )
 
 
-def test_packages_use_each_other_through_their_exports():
-    for layer, path, (*module, name) in imports():
-        # The plot needs matplotlib, so `atoms` cannot import it.
-        if module and module[0] != layer and (PACKAGE / module[0]).is_dir() and module != ["atoms", "plot"]:
-            assert name in vars(importlib.import_module(".".join(["rank0util", *module]))), (path, name)
-            assert PACKAGE.joinpath(*module).is_dir(), (path, name)
+def test_no_module_lies_loose():
+    assert sorted(path.name for path in PACKAGE.glob("*.py")) == ["__init__.py", "__main__.py"]
+
+
+def test_public_packages_export_only_public_names():
+    for name in ("rank0util", "rank0util.atoms", "rank0util.arrays"):
+        package = importlib.import_module(name)
+        names = {name for name, value in vars(package).items() if name[0] != "_" and not ismodule(value)}
+        assert names == set(package.__all__)
 
 
 def test_importing_the_package_loads_neither_torch_nor_numba():

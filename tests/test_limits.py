@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rank0util import limits
+from rank0util.base import limits
 
 MIB = 2**20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -26,7 +26,7 @@ def kernel(tmp_path, monkeypatch):
 
 
 def output_of(code):
-    command = [sys.executable, "-c", f"import os, resource; from rank0util import limits\n{code}"]
+    command = [sys.executable, "-c", f"import os, resource; from rank0util.base import limits\n{code}"]
     return int(subprocess.run(command, capture_output=True, check=True, timeout=60).stdout)
 
 

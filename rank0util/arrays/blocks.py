@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 BLOCK_BYTES = 4 << 20
 REAL_KINDS = "biuf"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rank0util.arrays.files import ZARR_METADATA, is_zarr_store
 from rank0util.arrays.pieces import Part
-from rank0util.keys import FileSet, digest_of
+from rank0util.state import FileSet, digest_of
 
 
 class Contents:

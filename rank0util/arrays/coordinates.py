@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 Labels = NDArray[Any]
 Bounds = tuple[str, str]

@@ -9,7 +9,7 @@ import numpy as np
 from rank0util.arrays.coordinates import permutation, plain
 from rank0util.arrays.pieces import Part
 from rank0util.arrays.request import Selection
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 _UNEVEN = 1.5
 """A step this many times the usual one is a gap. Months of different lengths are not."""

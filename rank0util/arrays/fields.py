@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.arrays.blocks import Index, Region
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 _LISTED = 10
 _DAMAGE = (

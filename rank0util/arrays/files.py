@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from rank0util.arrays import labelled
 from rank0util.arrays.blocks import Region
 from rank0util.arrays.fields import Field
-from rank0util.errors import DatasetError
-from rank0util.extras import require
-from rank0util.hdf5_storage import unwritten
-from rank0util.keys import missing_sources
-from rank0util.npy_header import HEAD_BYTES, MAGIC, Header, parse_header
+from rank0util.base.errors import DatasetError
+from rank0util.base.extras import require
+from rank0util.scan.hdf5_storage import unwritten
+from rank0util.scan.npy_header import HEAD_BYTES, MAGIC, Header, parse_header
+from rank0util.state import missing_sources
 
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 

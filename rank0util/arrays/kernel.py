@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rank0util.jit import reordering_step, step
+from rank0util.scan.jit import reordering_step, step
 
 _SEGMENT = 4096
 """Values that stay in the first-level cache while they are summed, compared and squared."""

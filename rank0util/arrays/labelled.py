@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from rank0util.arrays.blocks import Region
 from rank0util.arrays.fields import Field
-from rank0util.errors import DatasetError
-from rank0util.extras import require
+from rank0util.base.errors import DatasetError
+from rank0util.base.extras import require
 
 FILLS = ("_FillValue", "missing_value")
 _PACKING = (*FILLS, "scale_factor", "add_offset", "_Unsigned")

@@ -12,7 +12,7 @@ from rank0util.arrays.blocks import as_numpy, broadcast_part, everything, real_a
 from rank0util.arrays.coordinates import permutation
 from rank0util.arrays.labelled import fields_of, is_labelled
 from rank0util.arrays.weights import Weights
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 Axis = int | Sequence[int] | None
 _Floats = NDArray[np.float64]

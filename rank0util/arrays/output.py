@@ -10,8 +10,8 @@ import numpy as np
 
 from rank0util.arrays.moments import STATISTICS, Moments
 from rank0util.arrays.request import Request
-from rank0util.errors import Rank0Error
-from rank0util.extras import require
+from rank0util.base.errors import Rank0Error
+from rank0util.base.extras import require
 
 Arrays = Mapping[str | None, Moments]
 

@@ -14,7 +14,7 @@ from rank0util.arrays.moments import LabelledMoments, Moments, check_channels
 from rank0util.arrays.pieces import Part, Piece
 from rank0util.arrays.request import Request, Selection, selection_of
 from rank0util.arrays.weights import COSLAT, Weights
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 PIECE_VALUES = 1 << 26
 

@@ -13,7 +13,7 @@ from rank0util.arrays.fields import Field
 from rank0util.arrays.labelled import check_bounds
 from rank0util.arrays.moments import Axis, channel_axes
 from rank0util.arrays.weights import COSLAT, Weights, cosine_of_latitude
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 
 @dataclass(frozen=True)

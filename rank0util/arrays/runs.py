@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.machine_code import Kernel
+from rank0util.scan.machine_code import Kernel
 
 _measure = Kernel("moments kernel", "rank0util.arrays.kernel:measure")
 

@@ -17,10 +17,10 @@ from rank0util.arrays.moments import Moments, from_data, to_data
 from rank0util.arrays.pieces import Part, Piece, measure
 from rank0util.arrays.plan import Plan, Planned
 from rank0util.arrays.request import Request
+from rank0util.base.errors import DatasetError
 from rank0util.call import Call, Options, ShardedCall
-from rank0util.devices import WorkerOptions
-from rank0util.errors import DatasetError
-from rank0util.keys import CallKey, call_key, digest_of
+from rank0util.processes import WorkerOptions
+from rank0util.state import CallKey, call_key, digest_of
 
 VERSION = 1
 """Raise it with any change to the results. The key does not cover our own code."""

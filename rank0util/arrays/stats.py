@@ -20,9 +20,9 @@ from rank0util.arrays.plan import Plan
 from rank0util.arrays.request import Request
 from rank0util.arrays.scan import ArrayScan, Scanned
 from rank0util.arrays.weights import COSLAT, Weights
-from rank0util.errors import DatasetError, Rank0Error
-from rank0util.limits import usable_cpus
-from rank0util.log import logger
+from rank0util.base.errors import DatasetError, Rank0Error
+from rank0util.base.limits import usable_cpus
+from rank0util.base.log import logger
 from rank0util.ranks import ranks_on_node, world
 
 Cache = bool | str | os.PathLike[str]

@@ -10,7 +10,7 @@ from rank0util.arrays.blocks import Index, as_numpy, everything
 from rank0util.arrays.coordinates import Labels, plain, positions
 from rank0util.arrays.fields import Field
 from rank0util.arrays.labelled import fields_of, is_labelled
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 COSLAT = "coslat"
 

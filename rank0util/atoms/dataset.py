@@ -11,9 +11,9 @@ from rank0util.atoms.per_frame import FrameResults
 from rank0util.atoms.readers import ReadOptions, paths_or_objects, read_objects, source_name
 from rank0util.atoms.report import DatasetStats
 from rank0util.atoms.scan import Dataset, FrameChoice, Job, Scan, chosen_chunks, parse_choice
+from rank0util.base.errors import DatasetError
 from rank0util.cache import cache_directory
 from rank0util.call import Call, Options
-from rank0util.errors import DatasetError
 from rank0util.ranks import ranks_on_node
 
 

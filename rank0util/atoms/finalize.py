@@ -18,7 +18,7 @@ from rank0util.atoms.problems import LISTED
 from rank0util.atoms.readers import ReadOptions
 from rank0util.atoms.spool import Spool
 from rank0util.atoms.summary import Summary
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 BLOCK_FRAMES = 100_000
 _FRAMES_WORTH_FREEING = 4000

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 PADDING = -1
 """The type of an atom that only fills a fixed-size array: neither a centre nor a neighbor."""

@@ -11,7 +11,7 @@ from matplotlib.patches import StepPatch
 from matplotlib.ticker import MaxNLocator
 
 from rank0util.atoms.report import DatasetStats, NeighborStats
-from rank0util.errors import Rank0Error
+from rank0util.base.errors import Rank0Error
 
 _FORMATS = ("png", "pdf", "svg", "jpg", "jpeg", "eps", "tif", "tiff")
 _CURVES = 8

@@ -7,7 +7,7 @@ from typing import Any
 
 from rank0util.atoms.problems import LISTED
 from rank0util.atoms.readers import ATOMIC_NUMBERS, Chunk
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 
 @dataclass(frozen=True, eq=False)

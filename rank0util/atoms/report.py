@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 FORMAT = 1
 """The version of the JSON form. Fields are only ever added."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 T = TypeVar("T")
 R = TypeVar("R")

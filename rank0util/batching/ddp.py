@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rank0util.base.errors import BatchTooLargeError, ComputeError
 from rank0util.batching.gradients import StepGradients
-from rank0util.errors import BatchTooLargeError, ComputeError
 
 _RETRY_ALONE = "A rank that splits its batch or retries alone would leave the others waiting"
 

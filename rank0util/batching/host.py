@@ -8,8 +8,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from rank0util.base.limits import memory_headroom, process_memory
 from rank0util.batching.pending import Portion
-from rank0util.limits import memory_headroom, process_memory
 from rank0util.ranks import ranks_on_node
 
 _SHARE = 0.5

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from rank0util.keys import without_cached_properties
+from rank0util.state import without_cached_properties
 
 
 def fields_of(record: Any) -> dict[Any, Any]:

@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from rank0util.base.errors import BatchTooLargeError
+from rank0util.base.log import logger
 from rank0util.batching.sizing import FIXED_SIZE
-from rank0util.errors import BatchTooLargeError
-from rank0util.log import logger
 from rank0util.oom import classify_oom, group_members
 
 T = TypeVar("T")

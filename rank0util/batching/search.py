@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+from rank0util.base.log import logger
 from rank0util.batching.accelerator import AcceleratorMeter
 from rank0util.batching.pending import Portion
 from rank0util.batching.recovery import Done, active_backends, attempt
 from rank0util.batching.sizing import Sizing
-from rank0util.devices import current_device
-from rank0util.log import logger
+from rank0util.processes import current_device
 
 T = TypeVar("T")
 

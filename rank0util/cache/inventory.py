@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rank0util import cache_dir, codec
+from rank0util import codec
+from rank0util.base import cache_dir
+from rank0util.base.files import open_without_waiting
 from rank0util.cache.store import read_bytes
 
 _ABANDONED_SECONDS = 600
@@ -84,7 +86,7 @@ def _own_files(folder: Path | None, pattern: re.Pattern[str]) -> Iterator[OwnFil
 def _inspect(file: OwnFile, verify: bool) -> ListedEntry:
     summary, problem = codec.Summary({}, None), None
     try:
-        with cache_dir.open_without_waiting(file.path) as stream:
+        with open_without_waiting(file.path) as stream:
             size = os.fstat(stream.fileno()).st_size
             summary = codec.read_summary(stream, size)
             if verify:

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from rank0util.cache_dir import open_without_waiting
-from rank0util.log import logger
+from rank0util.base.files import open_without_waiting
+from rank0util.base.log import logger
 
 LEASE_SECONDS = 10.0
 """How long a lease lasts without being renewed."""

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from rank0util import codec
+from rank0util.base.cache_dir import ENTRY
+from rank0util.base.files import open_without_waiting, replacing, user_id
+from rank0util.base.log import logger
 from rank0util.cache import lease
-from rank0util.cache_dir import ENTRY, open_without_waiting, replacing, user_id
 from rank0util.codec import Home
-from rank0util.keys import CallKey, provenance
-from rank0util.log import logger
 from rank0util.ranks import MAP_FROM_BYTES, SharedBuffer, map_file, nameless_file
+from rank0util.state import CallKey, provenance
 
 _ENTRIES_COMPARED = 50
 _NETWORK_FILE_SYSTEMS = re.compile(

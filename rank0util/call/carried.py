@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rank0util.codec import SCRIPT_NAMES
-from rank0util.keys import LRU_CACHE, Record, is_installed, is_library_class
+from rank0util.state import LRU_CACHE, Record, is_installed, is_library_class
 
 _MOST_OBJECTS = 20_000
 _LONG = 1000

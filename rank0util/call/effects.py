@@ -12,7 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from rank0util.codec import per_class, slots_of
-from rank0util.keys import class_names, is_library_class, known_identity, no_effect, without_cached_properties
+from rank0util.state import (
+    class_names,
+    is_library_class,
+    known_identity,
+    no_effect,
+    without_cached_properties,
+)
 
 _SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _NAMED = 4

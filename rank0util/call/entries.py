@@ -8,14 +8,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rank0util import codec, keys
+from rank0util import codec
+from rank0util import state as keys
+from rank0util.base.log import logger
 from rank0util.cache import Cache, Entry
 from rank0util.call.carried import Carried
 from rank0util.call.effects import ArgumentWatch, RandomWatch, survey_result
 from rank0util.call.guards import guarded
-from rank0util.devices import pinned, settings_note
-from rank0util.keys import CallKey, Record, Scope
-from rank0util.log import logger
+from rank0util.processes import pinned, settings_note
+from rank0util.state import CallKey, Record, Scope
 
 WATCHED_IN_A_CALL, WATCHED_IN_A_SHARD = 5000, 50
 """How many objects among the arguments are watched for changes."""

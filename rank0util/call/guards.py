@@ -4,8 +4,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from rank0util.base.errors import ComputeError
 from rank0util.call.loaders import dividing_sampler
-from rank0util.errors import ComputeError
 from rank0util.ranks import Hooks, check_before, forbid_collectives
 
 _ADVICE = (

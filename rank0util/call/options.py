@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from rank0util.devices import LOCAL, parse_device
+from rank0util.processes import LOCAL, parse_device
 
 JOIN_TIMEOUT = 1800.0
 

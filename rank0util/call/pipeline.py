@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from rank0util import codec
+from rank0util.base.errors import CacheKeyError
+from rank0util.base.log import logger
 from rank0util.cache import Cache, cache_directory
 from rank0util.call import entries
 from rank0util.call.options import Options, title_of
-from rank0util.devices import require_device, run_isolated
-from rank0util.errors import CacheKeyError
-from rank0util.keys import CallKey, argument_digests, call_key, digest_of, journals
-from rank0util.log import logger
+from rank0util.processes import require_device, run_isolated
 from rank0util.ranks import MAP_FROM_BYTES, Coordinator, SharedBuffer, coordinate, node, overdue
+from rank0util.state import CallKey, argument_digests, call_key, digest_of, journals
 
 _SLOW_KEY_SECONDS = 1.0
 _PROGRESS_SECONDS = 3.0

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rank0util import codec
+from rank0util.base.progress import Progress
 from rank0util.call.shard_results import ShardResults
 from rank0util.call.shard_runner import Batch, Finished, Task
-from rank0util.progress import Progress
 
 if TYPE_CHECKING:
     from rank0util.call.shards import ShardedCall

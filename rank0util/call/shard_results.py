@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rank0util import codec
+from rank0util.base.errors import CoordinationError
+from rank0util.base.log import logger
 from rank0util.call import entries
-from rank0util.errors import CoordinationError
-from rank0util.keys import Record
-from rank0util.log import logger
+from rank0util.state import Record
 
 if TYPE_CHECKING:
     from rank0util.call.shards import ShardedCall

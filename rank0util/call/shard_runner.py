@@ -8,11 +8,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple, TypeAlias
 
 from rank0util import codec
+from rank0util.base.errors import ComputeError, also_a
 from rank0util.call.entries import Work
-from rank0util.devices import Worker, WorkerOptions
-from rank0util.errors import ComputeError, also_a
-from rank0util.keys import ready_to_observe
+from rank0util.processes import Worker, WorkerOptions
 from rank0util.ranks import Coordinator
+from rank0util.state import ready_to_observe
 
 _WAKE_SECONDS = 0.1
 _DRAIN_SECONDS = 3.0

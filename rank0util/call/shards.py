@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from rank0util import codec
+from rank0util.base.log import logger
 from rank0util.call.carried import Carried
 from rank0util.call.entries import WATCHED_IN_A_SHARD, Work
 from rank0util.call.pipeline import Call
 from rank0util.call.shard_queue import ShardQueue
 from rank0util.call.shard_results import ShardResults
 from rank0util.call.shard_runner import Exchange, ShardRunner, ShardWork
-from rank0util.devices import (
+from rank0util.processes import (
     LOCAL,
     WorkerOptions,
     accelerator_identity,
@@ -25,9 +26,8 @@ from rank0util.devices import (
     parse_device,
     require_device,
 )
-from rank0util.keys import CallKey, Reach, call_key, digest_of, journals, shard_keys, short_repr, whole_key
-from rank0util.log import logger
 from rank0util.ranks import Coordinator, SharedBuffer
+from rank0util.state import CallKey, Reach, call_key, digest_of, journals, shard_keys, short_repr, whole_key
 
 _SWITCH_SECONDS = 0.0005
 

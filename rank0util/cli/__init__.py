@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 
 from rank0util import __version__
-from rank0util.errors import ComputeError, DatasetError, Rank0Error
+from rank0util.base.errors import ComputeError, DatasetError, Rank0Error
 
 _COMMANDS = {
     "stats": "neighbor, energy and force statistics of an atomistic dataset",

@@ -6,20 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from rank0util.arrays import (
-    Axis,
-    Moments,
-    Request,
-    as_json,
-    check_output,
-    read_weights,
-    reviewed,
-    save,
-    scan_files,
-)
+from rank0util.arrays import Moments
+from rank0util.arrays.moments import Axis
+from rank0util.arrays.output import as_json, check_output, save
+from rank0util.arrays.request import Request
+from rank0util.arrays.stats import read_weights, reviewed, scan_files
+from rank0util.base.errors import Rank0Error
 from rank0util.cli.cache_flags import add_cache_arguments, chosen_cache
 from rank0util.cli.columns import aligned
-from rank0util.errors import Rank0Error
 from rank0util.ranks import world
 
 _ROWS_SHOWN = 200

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rank0util.base.errors import Rank0Error
 from rank0util.cache import ListedEntry, OwnFile, cache_directory, inventory
 from rank0util.cli.columns import aligned
-from rank0util.errors import Rank0Error
-from rank0util.keys import Record
+from rank0util.state import Record
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}

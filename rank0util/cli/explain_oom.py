@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import webencodings
 
-from rank0util.errors import Rank0Error
+from rank0util.base.errors import Rank0Error
 from rank0util.oom import OomReport, explain, oom_reports
 
 _VERDICTS = {

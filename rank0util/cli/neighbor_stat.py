@@ -6,10 +6,10 @@ import sys
 
 import numpy as np
 
-from rank0util.atoms import scan_dataset
+from rank0util.atoms.dataset import scan_dataset
 from rank0util.atoms.readers import ReadOptions
+from rank0util.base.log import logger
 from rank0util.cli.cache_flags import add_cache_arguments, chosen_cache
-from rank0util.log import logger
 from rank0util.ranks import world
 
 

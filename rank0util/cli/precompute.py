@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
+from rank0util.base.context import PRECOMPUTING
+from rank0util.base.errors import Rank0Error
 from rank0util.call import Call
 from rank0util.cli.columns import aligned
-from rank0util.context import PRECOMPUTING
-from rank0util.errors import Rank0Error
 from rank0util.integrations import keep_ranks_on_the_cpu
 
 _ENVIRONMENT = {

@@ -8,14 +8,16 @@ import os
 import sys
 from pathlib import Path
 
-from rank0util.atoms import DatasetStats, FrameResults, NeighborStats, is_frame_file, scan_dataset
+from rank0util.atoms import DatasetStats, NeighborStats
+from rank0util.atoms.dataset import scan_dataset
 from rank0util.atoms.exports import TRAINERS, export
+from rank0util.atoms.per_frame import FrameResults, is_frame_file
 from rank0util.atoms.readers import ReadOptions, dataset_format
+from rank0util.base.errors import DatasetError, Rank0Error
+from rank0util.base.extras import require
+from rank0util.base.log import logger
 from rank0util.cli.cache_flags import add_cache_arguments, chosen_cache
 from rank0util.cli.stats_table import stats_table
-from rank0util.errors import DatasetError, Rank0Error
-from rank0util.extras import require
-from rank0util.log import logger
 from rank0util.ranks import world
 
 

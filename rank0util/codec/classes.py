@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from rank0util.errors import Rank0Error
+from rank0util.base.errors import Rank0Error
 
 T = TypeVar("T")
 Home = Callable[..., Any] | None

@@ -16,9 +16,9 @@ from typing import IO, Any
 
 import xxhash
 
+from rank0util.base.errors import Rank0Error
 from rank0util.codec import pickles, tree
 from rank0util.codec.classes import DecodeError, Home, Names
-from rank0util.errors import Rank0Error
 
 FORMAT = 1
 PYTHON = f"{sys.implementation.name}-{sys.version_info.major}.{sys.version_info.minor}"

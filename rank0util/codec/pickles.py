@@ -11,9 +11,9 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+from rank0util.base.errors import ComputeError
 from rank0util.codec import tensors
 from rank0util.codec.classes import HOME, MAIN, Names
-from rank0util.errors import ComputeError
 
 
 def dump(value: Any, names: Names) -> list[memoryview]:

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rank0util import Rank0Error, world
-from rank0util.context import precomputing
+from rank0util.base.context import precomputing
+from rank0util.base.log import logger
 from rank0util.integrations.deepmd_data_stat import replace_data_stat
 from rank0util.integrations.deepmd_scan import Request, shared_extremes
 from rank0util.integrations.launcher import keep_ranks_on_the_cpu, launch, require_version
-from rank0util.log import logger
 
 __all__ = ["main"]
 

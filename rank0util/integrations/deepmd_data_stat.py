@@ -18,10 +18,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from rank0util import __version__, by_content, on_rank0
+from rank0util.base.context import precomputing
+from rank0util.base.log import logger
 from rank0util.cache import cache_directory
-from rank0util.context import precomputing
-from rank0util.keys import FileSet
-from rank0util.log import logger
+from rank0util.state import FileSet
 
 _Arrays = dict[str, NDArray[Any]]
 """What a `stat_file` holds, by path within it."""

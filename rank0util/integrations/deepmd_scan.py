@@ -14,18 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from rank0util.atoms import (
-    DatasetStats,
-    Frames,
-    NeighborStats,
-    Source,
-    dataset_stats,
-    find_sources,
-    is_cached,
-)
+from rank0util.atoms import DatasetStats, Frames, NeighborStats, dataset_stats
+from rank0util.atoms.dataset import is_cached
+from rank0util.atoms.readers import Source, find_sources
+from rank0util.base.errors import DatasetError
+from rank0util.base.log import logger
 from rank0util.call import Call, Options
-from rank0util.errors import DatasetError
-from rank0util.log import logger
 
 _BLOCK_ATOMS = 100_000
 _WIDER_CUTOFFS = (3.0, 10.0)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rank0util.errors import Rank0Error
+from rank0util.base.errors import Rank0Error
 
 
 def launch(train: Callable[[list[str]], None], argv: Sequence[str] | None) -> int:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.context import precomputing
+from rank0util.base.context import precomputing
 from rank0util.integrations.launcher import launch, require_version
 from rank0util.integrations.mace_totals import Totals, shared_totals, totals_of
 

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from rank0util import DatasetError, __version__, by_content
 from rank0util.atoms import Frames, neighbor_stats, read_frames
+from rank0util.base.log import logger
 from rank0util.call import Call, Options
-from rank0util.keys import digest_of
-from rank0util.log import logger
+from rank0util.state import digest_of
 
 _Floats = NDArray[np.float64]
 _BLOCK = 1024

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from rank0util.context import precomputing
+from rank0util.base.context import precomputing
 from rank0util.integrations.launcher import launch, require_version
 from rank0util.integrations.nequip_stats import Statistics
 

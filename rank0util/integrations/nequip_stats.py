@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rank0util import DatasetError, __version__, on_rank0
-from rank0util.atoms import DatasetStats, count_frames, dataset_stats, find_sources
-from rank0util.log import logger
+from rank0util.atoms import DatasetStats, dataset_stats
+from rank0util.atoms.readers import count_frames, find_sources
+from rank0util.base.log import logger
 
 _HARMLESS_TRANSFORMS = (
     "ChemicalSpeciesToAtomTypeMapper",

@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from rank0util import context
-from rank0util.errors import Rank0Error
-from rank0util.log import logger
+from rank0util.base import context
+from rank0util.base.errors import Rank0Error
+from rank0util.base.log import logger
 from rank0util.ranks import delivery, identity
 from rank0util.ranks.alarm import Alarm
 from rank0util.ranks.failure import Failure, name_ranks, summarise

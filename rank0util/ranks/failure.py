@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rank0util.errors import ComputeError, CoordinationError, Rank0Error
+from rank0util.base.errors import ComputeError, CoordinationError, Rank0Error
 
 _LONGEST_TRACEBACK = 20_000
 _MOST_RANKS_NAMED = 32

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rank0util import context
-from rank0util.errors import CoordinationError
+from rank0util.base import context
+from rank0util.base.errors import CoordinationError
 from rank0util.ranks.launchers import JOB_VARIABLES, LAUNCHERS, Launcher, integer
 
 _MOST_RANKS_ASSUMED_ON_A_NODE = 16

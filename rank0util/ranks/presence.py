@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from rank0util.cache_dir import open_without_waiting, replacing, user_id
-from rank0util.errors import CoordinationError
+from rank0util.base.errors import CoordinationError
+from rank0util.base.files import open_without_waiting, replacing, user_id
 from rank0util.ranks import identity
 from rank0util.ranks.store import Store, StoreAddress, store_survives_restarts
 from rank0util.ranks.topology import RankInfo

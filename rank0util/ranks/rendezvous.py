@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from rank0util.errors import CoordinationError
+from rank0util.base.errors import CoordinationError
 from rank0util.ranks import identity
 from rank0util.ranks.failure import Failure, lost, name_ranks
 from rank0util.ranks.history import given_up, history_with

@@ -10,7 +10,7 @@ import socket
 import stat
 from collections.abc import Iterable, Iterator
 
-from rank0util.context import after_fork
+from rank0util.base.context import after_fork
 
 # A silent peer is given up after 30 + 6 × 10 seconds. Its kernel answers, however busy the process is.
 _KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from rank0util.errors import CoordinationError
+from rank0util.base.errors import CoordinationError
 from rank0util.ranks.failure import Failure
 from rank0util.ranks.identity import default_group, launched_world
 from rank0util.ranks.waiting import BlockingCalls, silence_limit

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from rank0util.log import logger
+from rank0util.base.log import logger
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from rank0util import BatchExecutor, BatchTooLargeError, ComputeError
-from rank0util.limits import process_memory
+from rank0util.base.limits import process_memory
 from tests.launch import fork_ranks, values
 
 OOM = "CUDA out of memory. Tried to allocate 2.00 GiB"

@@ -11,7 +11,7 @@ JOB = """
 import itertools
 import numpy as np
 from rank0util.batching import BatchExecutor
-from rank0util.limits import oom_kill_count
+from rank0util.base.limits import oom_kill_count
 
 sizes = []
 def arrays(batch):

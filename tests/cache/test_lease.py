@@ -8,14 +8,14 @@ import psutil
 import pytest
 
 from rank0util.cache import Cache, lease
-from rank0util.keys import digest_of
+from rank0util.state import digest_of
 from tests.launch import fork_ranks, values, wait_for
 from tests.project import finish
 
 JOB = """
     import ctypes, time
     from rank0util.cache import lease
-    from rank0util.keys.observed.events import paused
+    from rank0util.state.observed.events import paused
     name, how = sys.argv[1:]
     lease.LEASE_SECONDS = float(os.environ['LEASE'])
 

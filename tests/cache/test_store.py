@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from rank0util import codec, on_rank0
 from rank0util.cache import Cache, cache_directory
-from rank0util.keys import digest_of
+from rank0util.state import digest_of
 from tests.project import Project
 
 DIGEST = digest_of("an entry")

@@ -11,7 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from rank0util.keys.observed.events import paused
+from rank0util.state.observed.events import paused
 from tests.launch import wait_for
 
 # torch 2.4 can deadlock in destroy_process_group if Gloo's thread holds the last reference to a tensor.

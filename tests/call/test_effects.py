@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 from rank0util import on_rank0, on_shards
 from rank0util.call import pipeline
-from tests.keys.calls import warnings_in
 from tests.launch import fork_ranks
+from tests.state.calls import warnings_in
 
 
 class Normaliser:

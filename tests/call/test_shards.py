@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rank0util import ComputeError, CoordinationError, Rank0Error, on_rank0, on_shards, pinned_device
-from rank0util.devices import local_device
+from rank0util.processes import local_device
 from tests.call.scene import (
     attempt,
     entries_in,

@@ -9,7 +9,7 @@ import pytest
 from rank0util import on_rank0
 from rank0util.cache import Cache
 from rank0util.cli import main
-from rank0util.keys import digest_of
+from rank0util.state import digest_of
 
 DAY = 86400
 

@@ -5,7 +5,7 @@ import torch
 
 from rank0util import codec
 from rank0util.arrays import array_stats
-from rank0util.keys import call_key
+from rank0util.state import call_key
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a CUDA GPU")
 

@@ -3,7 +3,7 @@
 from rank0util.atoms.exports.figures import Figures
 from rank0util.atoms.exports.trainers import WRITERS, Export
 from rank0util.atoms.report import DatasetStats
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 __all__ = ["TRAINERS", "Export", "export"]
 

@@ -2,7 +2,7 @@
 
 from rank0util.atoms.readers import ATOMIC_NUMBERS
 from rank0util.atoms.report import DatasetStats, EnergyStats, ForceStats, NeighborStats
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 
 class Figures:

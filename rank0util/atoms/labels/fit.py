@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from rank0util.atoms.labels.table import Flag, FrameTable
 from rank0util.atoms.spool import Spool
-from rank0util.machine_code import Kernel
+from rank0util.scan.machine_code import Kernel
 
 Floats = NDArray[np.float64]
 _multiply = Kernel("energy fit", "rank0util.atoms.labels.kernel:multiply")

@@ -10,9 +10,9 @@ from rank0util.atoms.neighbors.lattice import checked_cutoff, prepare
 from rank0util.atoms.neighbors.tally import Tally
 from rank0util.atoms.places import Places
 from rank0util.atoms.report import NeighborStats
-from rank0util.devices import parse_device, require_device
-from rank0util.errors import DatasetError, Rank0Error
-from rank0util.limits import usable_cpus
+from rank0util.base.errors import DatasetError, Rank0Error
+from rank0util.base.limits import usable_cpus
+from rank0util.processes import parse_device, require_device
 
 __all__ = ["OVERLAP", "Counts", "Engine", "Tally", "checked_cutoff", "neighbor_stats"]
 

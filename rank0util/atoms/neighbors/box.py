@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rank0util.atoms.neighbors.records import Frame
-from rank0util.jit import step
+from rank0util.scan.jit import step
 
 _GAP = 2.1
 """Cutoffs between the outermost atoms and their images. Over two, the nearest image is the atom itself."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rank0util.atoms.frames import Frames
 from rank0util.atoms.neighbors import records
 from rank0util.atoms.neighbors.counts import Counts, earlier
-from rank0util.machine_code import Kernel
+from rank0util.scan.machine_code import Kernel
 
 _count_frames = Kernel(
     "neighbor kernel",

@@ -6,7 +6,7 @@ from typing import Any
 from rank0util.atoms.neighbors.box import times
 from rank0util.atoms.neighbors.counts import OVERLAP
 from rank0util.atoms.neighbors.records import Frame, Output
-from rank0util.jit import step
+from rank0util.scan.jit import step
 
 
 @step

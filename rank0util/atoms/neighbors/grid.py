@@ -7,7 +7,7 @@ import numpy as np
 
 from rank0util.atoms.neighbors.lanes import highest_lane, load, lowest_lane
 from rank0util.atoms.neighbors.records import BINS_PER_ATOM
-from rank0util.jit import step
+from rank0util.scan.jit import step
 
 _SLICES = 4.5
 """Bins are this much thinner along x. A row of bins is one run in memory, so thin ones cost little."""

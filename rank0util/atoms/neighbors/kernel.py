@@ -34,7 +34,7 @@ from rank0util.atoms.neighbors.lanes import (
     wrapped_difference,
 )
 from rank0util.atoms.neighbors.records import LANES, Frame, Output, Points, Scratch
-from rank0util.jit import step
+from rank0util.scan.jit import step
 
 _ATOMS_PER_CUBE = 16.0
 _UNIT = 2.0**-32

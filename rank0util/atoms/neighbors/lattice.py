@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.frames import PADDING, FrameError, Frames
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 MAX_LENGTH = 1e12
 """The largest coordinate, cell component or cutoff. Beyond it float64 no longer resolves a bond."""

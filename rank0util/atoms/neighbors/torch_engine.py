@@ -17,9 +17,9 @@ from torch import Tensor
 from rank0util.atoms.frames import Frames
 from rank0util.atoms.neighbors.counts import OVERLAP, Counts, earlier
 from rank0util.atoms.neighbors.torch_cells import CellList, cell_list, neighbors
+from rank0util.base.errors import BatchTooLargeError
 from rank0util.batching import BatchExecutor
-from rank0util.devices import DeviceError
-from rank0util.errors import BatchTooLargeError
+from rank0util.processes import DeviceError
 
 _LISTED_ATOMS = 2**20
 _FIRST_CENTRES = 2**13

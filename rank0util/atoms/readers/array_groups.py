@@ -19,7 +19,7 @@ from rank0util.atoms.readers.labels import VOIGT
 from rank0util.atoms.readers.npy import Sliceable
 from rank0util.atoms.readers.selection import Indices, Selection, windows
 from rank0util.atoms.readers.units import Units
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 _TENSORS = {"stress", "virial"}
 _KINDS = {"numbers": "fiuSUO", "pbc": "biu"}

@@ -15,8 +15,8 @@ from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, pick
 from rank0util.atoms.readers.sources import Part, Source, even_parts, library_errors, unreadable
 from rank0util.atoms.readers.structures import Structure, StructureReader
-from rank0util.errors import DatasetError
-from rank0util.extras import require
+from rank0util.base.errors import DatasetError
+from rank0util.base.extras import require
 
 _COLUMNS = (
     "numbers, pbc, energy, free_energy, key_value_pairs, constraints, data, positions, cell, forces, stress"

@@ -14,8 +14,8 @@ from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, pick
 from rank0util.atoms.readers.sources import Part, Source, library_errors
 from rank0util.atoms.readers.structures import Structure, StructureReader, from_atoms
-from rank0util.errors import DatasetError
-from rank0util.extras import require
+from rank0util.base.errors import DatasetError
+from rank0util.base.extras import require
 
 _NEVER = ("bundletrajectory", "db", "mysql", "postgresql", "traj")
 """ASE formats that may unpickle, write or connect. Real databases and trajectories were told by magic."""

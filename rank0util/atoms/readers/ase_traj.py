@@ -15,7 +15,7 @@ from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, within
 from rank0util.atoms.readers.sources import Part, Source, even_parts, library_errors
 from rank0util.atoms.readers.structures import Structure, StructureReader
-from rank0util.extras import require
+from rank0util.base.extras import require
 
 
 def count(source: Source) -> int:

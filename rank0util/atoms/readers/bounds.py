@@ -1,6 +1,6 @@
 """Limits on what a file may claim. Each is above any real dataset, and is checked before memory is spent."""
 
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 MAX_ATOMS = 100_000_000
 """In one frame."""

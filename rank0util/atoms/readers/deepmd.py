@@ -16,7 +16,7 @@ from rank0util.atoms.readers.keys import KeyChooser, LabelKeys, looks_like
 from rank0util.atoms.readers.npy import Sliceable
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Indices, Selection, as_array, windows
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 
 @lru_cache(maxsize=256)

@@ -16,10 +16,10 @@ from rank0util.atoms.readers.npy import open_npy
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, is_past
 from rank0util.atoms.readers.sources import Part, Source, even_parts
-from rank0util.cache_dir import READ_FLAGS
-from rank0util.errors import DatasetError
-from rank0util.npy_header import HEAD_BYTES
-from rank0util.text import decode_text
+from rank0util.base.errors import DatasetError
+from rank0util.base.files import READ_FLAGS
+from rank0util.base.text import decode_text
+from rank0util.scan.npy_header import HEAD_BYTES
 
 _MEMO_BYTES = 4096
 

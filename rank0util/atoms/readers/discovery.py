@@ -14,8 +14,8 @@ from rank0util.atoms.readers import names
 from rank0util.atoms.readers.deepmd import may_be_read
 from rank0util.atoms.readers.formats import dataset_format
 from rank0util.atoms.readers.sources import Source
-from rank0util.errors import DatasetError
-from rank0util.log import logger
+from rank0util.base.errors import DatasetError
+from rank0util.base.log import logger
 
 _Listing = dict[str, os.DirEntry[str]]
 _BY_NAME = attrgetter("name")

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from rank0util.atoms.readers.options import ReadOptions
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 NO_LABELS = ReadOptions(energy_key="", forces_key="")
 """For counting frames, where two possible label keys are no fault."""

@@ -21,8 +21,8 @@ from rank0util.atoms.readers.names import describe_start
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Indices, Selection, within
 from rank0util.atoms.readers.sources import Part, Source, even_parts, library_errors, unreadable
-from rank0util.errors import DatasetError
-from rank0util.extras import require
+from rank0util.base.errors import DatasetError
+from rank0util.base.extras import require
 
 _KEYS_AT_ONCE = 128
 """A request fits the smallest pipe, so that sending it never waits for the child."""

@@ -20,7 +20,7 @@ from rank0util.atoms.readers.keys import KeyChooser
 from rank0util.atoms.readers.labels import real_numbers, tensor
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.structures import Structure, StructureReader, from_row
-from rank0util.extras import require
+from rank0util.base.extras import require
 
 _Get = Callable[[bytes], Any]
 _MAX_JSON_EXPANSION = 200

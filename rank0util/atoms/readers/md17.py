@@ -12,7 +12,7 @@ from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection
 from rank0util.atoms.readers.sources import Part, Source, even_parts, library_errors
 from rank0util.atoms.readers.units import Units, is_length_key, is_unit_key, length_factor
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 
 def count(source: Source) -> int:

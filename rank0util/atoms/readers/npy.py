@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.readers.names import describe_start
-from rank0util.cache_dir import READ_FLAGS
-from rank0util.errors import DatasetError
-from rank0util.npy_header import HEAD_BYTES, Header, parse_header
+from rank0util.base.errors import DatasetError
+from rank0util.base.files import READ_FLAGS
+from rank0util.scan.npy_header import HEAD_BYTES, Header, parse_header
 
 
 class Sliceable(Protocol):

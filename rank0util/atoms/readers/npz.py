@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, check_expansion
 from rank0util.atoms.readers.npy import LargeFile, Sliceable, read_header
 from rank0util.atoms.readers.sources import Source
-from rank0util.errors import DatasetError
-from rank0util.npy_header import HEAD_BYTES, Header
+from rank0util.base.errors import DatasetError
+from rank0util.scan.npy_header import HEAD_BYTES, Header
 
 
 class Archive:

@@ -17,7 +17,7 @@ from rank0util.atoms.readers.keys import KeyChooser, is_tensor_key, looks_like
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.structures import Structure, StructureReader, from_atoms
 from rank0util.atoms.readers.units import is_unit_key
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 _LAST_RESORT = {"energy": ("total_energy", "energies", "y"), "forces": ("neg_dy", "atomic_forces")}
 

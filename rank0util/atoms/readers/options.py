@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 
 @dataclass(frozen=True)

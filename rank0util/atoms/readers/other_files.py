@@ -13,8 +13,8 @@ from rank0util.atoms.readers.formats import FORMATS, reader_of
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection
 from rank0util.atoms.readers.sources import Part, Reader, Source
-from rank0util.errors import DatasetError
-from rank0util.text import decode_text
+from rank0util.base.errors import DatasetError
+from rank0util.base.text import decode_text
 
 
 def count(source: Source) -> int:

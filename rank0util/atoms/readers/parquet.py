@@ -19,8 +19,8 @@ from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Indices, Selection, as_array, is_past, within
 from rank0util.atoms.readers.sources import Part, Source, library_errors, stored_size
 from rank0util.atoms.readers.units import declared_units, is_unit_key
-from rank0util.errors import DatasetError
-from rank0util.extras import require
+from rank0util.base.errors import DatasetError
+from rank0util.base.extras import require
 
 pq = require("pyarrow.parquet", extra="formats", purpose="Reading Parquet")
 pa = require("pyarrow", extra="formats", purpose="Reading Parquet")

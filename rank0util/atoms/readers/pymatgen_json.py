@@ -18,7 +18,7 @@ from rank0util.atoms.readers.selection import Selection, pick
 from rank0util.atoms.readers.sources import Part, Source, library_errors, unreadable
 from rank0util.atoms.readers.structures import Structure, StructureReader
 from rank0util.atoms.readers.text import is_compressed, stored_bytes, utf8_pieces
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 _NESTED_LABELS = ("outputs", "output", "labels", "data")
 

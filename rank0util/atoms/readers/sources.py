@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection
-from rank0util.errors import DatasetError, Rank0Error
+from rank0util.base.errors import DatasetError, Rank0Error
 
 
 class Part(NamedTuple):

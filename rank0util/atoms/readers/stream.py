@@ -16,8 +16,8 @@ from rank0util.atoms.readers.objects import items_of, object_blocks
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, within
 from rank0util.atoms.readers.sources import Reader, Source, stored_size
-from rank0util.errors import DatasetError
-from rank0util.log import logger
+from rank0util.base.errors import DatasetError
+from rank0util.base.log import logger
 
 _PATHS = (str, bytes, os.PathLike)
 _HEAD_BYTES = 2**14

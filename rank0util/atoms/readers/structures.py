@@ -12,7 +12,7 @@ from rank0util.atoms.readers.keys import KeyChooser, LabelKeys, is_tensor_key
 from rank0util.atoms.readers.labels import gathered, real_numbers, tensor
 from rank0util.atoms.readers.sources import library_errors
 from rank0util.atoms.readers.units import declared_units, is_unit_key
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 _FIXING = ("FixAtoms", "FixCartesian", "FixScaled")
 _FRAME_WEIGHT = 4

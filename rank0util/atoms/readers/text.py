@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from rank0util.atoms.readers.bounds import MAX_GAP_LINES, MAX_LINE_BYTES, check_expansion
 from rank0util.atoms.readers.names import KNOWN_STARTS, describe_start
-from rank0util.errors import DatasetError
-from rank0util.text import decode_stream
+from rank0util.base.errors import DatasetError
+from rank0util.base.text import decode_stream
 
 PIECE_BYTES = 2**20
 

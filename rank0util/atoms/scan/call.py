@@ -16,10 +16,10 @@ from rank0util.atoms.scan.files import Dataset
 from rank0util.atoms.scan.job import VERSION, Job
 from rank0util.atoms.scan.shards import SHARD_BYTES, Shard, shards_of
 from rank0util.atoms.summary import Summary
+from rank0util.base.errors import DatasetError
 from rank0util.call import Call, Options, ShardedCall
-from rank0util.devices import WorkerOptions, current_device
-from rank0util.errors import DatasetError
-from rank0util.keys import CallKey, call_key
+from rank0util.processes import WorkerOptions, current_device
+from rank0util.state import CallKey, call_key
 
 _BYTES_WORTH_A_WORKER = 24 << 20
 """A worker takes about as long to start as this much data takes to scan."""

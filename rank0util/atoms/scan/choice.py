@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from rank0util.atoms.frames import take_frames
 from rank0util.atoms.readers import Chunk, Indices, as_array, open_npy, within
-from rank0util.errors import DatasetError
-from rank0util.text import decode_text
+from rank0util.base.errors import DatasetError
+from rank0util.base.text import decode_text
 
 FrameChoice: TypeAlias = slice | str | os.PathLike[str] | Iterable[int]
 Choice: TypeAlias = slice | NDArray[np.int64]

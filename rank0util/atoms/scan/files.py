@@ -9,8 +9,8 @@ import xxhash
 
 from rank0util.atoms.readers import ReadOptions, Selection, Source, as_array, count_frames, find_sources
 from rank0util.atoms.scan.choice import Choice, FrameChoice, in_each_source, parse_choice
-from rank0util.errors import DatasetError
-from rank0util.keys import FileSet, digest_of
+from rank0util.base.errors import DatasetError
+from rank0util.state import FileSet, digest_of
 
 
 class Dataset:

@@ -8,8 +8,8 @@ from rank0util.atoms.frames import FrameError
 from rank0util.atoms.neighbors import Engine
 from rank0util.atoms.readers import Chunk, ReadOptions
 from rank0util.atoms.summary import Summary
-from rank0util.errors import DatasetError
-from rank0util.progress import Progress
+from rank0util.base.errors import DatasetError
+from rank0util.base.progress import Progress
 
 VERSION = 2
 """Part of every key. Raise it when a fix changes any result, so that no wrong number is served again."""

@@ -13,7 +13,7 @@ from ase.constraints import FixAtoms
 
 from rank0util.atoms import dataset_stats
 from rank0util.atoms.exports import TRAINERS, export
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.samples import labelled, structures, write_system, write_xyz
 
 ENERGY = {"H": -1.0, "O": -10.0, "Y": -5.0, "N": -7.0, "No": -3.0}

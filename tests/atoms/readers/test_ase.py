@@ -14,7 +14,7 @@ from ase.constraints import FixAtoms, FixCartesian
 from rank0util.atoms.frames import Frames
 from rank0util.atoms.readers import ReadOptions, read_frames, read_objects
 from rank0util.atoms.readers.chunks import CHUNK_ATOMS
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import Bomb, expected, listed, notes, one_chunk, read, structures, write
 
 DATABASES = ["data.db", "data.aselmdb"]

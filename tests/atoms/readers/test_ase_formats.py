@@ -5,7 +5,7 @@ import netCDF4
 import numpy as np
 import pytest
 
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import read, structures
 
 DUMP = (

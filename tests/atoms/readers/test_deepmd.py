@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rank0util.atoms.readers import find_sources
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import Bomb, expected, labelled_system, one_chunk, read, structures, write
 
 IMAGES = structures(2)

@@ -6,7 +6,7 @@ import ase.io
 import pytest
 
 from rank0util.atoms.readers import find_sources
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import expected, labelled_system, read, structures, write
 
 IMAGES = structures(3)

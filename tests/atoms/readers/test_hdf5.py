@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import expected, notes, one_chunk, read, structures, write
 
 POSITIONS = np.arange(12.0).reshape(2, 2, 3)

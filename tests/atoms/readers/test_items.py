@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rank0util.atoms import read_frames
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import expected, listed, structures
 
 IMAGES = structures(2) + structures(1, "CO", periodic=False)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rank0util.atoms.readers import find_sources, split_source
 from rank0util.atoms.readers.json_records import records
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import expected, notes, one_chunk, pymatgen_record, read, structures
 from tests.atoms.readers.test_split import outcome
 

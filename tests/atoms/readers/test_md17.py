@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import Bomb, expected, md17_arrays, notes, one_chunk, read, structures
 
 IMAGES = structures(2, periodic=False)

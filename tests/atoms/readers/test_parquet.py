@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import (
     colabfit_rows,
     expected,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rank0util.atoms import dataset_stats
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import expected, notes, one_chunk, read
 
 

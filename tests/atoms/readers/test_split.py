@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rank0util.atoms.readers import ReadOptions, count_frames, find_sources, read_chunks, split_source
 from rank0util.atoms.readers.sources import stored_size
 from rank0util.atoms.readers.xyz import cuts
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import WRITERS, labelled_system, listed, md17_arrays, structures, write
 
 UNSPLIT = ("raw", "data.npz", "data.xyz.gz", "data.xyz.bz2", "data.xyz.xz")

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from rank0util.atoms.readers import count_frames, find_sources, read_frames, source_name
 from rank0util.atoms.readers.chunks import CHUNK_ATOMS
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import (
     WRITERS,
     chunks,

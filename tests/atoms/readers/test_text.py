@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rank0util.atoms.readers import text
 from rank0util.atoms.readers.bounds import MAX_LINE_BYTES
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 
 def all_lines(path):

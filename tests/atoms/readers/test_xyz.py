@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rank0util.atoms.readers import count_frames, find_sources, text
 from rank0util.atoms.readers.xyz import atom_lines
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import expected, listed, notes, one_chunk, read, structures
 
 LATTICE = 'Lattice="5.0 0.0 0.0 1.0 6.0 0.0 0.0 2.0 7.0"'

@@ -16,7 +16,7 @@ from rank0util import Rank0Error
 from rank0util.atoms import dataset_stats
 from rank0util.atoms.scan import call, shards
 from rank0util.cli import main
-from rank0util.devices import Worker
+from rank0util.processes import Worker
 from tests.atoms.samples import content, structures, write_system, write_xyz
 from tests.launch import fork_ranks, launch, run_commands, values, wait_for
 

@@ -15,7 +15,7 @@ from rank0util.atoms.readers.keys import NO_LABELS
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, is_past, within
 from rank0util.atoms.readers.sources import Part, Source, even_parts, library_errors
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 
 class _Layout(Protocol):

@@ -12,7 +12,7 @@ from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection
 from rank0util.atoms.readers.sources import library_errors
 from rank0util.atoms.readers.units import declared_units, is_unit_key
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 _FORCES = ("f", "totfor", "gradient", "gradients", "dft_total_gradient")
 _QUANTITIES = {"positions": "length", "cell": "length", "energy": "energy", "forces": "force"}

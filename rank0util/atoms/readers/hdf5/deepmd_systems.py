@@ -10,7 +10,7 @@ from rank0util.atoms.readers.hdf5.nodes import Group
 from rank0util.atoms.readers.keys import KeyChooser
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 
 class DeepmdSystems:

@@ -12,7 +12,7 @@ from rank0util.atoms.readers.keys import KeyChooser, looks_like
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, within
 from rank0util.atoms.readers.structures import Structure, StructureReader
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 _BATCH = re.compile(r".*/config_batch_\d+")
 _TENSORS = ("stress", "virials")

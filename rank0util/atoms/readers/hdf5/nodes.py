@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from rank0util.atoms.readers.bounds import check_expansion
 from rank0util.atoms.readers.sources import Source
-from rank0util.errors import DatasetError
-from rank0util.extras import require
-from rank0util.hdf5_storage import unwritten
+from rank0util.base.errors import DatasetError
+from rank0util.base.extras import require
+from rank0util.scan.hdf5_storage import unwritten
 
 h5py = require("h5py", extra="formats", purpose="Reading HDF5")
 _number_type = cache(h5py.h5t.py_create)

@@ -17,7 +17,7 @@ from rank0util.atoms.readers.xyz.batch import Batch
 from rank0util.atoms.readers.xyz.comments import CommentReader
 from rank0util.atoms.readers.xyz.cuts import split as split
 from rank0util.atoms.readers.xyz.framing import Scanner
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 
 def count(source: Source) -> int:

@@ -18,7 +18,7 @@ from rank0util.atoms.readers.bounds import MAX_COLUMNS, MAX_TYPES
 from rank0util.atoms.readers.elements import ATOMIC_NUMBERS, SYMBOLS, types_of
 from rank0util.atoms.readers.text import PIECE_BYTES, excerpt, parse_numbers
 from rank0util.atoms.readers.xyz.columns import TRUTH, Columns, Property
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 _Table = dict[Property, NDArray[Any]]
 """The columns that matter: text for the species and the mask, float64 for the rest."""

@@ -13,7 +13,7 @@ from rank0util.atoms.readers.labels import gathered
 from rank0util.atoms.readers.xyz.atom_lines import AtomLines
 from rank0util.atoms.readers.xyz.columns import Columns
 from rank0util.atoms.readers.xyz.comments import Comment
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 
 class Batch:

@@ -17,7 +17,7 @@ from rank0util.atoms.readers.text import excerpt, parse_numbers
 from rank0util.atoms.readers.units import Units, declared_units, is_unit_key
 from rank0util.atoms.readers.xyz import ipi
 from rank0util.atoms.readers.xyz.columns import TRUTH, Columns, choose_columns, parse_properties
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 _QUOTED = r'"[^"\\]*(?:\\.[^"\\]*)*"'
 _PAIR = re.compile(

@@ -14,7 +14,7 @@ import numpy as np
 from rank0util.atoms.readers.sources import Part, Source, stored_size
 from rank0util.atoms.readers.text import Lines, is_compressed
 from rank0util.atoms.readers.xyz.framing import Scanner
-from rank0util.machine_code import Kernel
+from rank0util.scan.machine_code import Kernel
 
 _walk = Kernel("search for xyz frames", "rank0util.atoms.readers.xyz.kernel:walk")
 _LIKELY_COUNT = re.compile(rb"\n[ \t]*\d+[ \t]*\r?\n")

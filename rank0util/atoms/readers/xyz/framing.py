@@ -5,7 +5,7 @@ import re
 from rank0util.atoms.readers.bounds import MAX_ATOMS, check_atom_count
 from rank0util.atoms.readers.text import Lines, excerpt, parse_numbers
 from rank0util.atoms.readers.xyz.atom_lines import AtomLines
-from rank0util.errors import DatasetError
+from rank0util.base.errors import DatasetError
 
 _COUNT = re.compile(rb"\s*\+?(\d{1,100})(?:\s+atoms?)?\s*(?:#.*\s*)?", re.IGNORECASE)
 _ATOM_LINE = re.compile(rb"\s*[^\s=#]+(?:\s+[-+.\d][-+.\deEdD]*){3}\s")

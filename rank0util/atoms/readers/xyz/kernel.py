@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rank0util.jit import step
+from rank0util.scan.jit import step
 
 _NEWLINE, _RETURN, _TAB, _SPACE, _HASH, _ZERO = b"\n\r\t #0"
 _RUN = 256

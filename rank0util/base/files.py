@@ -1,0 +1,36 @@
+"""Opening and replacing files that other processes use at the same time."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+"""With which opening a pipe does not wait."""
+
+
+@contextlib.contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
+    """A new file that takes the name `path` once it is whole. Readers of the old file keep the old bytes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f"{os.urandom(16).hex()}.r0tmp")
+    try:
+        # Unlike mkstemp, this leaves the permissions to the umask.
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+def open_without_waiting(path: str | Path) -> IO[bytes]:
+    """Open for reading. A plain `open` would wait for ever if a pipe had taken the file's name."""
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | READ_FLAGS))
+
+
+def user_id() -> int:
+    """The owner of this user's files. On Windows that is 0, as it is for every file."""
+    return os.geteuid() if hasattr(os, "geteuid") else 0

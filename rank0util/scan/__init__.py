@@ -1,0 +1,1 @@
+"""What `atoms` and `arrays` share: file checks and compiled kernels."""
