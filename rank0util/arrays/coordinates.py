@@ -1,7 +1,6 @@
 """Match and select positions along a dimension by their labels."""
 
 import re
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.base.errors import DatasetError
+from rank0util.base.extras import require
 
 Labels = NDArray[Any]
 Bounds = tuple[str, str]
@@ -73,18 +73,33 @@ def parse_bounds(given: Any) -> Bounds:
     return texts[0], texts[-1]
 
 
-def selected(dim: str, labels: Labels | None, size: int, bounds: Bounds) -> Sequence[int]:
+def selected(
+    dim: str, labels: Labels | None, size: int, bounds: Bounds, *, longitude: bool = False
+) -> Sequence[int]:
     """The positions from the first label to the last, both included. Without labels, they count from 0."""
     labels = np.arange(size) if labels is None else labels
     try:
-        found = _between(labels, *bounds)
+        found = _eastwards(labels, *bounds) if longitude and all(bounds) else _between(labels, *bounds)
     except (ValueError, TypeError, KeyError):
         raise DatasetError(
             f"{':'.join(bounds)} does not select from {dim!r}, which is {_shown(labels)}"
         ) from None
-    if not len(found):
+    if not found:
         return range(0)
     return range(found[0], found[-1] + 1) if found[-1] - found[0] < len(found) else tuple(found)
+
+
+def _eastwards(labels: Labels, first: str, last: str) -> list[int]:
+    """One file counts from 0 to 360 degrees, and another from -180 to 180."""
+    if float(first) > float(last):
+        raise DatasetError(
+            f"the longitudes {first}:{last} may go either way round. Give the western end first, as in -10:10"
+        )
+    turns = (
+        _between(labels, *(repr(round(float(end) + turn, 9)) for end in (first, last)))
+        for turn in (-360, 0, 360)
+    )
+    return sorted(set().union(*turns))
 
 
 def _between(labels: Labels, first: str, last: str) -> list[int]:
@@ -97,7 +112,11 @@ def _between(labels: Labels, first: str, last: str) -> list[int]:
         # The index knows that "2001" means all of that year.
         order = np.argsort(labels, kind="stable")
         order = order[labels[order] == labels[order]]  # not NaT
-        index = sys.modules["xarray"].IndexVariable("time", labels[order]).to_index()
+        index = (
+            require("xarray", extra="formats", purpose="Selecting times")
+            .IndexVariable("time", labels[order])
+            .to_index()
+        )
         return sorted(order[index.slice_indexer(first or None, last or None)].tolist())
     names = plain(labels)
     return list(range(names.index(first) if first else 0, names.index(last) + 1 if last else len(names)))

@@ -4,9 +4,9 @@ import contextlib
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,14 @@ _DAMAGE = (
 )
 
 
+class Coordinate(NamedTuple):
+    """Decoded."""
+
+    dims: tuple[str, ...]
+    values: NDArray[Any]
+    attrs: Mapping[str, Any] = {}
+
+
 @dataclass(frozen=True)
 class Field:
     """Nothing is read until it is asked for."""
@@ -47,11 +55,19 @@ class Field:
     """Its values are in other files, which no key covers."""
     dims: tuple[str, ...] | None = None
     coordinates: tuple[str, ...] = ()
-    coordinate: Callable[[str], Any] | None = None
-    """One of `coordinates`, decoded, as an xarray Variable."""
+    coordinate: Callable[[str], Coordinate] | None = None
+    """One of `coordinates`."""
     is_data: bool = True
     """False for coordinates, bounds and grid mappings."""
     units: str | None = None
+    continued: bool = True
+    """False where each file is a run of its own, so that no difference crosses to the next."""
+
+    def units_of(self, dim: str) -> str | None:
+        """Of its coordinate, unless that was decoded to times."""
+        if self.coordinate is None or dim not in self.coordinates:
+            return None
+        return str(self.coordinate(dim).attrs.get("units", "")) or None
 
     def labels(self, dim: str) -> NDArray[Any] | None:
         """The coordinate of a dimension, if it has one."""

@@ -4,21 +4,17 @@ import contextlib
 import functools
 import re
 import sys
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rank0util.arrays.blocks import Region
-from rank0util.arrays.fields import Field
+from rank0util.arrays.decoding import PACKING, Decoder, as_decoded_by_xarray, quietly, unpacked
+from rank0util.arrays.fields import Coordinate, Field
 from rank0util.base.errors import DatasetError
 from rank0util.base.extras import require
 
-FILLS = ("_FillValue", "missing_value")
-_PACKING = (*FILLS, "scale_factor", "add_offset", "_Unsigned")
 _NAMES_NON_DATA = ("bounds", "climatology", "grid_mapping")
 _POSITION_UNITS = re.compile(r"degrees?_?(?:north|east|N|E)")
 _DEFAULT_FILLS = {
@@ -39,8 +35,16 @@ def is_labelled(value: object) -> bool:
     return xarray is not None and isinstance(value, xarray.DataArray | xarray.Dataset)
 
 
-def open_with_xarray(path: str, engine: str | None, stack: contextlib.ExitStack) -> dict[str | None, Field]:
-    """The variables of every group, which stay readable until `stack` closes."""
+def open_with_xarray(
+    path: str,
+    engine: str | None,
+    stack: contextlib.ExitStack,
+    zero_fill: Callable[[str], Mapping[str, Any]] | None = None,
+) -> dict[str | None, Field]:
+    """The variables of every group, which stay readable until `stack` closes.
+
+    `zero_fill` gives the attributes that stand for a fill value of 0, for a variable's name.
+    """
     xarray = require("xarray", extra="formats", purpose=f"Reading {path}")
     if engine:
         require({"netcdf4": "netCDF4"}.get(engine, engine), extra="formats", purpose=f"Reading {path}")
@@ -50,7 +54,7 @@ def open_with_xarray(path: str, engine: str | None, stack: contextlib.ExitStack)
         )
     # Values are decoded a block at a time, and each coordinate when it is needed.
     options = {"engine": engine, "mask_and_scale": False, "decode_times": False, "decode_timedelta": False}
-    with _quietly():
+    with quietly():
         if engine == "zarr":
             # Consolidated metadata may be out of date.
             options["consolidated"] = False
@@ -61,6 +65,10 @@ def open_with_xarray(path: str, engine: str | None, stack: contextlib.ExitStack)
     for group, dataset in groups.items():
         stack.callback(dataset.close)
         prefix = f"{group.strip('/')}/".lstrip("/")
+        for name, variable in dataset.variables.items():
+            if zero_fill and np.array_equal(variable.attrs.get("_FillValue"), 0):
+                del variable.attrs["_FillValue"]
+                variable.attrs.update({} if name in dataset.coords else zero_fill(f"{prefix}{name}"))
         inherited = {
             name: variable
             for parent, outer in sorted(groups.items())
@@ -80,20 +88,6 @@ def fields_of(data: Any) -> dict[str | None, Field]:
     return {None: _field(data.variable, coordinates, _decoder(coordinates), netcdf=False)}
 
 
-def check_bounds(field: Field, dim: str, bounds: tuple[str, str]) -> None:
-    """A year must not be compared with a count of months."""
-    coordinate = field.coordinate(dim) if field.coordinate and dim in field.coordinates else None
-    if (
-        coordinate is not None
-        and _is_time(coordinate)
-        and any(re.match(r"\d{4}($|-)", end) for end in bounds)
-    ):
-        raise DatasetError(
-            f"{dim!r} is in {coordinate.attrs['units']}, and cannot be read as dates. "
-            "Select by its stored numbers, with a sign before one of four digits: +1548"
-        )
-
-
 def with_dimensions(field: Field, dims: tuple[str, ...]) -> Field:
     """Those of `dims` that are scalar coordinates, as in a file of one time step, become axes of length 1."""
     new = tuple(
@@ -111,28 +105,6 @@ def with_dimensions(field: Field, dims: tuple[str, ...]) -> Field:
         chunks=field.chunks and ones + field.chunks,
         read=lambda region: field.read(region[len(new) :])[(None,) * len(new)],
     )
-
-
-def packing_in(attributes: Mapping[str, Any], stored: np.dtype[Any]) -> dict[str, Any]:
-    """The attributes that say how stored numbers are decoded, less those that change nothing."""
-    packing = {name: attributes[name] for name in _PACKING if name in attributes}
-    for name in ("scale_factor", "add_offset"):
-        if name in packing:  # With float32 ones xarray would unpack to float32.
-            packing[name] = np.float64(np.ravel(packing[name])[0])
-    for name in FILLS:
-        if name in packing and stored.kind == np.asarray(packing[name]).dtype.kind == "f":
-            with np.errstate(over="ignore"):  # 1e20 as a double equals no float32.
-                packing[name] = np.asarray(packing[name]).astype(stored)[()]
-    return {name: value for name, value in packing.items() if not _is_nan(value)}
-
-
-def unpacked(stored: NDArray[Any], packing: Mapping[str, Any]) -> NDArray[Any]:
-    if not packing:
-        return stored
-    xarray = require("xarray", extra="formats", purpose=f"An array with {next(iter(packing))}")
-    with _quietly():
-        raw = xarray.Dataset({"block": ("value", stored.ravel(), dict(packing))})
-        return np.asarray(xarray.decode_cf(raw)["block"].values).reshape(stored.shape)
 
 
 def _fields(dataset: Any, inherited: Mapping[Hashable, Any], *, netcdf: bool) -> dict[Hashable, Field]:
@@ -167,21 +139,14 @@ def _fields(dataset: Any, inherited: Mapping[Hashable, Any], *, netcdf: bool) ->
 def _field(
     variable: Any, coordinates: Mapping[Hashable, Any], decode: Callable[[str], Any], *, netcdf: bool
 ) -> Field:
-    packing = packing_in(variable.attrs, variable.dtype)
-    gap = _default_fill(variable, netcdf=netcdf)
-
-    def read(region: Region) -> NDArray[Any]:
-        stored = np.asarray(variable[region].values)
-        values = unpacked(stored, packing)
-        if gap is None or (gap > 0 and stored.max() < gap):  # Quicker than comparing each value.
-            return values
-        return np.where(gaps, np.nan, values) if (gaps := stored == gap).any() else values
+    attributes = as_decoded_by_xarray(variable.attrs, variable.encoding)
+    decoder = Decoder(attributes, variable.dtype, _default_fill(variable, netcdf=netcdf))
 
     own = (name for name, each in coordinates.items() if each.sizes.items() <= variable.sizes.items())
     return Field(
         variable.dtype,
         variable.shape,
-        read,
+        lambda region: decoder(np.asarray(variable[region].values)),
         _chunks(variable),
         dims=tuple(map(str, variable.dims)),
         coordinates=tuple(map(str, own)),
@@ -199,7 +164,7 @@ def _default_fill(variable: Any, *, netcdf: bool) -> Any:
     netcdf = netcdf or "original_shape" in encoding or stored.kind == "f"
     if not netcdf or "_FillValue" in declared or stored.str[1:] not in _DEFAULT_FILLS:
         return None
-    applied = {name: encoding[name] for name in _PACKING if name in encoding and name != "missing_value"}
+    applied = {name: encoding[name] for name in PACKING if name in encoding and name != "missing_value"}
     fill = np.array([_DEFAULT_FILLS[stored.str[1:]]], stored)
     return unpacked(fill, applied).astype(variable.dtype)[0] if variable.dtype.kind in "iuf" else None
 
@@ -215,6 +180,10 @@ def _decoder(coordinates: Mapping[Hashable, Any]) -> Callable[[str], Any]:
     by_name = {str(name): variable for name, variable in coordinates.items()}
 
     @functools.cache
+    def coordinate(name: str) -> Coordinate:
+        variable = decode(name)
+        return Coordinate(tuple(map(str, variable.dims)), variable.values, variable.attrs)
+
     def decode(name: str) -> Any:
         xarray = sys.modules["xarray"]
         variable = by_name[name].to_base_variable()
@@ -222,28 +191,15 @@ def _decoder(coordinates: Mapping[Hashable, Any]) -> Callable[[str], Any]:
         if gap is not None and (variable.values == gap).any():  # A step whose time is not written yet.
             variable = variable.copy(data=np.where(variable.values == gap, np.nan, variable.values))
         raw = xarray.Dataset({"coordinate": variable})
-        with _quietly():
+        with quietly():
             # Such as "months since", which stay numbers.
             with contextlib.suppress(ValueError, OverflowError):
                 return xarray.decode_cf(raw, decode_timedelta=False)["coordinate"].variable.load()
             return xarray.decode_cf(raw, decode_times=False)["coordinate"].variable.load()
 
-    return decode
+    return coordinate
 
 
 def _is_time(variable: Any) -> bool:
     """Whether it holds times as numbers."""
     return variable.dtype.kind in "iuf" and " since " in str(variable.attrs.get("units"))
-
-
-def _is_nan(value: Any) -> bool:
-    values = np.asarray(value)
-    return values.dtype.kind == "f" and bool(np.isnan(values).all())
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """xarray warns of what it has dealt with, such as two fill values or dates beyond numpy's range."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield

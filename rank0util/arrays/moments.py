@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from rank0util.arrays.coordinates import permutation
 from rank0util.arrays.labelled import fields_of, is_labelled
 from rank0util.arrays.weights import Weights
 from rank0util.base.errors import DatasetError
+from rank0util.scan.machine_code import Call, Kernel
 
 Axis = int | Sequence[int] | None
 _Floats = NDArray[np.float64]
@@ -21,7 +23,9 @@ STATISTICS = ("count", "mean", "std", "rms", "min", "max", "nan_count", "inf_cou
 
 _MAX_CHANNELS = 1 << 25
 _DOT_LENGTH = 4096
-_LONG_RUN = 1 << 13
+_WORTH_A_KERNEL, _SHORTEST_RUN = 1 << 14, 64
+"""Values in a block, and in each of its channels. With fewer, numpy does as well."""
+_SEGMENT = 2048
 _WORKING_BYTES = 16
 """For each weighted value: float64 copies of it and of its weight."""
 # The rows of the state, each with the shape of the channels. Counts are exact in float64 up to 2**53.
@@ -126,21 +130,36 @@ class Moments:
     def _state_for(self, channels: tuple[int, ...]) -> _Floats:
         check_channels(self.axis, channels, None if self._state is None else self._state.shape[1:])
         if self._state is None:
-            self._state = np.multiply.outer(_NOTHING, np.ones(channels))
+            self._state = _no_values(channels)
         return self._state
 
-    def _add(self, array: Any, weights: _Floats | None, axes: tuple[int, ...], first: Sequence[int]) -> None:
-        """Add an array whose channels start at `first`, a block at a time."""
+    def _add(
+        self,
+        array: Any,
+        weights: _Floats | None,
+        axes: tuple[int, ...],
+        first: Sequence[int],
+        earlier: Any = None,
+    ) -> None:
+        """Add an array, less `earlier`, a block at a time. Its channels start at `first`."""
         assert self._state is not None
         itemsize = getattr(array.dtype, "itemsize", 8) if weights is None else _WORKING_BYTES
         for region in regions(everything(array.shape), itemsize):
-            block = as_numpy(array[region])
-            own = None if weights is None else np.broadcast_to(broadcast_part(weights, region), block.shape)
+            block, before = as_numpy(array[region]), None if earlier is None else earlier[region]
+            if weights is None and _suits_the_kernel(block.shape, axes):
+                state = _measure_with_kernel(block, before, axes)
+            else:
+                own = (
+                    None if weights is None else np.broadcast_to(broadcast_part(weights, region), block.shape)
+                )
+                with np.errstate(invalid="ignore"):
+                    block = block if before is None else np.subtract(block, before, dtype=np.float64)
+                state = _measure(block, own, axes)
             channels = (
                 slice(at + region[axis].start, at + region[axis].stop)
                 for at, axis in zip(first, axes, strict=True)
             )
-            _combine(self._state[(slice(None), *channels)], _measure(block, own, axes))
+            _combine(self._state[(slice(None), *channels)], state)
 
     def _merge_at(self, channels: Sequence[Sequence[int]], other: "Moments") -> None:
         """Add `other`, whose channels are at these positions of each axis."""
@@ -254,8 +273,6 @@ def _measure(block: NDArray[Any], given: _Floats | None, axes: tuple[int, ...]) 
     """The state of one block. Squares are taken about the block's own mean, so nothing large cancels."""
     stored = _by_channel(block, axes)
     state = np.zeros((len(_NOTHING), *stored.shape[:-1]))
-    if given is None and stored.shape[-1] >= _LONG_RUN and _measure_runs(stored, state):
-        return state
     state[_MIN], state[_MAX] = stored.min(-1), stored.max(-1)
     finite = np.isfinite(state[_MIN : _MAX + 1]).all()
     weights = None if given is None else _by_channel(given, axes).copy()
@@ -271,16 +288,40 @@ def _measure(block: NDArray[Any], given: _Floats | None, axes: tuple[int, ...]) 
     return state
 
 
-def _measure_runs(stored: NDArray[Any], state: _Floats) -> bool:
-    """Fill `state` with the compiled kernel. False if a value is not finite."""
-    from rank0util.arrays.runs import measure_run
+def _measures(measure: Call) -> bool:
+    """The differences 1, 3 and NaN in one channel, and 2, 2 and 8 in the other."""
+    values, state = np.array([2, 3, 4, 3, np.nan, 9], np.float32), _no_values((2,))
+    measure(values, np.ones(6, np.float32), (3, 2, 1), state, np.empty(2))
+    return bool(np.allclose(state.T, [[2, 1, 0, 2, 2, 2, 1, 3], [3, 0, 0, 3, 4, 24, 2, 8]]))
 
-    for channel in np.ndindex(stored.shape[:-1]):
-        if (found := measure_run(stored[channel])) is None:
-            return False
-        state[_MEAN][channel], state[_SQUARES][channel], state[_MIN][channel], state[_MAX][channel] = found
-    state[_COUNT] = state[_WEIGHT] = stored.shape[-1]
-    return True
+
+_kernel = Kernel("moments kernel", "rank0util.arrays.kernel:measure", check=_measures)
+
+
+def _suits_the_kernel(shape: tuple[int, ...], axes: tuple[int, ...]) -> bool:
+    size, adjacent = math.prod(shape), all(other == one + 1 for one, other in pairwise(axes))
+    return (
+        adjacent
+        and size >= _WORTH_A_KERNEL
+        and size >= _SHORTEST_RUN * math.prod(shape[axis] for axis in axes)
+    )
+
+
+def _measure_with_kernel(block: NDArray[Any], earlier: NDArray[Any] | None, axes: tuple[int, ...]) -> _Floats:
+    """The state of one block, less `earlier`."""
+    parts = (block, block[:0] if earlier is None else earlier)
+    dtype = np.float32 if all(part.dtype.str[1:] == "f4" for part in parts) else np.float64
+    start, stop = (axes[0], axes[-1] + 1) if axes else (0, 0)
+    shape = tuple(map(math.prod, (block.shape[:start], block.shape[start:stop], block.shape[stop:])))
+    state = _no_values((shape[1],))
+    _kernel(
+        *(np.require(part, dtype, ["C", "A"]).ravel() for part in parts), shape, state, np.empty(_SEGMENT)
+    )
+    return state.reshape(-1, *(block.shape[start:stop] or (1,)))
+
+
+def _no_values(channels: tuple[int, ...]) -> _Floats:
+    return np.multiply.outer(_NOTHING, np.ones(channels))
 
 
 def _without_gaps(

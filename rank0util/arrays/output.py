@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rank0util.arrays.lags import lag_text
 from rank0util.arrays.moments import STATISTICS, Moments
 from rank0util.arrays.request import Request
 from rank0util.base.errors import Rank0Error
@@ -30,6 +31,7 @@ def check_output(path: Path, inputs: Sequence[str]) -> None:
 
 def as_json(arrays: Arrays, request: Request) -> str:
     named = {"keep": request.keep, "select": request.select or None, "diff": request.diff}
+    named["lag"] = None if request.diff is None else lag_text(request.lags[0])
     document = {
         "format": 1,
         "axis": request.axis,

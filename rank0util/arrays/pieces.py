@@ -1,7 +1,7 @@
 """The unit of work: some positions of one array. Every name and label has been resolved to a position."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from rank0util.arrays.blocks import BLOCK_BYTES, Index, Region, broadcast_part, narrowed, regions
 from rank0util.arrays.fields import Field
 from rank0util.arrays.moments import Moments
+
+_HELD_BYTES = 64 << 20
+"""Of earlier blocks. Beyond it, a long lag reads them again."""
 
 
 @dataclass(frozen=True)
@@ -22,56 +25,119 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Pairs:
+    """Consecutive steps of a piece, less as many consecutive earlier ones, which may be in another file."""
+
+    slot: int
+    """The number of their lag."""
+    later: range
+    """Among the piece's positions along the axis of the differences."""
+    before: Part
+    before_axes: tuple[int, ...]
+    """For each axis of the piece, the same dimension's axis in `before`."""
+
+    def before_of(self, region: Region, axis: int, steps: slice) -> Part:
+        """What lies before a region of the piece, for some of the pairs."""
+        own = (*region[:axis], steps, *region[axis + 1 :])
+        theirs = tuple(own[self.before_axes.index(each)] for each in range(len(own)))
+        return replace(self.before, index=narrowed(self.before.index, theirs))
+
+
+@dataclass(frozen=True)
 class Piece:
     part: Part
     axes: tuple[int, ...]
     """Those of the channels."""
-    weights: NDArray[np.float64] | None = None
-    diff: int | None = None
-    """The axis along which differences are taken. Each has the weight of its later value."""
-    before: Part | None = None
-    """The step before the first, which may be in another file."""
-    before_axes: tuple[int, ...] = ()
-    """For each axis of `part`, the same dimension's axis in `before`."""
+    weights: NDArray[np.float64] | None
+    is_lag: tuple[bool, ...]
+    """For each result, whether it is of differences. Each has the weight of its later value."""
+    diff: int | None
+    pairs: tuple[Pairs, ...]
 
     @property
     def parts(self) -> list[Part]:
-        return [self.part, *filter(None, [self.before])]
+        return [self.part, *(each.before for each in self.pairs)]
 
 
-def measure(piece: Piece, field_of: Callable[[Part], Field]) -> Moments:
-    """The statistics of the piece's own channels."""
-    field, index, axis = field_of(piece.part), piece.part.index, piece.diff
-    moments = Moments(piece.axes)
-    moments._state_for(tuple(len(index[each]) for each in piece.axes) or (1,))
-    if field.fortran:
-        found = (region[::-1] for region in regions(index[::-1], field.dtype.itemsize))
-    else:
-        found = regions(index, field.dtype.itemsize, field.chunks, innermost=axis)  # type: ignore[assignment]
+def measure(piece: Piece, field_of: Callable[[Part], Field]) -> list[Moments]:
+    """The statistics of the piece's own channels at each lag, from one reading."""
+    field, index = field_of(piece.part), piece.part.index
+    results = [Moments(piece.axes) for _ in piece.is_lag]
+    for moments in results:
+        moments._state_for(tuple(len(index[each]) for each in piece.axes) or (1,))
     # Once glibc has freed this much, it keeps the blocks' memory. Faulting it in again would double the time.
     np.empty(3 * BLOCK_BYTES, np.uint8)
-    previous = None
-    for region in found:
-        block = field.take(narrowed(index, region))
+    recent = _Recent(piece, field_of)
+    for region in _regions(field, index, piece.diff):
+        block, first = field.take(narrowed(index, region)), [region[each].start for each in piece.axes]
         weights = None if piece.weights is None else broadcast_part(piece.weights, region)
-        if axis is not None:
-            if not region[axis].start:
-                previous = _step_before(piece, region, field_of)
-            steps = block if previous is None else np.concatenate([previous, block], axis)
-            if previous is None and weights is not None and weights.shape[axis] > 1:
-                weights = np.delete(weights, 0, axis)
-            with np.errstate(invalid="ignore"):
-                previous, block = (
-                    block.take([-1], axis),
-                    np.diff(steps.astype(np.float64, copy=False), axis=axis),
-                )
-        moments._add(block, weights, piece.axes, [region[each].start for each in piece.axes])
-    return moments
+        if False in piece.is_lag:
+            results[piece.is_lag.index(False)]._add(block, weights, piece.axes, first)
+        for slot, later, earlier in recent.differences(region, block):
+            own = None if weights is None else broadcast_part(weights, later)
+            results[slot]._add(block[later], own, piece.axes, first, earlier)
+    return results
 
 
-def _step_before(piece: Piece, region: Region, field_of: Callable[[Part], Field]) -> NDArray[Any] | None:
-    if piece.before is None:
-        return None
-    own = [slice(None) if axis == piece.diff else part for axis, part in enumerate(region)]
-    theirs = tuple(own[piece.before_axes.index(axis)] for axis in range(len(own)))
-    return field_of(piece.before).take(narrowed(piece.before.index, theirs)).transpose(piece.before_axes)
+def _regions(field: Field, index: Index, diff: int | None) -> Iterator[Region]:
+    if field.fortran:
+        return (region[::-1] for region in regions(index[::-1], field.dtype.itemsize))
+    if field.streamed and diff is not None:  # Whole steps, so that it is read in order.
+        return regions(index, field.dtype.itemsize, (1,) * (diff + 1) + field.shape[diff + 1 :])
+    return regions(index, field.dtype.itemsize, field.chunks, innermost=diff)
+
+
+class _Recent:
+    """The last few blocks along the axis of the differences, in which most earlier steps are found."""
+
+    def __init__(self, piece: Piece, field_of: Callable[[Part], Field]) -> None:
+        self._piece, self._field_of, self._axis = piece, field_of, piece.diff or 0
+        self._across: Region | None = None
+        self._blocks: list[tuple[Sequence[int], NDArray[Any]]] = []
+        shifts = (
+            piece.part.index[self._axis][each.later.start] - each.before.index[self._axis][0]
+            for each in piece.pairs
+            if each.before.source == piece.part.source
+        )
+        self._longest = max(shifts, default=0)
+
+    def differences(self, region: Region, block: NDArray[Any]) -> Iterator[tuple[int, Region, NDArray[Any]]]:
+        """A lag's number, a region of `block`, and the values that lie that lag before it."""
+        if not self._piece.pairs:
+            return
+        self._remember(region, block)
+        along = region[self._axis]
+        for pairs in self._piece.pairs:
+            start, stop = max(pairs.later.start, along.start), min(pairs.later.stop, along.stop)
+            while start < stop:
+                steps = slice(start - pairs.later.start, stop - pairs.later.start)
+                earlier = self._start_of(pairs.before_of(region, self._axis, steps), pairs.before_axes)
+                end = start + earlier.shape[self._axis]
+                yield pairs.slot, self._steps(block, start - along.start, end - along.start), earlier
+                start = end
+
+    def _remember(self, region: Region, block: NDArray[Any]) -> None:
+        steps, across = (
+            self._piece.part.index[self._axis][region[self._axis]],
+            region[: self._axis] + region[self._axis + 1 :],
+        )
+        needed = [each for each in self._blocks if each[0][-1] >= steps[0] - self._longest]
+        self._blocks = needed[-max(1, _HELD_BYTES // block.nbytes) :] if across == self._across else []
+        self._across = across
+        if isinstance(steps, range):
+            self._blocks.append((steps, block))
+
+    def _start_of(self, part: Part, axes: tuple[int, ...]) -> NDArray[Any]:
+        """Its first steps: as many as one block holds, or as lie before the next that is held."""
+        if part.source == self._piece.part.source:
+            wanted = part.index[self._axis]
+            for steps, block in self._blocks:
+                if wanted[0] in steps:
+                    return block[self._steps(block, wanted[0] - steps[0], wanted[-1] + 1 - steps[0])]
+                if wanted[0] < steps[0]:
+                    wanted = wanted[: steps[0] - wanted[0]]
+            part = replace(part, index=(*part.index[: self._axis], wanted, *part.index[self._axis + 1 :]))
+        return self._field_of(part).take(part.index).transpose(axes)
+
+    def _steps(self, block: NDArray[Any], start: int, stop: int) -> Region:
+        return tuple(slice(start, stop) if axis == self._axis else slice(None) for axis in range(block.ndim))

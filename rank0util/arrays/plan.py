@@ -5,14 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from rank0util.arrays.blocks import broadcast_part, narrowed, runs
+from rank0util.arrays.blocks import REAL_KINDS, broadcast_part, narrowed, runs
 from rank0util.arrays.coordinates import permutation, plain, positions
-from rank0util.arrays.differences import in_sequence, step_before
+from rank0util.arrays.differences import paired, within
+from rank0util.arrays.dimensions import kind_of_name
 from rank0util.arrays.fields import Field, listed, naming
-from rank0util.arrays.labelled import with_dimensions
 from rank0util.arrays.moments import LabelledMoments, Moments, check_channels
-from rank0util.arrays.pieces import Part, Piece
-from rank0util.arrays.request import Request, Selection, selection_of
+from rank0util.arrays.pieces import Pairs, Part, Piece
+from rank0util.arrays.request import Request, Selection, check_meaning, selection_of
+from rank0util.arrays.units import require_same_units
 from rank0util.arrays.weights import COSLAT, Weights
 from rank0util.base.errors import DatasetError
 
@@ -27,19 +28,23 @@ class Planned:
 
 
 class Plan:
-    """`add` each source, then measure each of `pieces()` and hand the results to `merged`."""
+    """`add` each source, then measure each of `pieces()` and hand the results to `merged`.
 
-    def __init__(self, request: Request, places: Sequence[str]) -> None:
+    With `single`, a source of several arrays is refused unless the request names them.
+    """
+
+    def __init__(self, request: Request, places: Sequence[str], *, single: bool) -> None:
         self.notes: dict[str, str] = {}
         """Warnings, by topic."""
         self.ambiguity: str | None = None
         """The error for a caller who expects one array and has named none."""
         self.external: list[str] = []
         """The arrays whose values are in files other than the sources."""
-        self._request, self._places = request, places
+        self._request, self._places, self._single = request, places, single
         self._selections: dict[str | None, list[Selection]] = {}
         self._known_dims: set[str] = set()
         self._sources: Counter[str | None] = Counter()
+        self._unsuited: dict[str | None, str] = {}
 
     def add(self, source: int, fields: Mapping[str | None, Field]) -> None:
         """Call inside `naming` the source."""
@@ -51,9 +56,15 @@ class Plan:
             self.ambiguity = self.ambiguity or f"{self._places[source]}: it holds {listed(names)}"
         if fields and not (names or request.keys):
             raise DatasetError(f"it holds only the coordinates {listed(list(fields))}; name one as the key")
+        if self._single and self.ambiguity:
+            raise DatasetError(f"it holds {listed(names)}; choose one with key=")
         reasons = {}
         for name in request.keys or names:
-            field = with_dimensions(fields[name], request.dims)
+            field = request.view.of(fields[name])
+            self._known_dims |= {*(field.dims or ()), *field.coordinates}
+            if field.dtype.kind in REAL_KINDS:
+                with naming(name or "the array"):
+                    check_meaning(field, request)
             try:
                 selection = selection_of(source, name, field, request)
             except DatasetError as error:
@@ -67,27 +78,45 @@ class Plan:
         if len(reasons) == len(request.keys or names) or (request.keys and reasons):
             raise DatasetError(next(iter(reasons.values()), "it holds no array"))
         for name, reason in reasons.items():
+            self._unsuited.setdefault(name, f"{self._places[source]}: {reason}")
             self.notes.setdefault(f"leaving out {name}", f"{self._places[source]}: leaving out {reason}")
-        known = {dim for field in fields.values() for dim in (*(field.dims or ()), *field.coordinates)}
-        self._known_dims |= known
+        self._known_dims |= {
+            request.rename.get(dim, dim) for each in fields.values() for dim in each.dims or ()
+        }
 
     def pieces(self) -> Iterator[Planned]:
         """Raises `DatasetError` if the sources do not fit together."""
         self._check_request()
         for name, selections in self._selections.items():
+            self._check_alike(selections)
             first, used = _first(selections), [each for each in selections if all(map(len, each.index))]
-            aligned = {each.source: self._aligned(each, first) for each in used}
-            earlier = None
-            for selection, channels in (aligned[each.source] for each in self._ordered(used)):
-                with naming(self._places[selection.source]), naming(name or "the array"):
-                    yield from self._cut(selection, channels, earlier)
-                earlier = selection
+            aligned = [self._aligned(each, first) for each in used]
+            with naming(name or "the array"):
+                pairs = paired([each for each, _ in aligned], self._request.lags, self._places)
+            for selection, channels in aligned:
+                yield from self._cut(selection, channels, pairs[selection.source])
 
-    def merged(self, results: Iterable[tuple[Planned, Moments]]) -> dict[str | None, Moments]:
-        totals = {name: self._empty(_first(selections)) for name, selections in self._selections.items()}
-        for planned, moments in results:
-            totals[planned.piece.part.name]._merge_at(planned.channels, moments)
+    def merged(self, results: Iterable[tuple[Planned, list[Moments]]]) -> list[dict[str | None, Moments]]:
+        """For each lag, the arrays that have it."""
+        totals = [
+            {
+                name: self._empty(_first(found))
+                for name, found in self._selections.items()
+                if not lag or found[0].diff is not None
+            }
+            for lag in self._request.lags
+        ]
+        for planned, by_lag in results:
+            for arrays, moments in zip(totals, by_lag, strict=True):
+                if planned.piece.part.name in arrays:
+                    arrays[planned.piece.part.name]._merge_at(planned.channels, moments)
         return totals
+
+    def units(self) -> dict[str | None, str | None]:
+        return {
+            name: next(filter(None, (each.units[""] for each in found)), None)
+            for name, found in self._selections.items()
+        }
 
     def in_some_sources_only(self) -> list[str | None]:
         return [name for name, count in self._sources.items() if count < len(self._places)]
@@ -111,11 +140,22 @@ class Plan:
             if dim not in dims and not (request.keys and dim in self._known_dims):
                 raise DatasetError(f"no variable has the dimension {dim!r}; there are {listed(dims)}")
         if request.weights == COSLAT:
-            bare = list(dict.fromkeys(each.name for each in every if each.weights is None))
             if all(each.weights is None for each in every):
                 raise DatasetError(f"{COSLAT} needs a latitude, and no coordinate is named or marked as one")
-            if bare:
-                self.notes[COSLAT] = f"not weighted, for lack of a latitude: {listed(bare)}"
+            weighted = {dim for each in every if each.weights is not None for dim in each.dims or ()}
+            names = {each.name for each in every if each.weights is not None}
+            for each in (each for each in every if each.weights is None):
+                # A series in time alone needs no weights. One on a grid of its own does.
+                if (
+                    each.name in names
+                    or len(set(each.dims or ()) - weighted) > 1
+                    or any(kind_of_name(dim) == "latitude" for dim in each.dims or ())
+                ):
+                    raise DatasetError(
+                        f"{self._places[each.source]}: {each.name} has no latitude, so {COSLAT} "
+                        "cannot weight it. "
+                        "Leave it out with --key, or give the areas with --weights FILE"
+                    )
 
     def _aligned(self, selection: Selection, first: Selection) -> tuple[Selection, list[Sequence[int]]]:
         """With the channel dimensions of `first`, and where its channels are among those of `first`."""
@@ -136,11 +176,6 @@ class Plan:
             ]
             check_channels(dims or self._request.axis, selection.channels, first.channels)
             self._check_positional_weights(selection, first)
-        if None not in (selection.units, first.units) and selection.units != first.units:
-            self.notes[f"units of {first.name}"] = (
-                f"{first.name} is in {first.units!r} in {other}, but in {selection.units!r} in "
-                f"{self._places[selection.source]}. Its values are pooled as they are"
-            )
         return selection, channels or [range(size) for size in selection.channels]
 
     def _check_positional_weights(self, selection: Selection, first: Selection) -> None:
@@ -156,41 +191,36 @@ class Plan:
                 raise DatasetError(
                     f"{dims[axis]!r} is not in the order of {self._places[first.source]}. {advice}"
                 )
-        if weights.values.ndim == 1 and len(dims) > 1 and len(selection.index[-2]) == shape[-1] > 1:
-            self.notes["weights"] = f"weighting along {dims[-1]!r}, though {dims[-2]!r} is as long. {advice}"
 
-    def _ordered(self, selections: list[Selection]) -> list[Selection]:
-        if self._request.diff is None:
-            return selections
-        ordered, note = in_sequence(selections, self._request.diff, self._places)
-        if note:
-            self.notes.setdefault("steps", note)
-        return ordered
+    def _check_alike(self, selections: list[Selection]) -> None:
+        """What the request means for an array must not change from one file to the next."""
+        first, name = selections[0], selections[0].name or "the array"
+        if first.name in self._unsuited:
+            raise DatasetError(f"{self._unsuited[first.name]}, unlike in {self._places[first.source]}")
+        declared: dict[str, tuple[str | None, str]] = {}
+        for each in selections:
+            place = self._places[each.source]
+            for dim in self._request.dims:
+                if (dim in (each.dims or ())) != (dim in (first.dims or ())):
+                    raise DatasetError(
+                        f"{name} has the dimensions {each.dims} in {place}, but {first.dims} in "
+                        f"{self._places[first.source]}. "
+                        f"If one has {dim!r} under another name, say --rename NAME={dim} (rename= in Python)"
+                    )
+            for dim, unit in each.units.items():
+                if unit and not self._request.same_units:
+                    require_same_units(dim or name, declared.setdefault(dim, (unit, place)), (unit, place))
 
-    def _cut(
-        self, whole: Selection, channels: list[Sequence[int]], earlier: Selection | None
-    ) -> Iterator[Planned]:
-        dim = self._request.diff
-        diff = None if dim is None or whole.dims is None else whole.dims.index(dim)
-        before, before_axes = None, tuple(range(len(whole.index)))
-        if dim is not None and earlier is not None:
-            before, before_axes = step_before(whole, earlier, dim, self._places[earlier.source])
+    def _cut(self, whole: Selection, channels: list[Sequence[int]], pairs: list[Pairs]) -> Iterator[Planned]:
         for region in _blocks(whole):
             piece = Piece(
                 Part(whole.source, whole.name, narrowed(whole.index, region)),
                 whole.axes,
                 None if whole.weights is None else broadcast_part(whole.weights, region),
-                diff,
+                tuple(map(bool, self._request.lags)),
+                whole.diff,
+                tuple(filter(None, (within(each, region, whole.diff or 0) for each in pairs))),
             )
-            if diff is not None and (start := region[diff].start):
-                step = (*region[:diff], slice(start - 1, start), *region[diff + 1 :])
-                own = Part(whole.source, whole.name, narrowed(whole.index, step))
-                piece = replace(piece, before=own, before_axes=tuple(range(len(region))))
-            elif before is not None:
-                theirs = [region[before_axes.index(axis)] for axis in range(len(region))]
-                theirs[before_axes[diff or 0]] = slice(None)
-                index = narrowed(before.index, tuple(theirs))
-                piece = replace(piece, before=replace(before, index=index), before_axes=before_axes)
             placed = [each[region[axis]] for each, axis in zip(channels, whole.axes, strict=False)]
             yield Planned(piece, tuple(placed or channels))
 

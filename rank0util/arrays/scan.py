@@ -12,17 +12,16 @@ from rank0util.arrays import plan as planning
 from rank0util.arrays.contents import Contents
 from rank0util.arrays.fields import Field, naming
 from rank0util.arrays.files import Fields, open_fields
-from rank0util.arrays.labelled import with_dimensions
 from rank0util.arrays.moments import Moments, from_data, to_data
 from rank0util.arrays.pieces import Part, Piece, measure
 from rank0util.arrays.plan import Plan, Planned
-from rank0util.arrays.request import Request
+from rank0util.arrays.request import Request, View
 from rank0util.base.errors import DatasetError
 from rank0util.call import Call, Options, ShardedCall
 from rank0util.processes import WorkerOptions
 from rank0util.state import CallKey, call_key, digest_of
 
-VERSION = 1
+VERSION = 2
 """Raise it with any change to the results. The key does not cover our own code."""
 
 _VALUES_WORTH_A_WORKER = 1 << 27
@@ -35,37 +34,49 @@ class Shard:
 
     pieces: tuple[Piece, ...]
     paths: Mapping[int, str]
-    dims: tuple[str, ...]
+    view: View
     contents: object
 
     def identity(self) -> bytes:
-        how = [(each.axes, each.weights, each.diff, each.before_axes) for each in self.pieces]
-        return _as_bytes((self.contents, how, self.dims))
+        how = [(each.axes, each.weights, each.is_lag, each.diff) for each in self.pieces]
+        pairs = [[(one.slot, one.later, one.before_axes) for one in each.pairs] for each in self.pieces]
+        return _as_bytes((self.contents, how, pairs, tuple(self.view)))
 
     @property
     def values(self) -> int:
         return sum(map(_values, self.pieces))
 
 
-def _measure_shard(shard: Shard) -> list[dict[str, Any]]:
+def _measure_shard(shard: Shard) -> list[list[dict[str, Any]]]:
     with contextlib.ExitStack() as stack:
         opened: dict[int, Fields] = {}
         for source, path in shard.paths.items():
             with naming(path):
-                opened[source] = stack.enter_context(open_fields(path))
+                opened[source] = stack.enter_context(open_fields(path, shard.view.zeros))
 
         def field_of(part: Part) -> Field:
-            return with_dimensions(opened[part.source][part.name], shard.dims)
+            return shard.view.of(opened[part.source][part.name])
 
         results = []
         for piece in shard.pieces:
             with naming(shard.paths[piece.part.source]), naming(piece.part.name or "the array"):
-                results.append(to_data(measure(piece, field_of)))
+                results.append(list(map(to_data, measure(piece, field_of))))
         return results
 
 
 def _report(
-    files: object, keys: object, axis: object, keep: object, select: object, diff: object, weights: object
+    files: object,
+    keys: object,
+    axis: object,
+    keep: object,
+    select: object,
+    diff: object,
+    lags: object,
+    weights: object,
+    rename: object,
+    zeros: object,
+    same_units: object,
+    axis_is_default: object,
 ) -> None:
     """Never called. Its parameters are what the result's key is made of, and what a miss names."""
 
@@ -75,11 +86,16 @@ _measure_shard.__qualname__ = _report.__qualname__ = "array_stats"  # as logs an
 
 @dataclass(frozen=True)
 class Scanned:
-    arrays: dict[str | None, Moments]
+    by_lag: list[dict[str | None, Moments]]
     notes: list[str]
     ambiguity: str | None
     named: bool
     """Whether the arrays were asked for by name, so that none may be left out."""
+    units: dict[str | None, str | None]
+
+    @property
+    def arrays(self) -> dict[str | None, Moments]:
+        return self.by_lag[0]
 
 
 class ArrayScan(ShardedCall):
@@ -104,24 +120,24 @@ class ArrayScan(ShardedCall):
         )
         super().__init__(_measure_shard, (None,), {}, options, {"paths": list(paths), **request.identity()})
         self.all_ranks_work = distributed
-        self._paths, self._request, self._single = paths, request, single
-        self._plan = Plan(request, paths)
+        self._paths, self._request = paths, request
+        self._plan = Plan(request, paths, single=single)
         self._planned: list[list[Planned]] = []
 
     def scanned(self, *, local: bool) -> Scanned:
         stored = self.run(local=local).value
-        arrays = {name: from_data(data) for name, data in stored["arrays"]}
-        return Scanned(arrays, stored["notes"], stored["ambiguity"], bool(self._request.keys))
+        by_lag = [{name: from_data(data) for name, data in arrays} for arrays in stored["by_lag"]]
+        return Scanned(
+            by_lag, stored["notes"], stored["ambiguity"], bool(self._request.keys), dict(stored["units"])
+        )
 
     @cached_property
     def shards(self) -> Sequence[Shard]:
         if self._from_all_arrays:
             return []
         for source, path in enumerate(self._paths):
-            with naming(path), open_fields(path) as fields:
+            with naming(path), open_fields(path, self._request.zeros) as fields:
                 self._plan.add(source, fields)
-            if self._single and self._plan.ambiguity:
-                raise DatasetError(f"{self._plan.ambiguity}; choose one with key=")
         # Opening a file takes a while, so its small arrays go together. A block of a large one goes alone.
         groups: dict[int, list[Planned]] = {}
         for planned in self._plan.pieces():
@@ -158,12 +174,13 @@ class ArrayScan(ShardedCall):
         if self._from_all_arrays:
             return self._from_all_arrays
         totals = self._plan.merged(
-            (planned, from_data(data))
+            (planned, list(map(from_data, data)))
             for group, result in zip(self._planned, results, strict=True)
             for planned, data in zip(group, result, strict=True)
         )
         return {
-            "arrays": [(name, to_data(moments)) for name, moments in totals.items()],
+            "by_lag": [[(name, to_data(moments)) for name, moments in arrays.items()] for arrays in totals],
+            "units": list(self._plan.units().items()),
             "notes": list(self._plan.notes.values()),
             "ambiguity": self._plan.ambiguity,
             "partial": self._plan.in_some_sources_only(),
@@ -176,11 +193,11 @@ class ArrayScan(ShardedCall):
         entry = self.cache and keys and self.cache.load(self._key_for(replace(self._request, keys=())).digest)
         if not entry or keys & set(entry.value["partial"]):
             return None
-        arrays = [(name, data) for name, data in entry.value["arrays"] if name in keys]
+        by_lag = [[(name, data) for name, data in arrays if name in keys] for arrays in entry.value["by_lag"]]
         notes = [note for note in entry.value["notes"] if "leaving out" not in note]
         return (
-            entry.value | {"arrays": arrays, "notes": notes, "ambiguity": None}
-            if len(arrays) == len(keys)
+            entry.value | {"by_lag": by_lag, "notes": notes, "ambiguity": None}
+            if len(by_lag[0]) == len(keys)
             else None
         )
 
@@ -197,7 +214,7 @@ class ArrayScan(ShardedCall):
         parts = [part for piece in pieces for part in piece.parts]
         contents = None if self.cache is None else [self._contents.identity_of(part) for part in parts]
         return Shard(
-            pieces, {part.source: self._paths[part.source] for part in parts}, self._request.dims, contents
+            pieces, {part.source: self._paths[part.source] for part in parts}, self._request.view, contents
         )
 
 

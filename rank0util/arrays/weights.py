@@ -8,13 +8,15 @@ from numpy.typing import NDArray
 
 from rank0util.arrays.blocks import Index, as_numpy, everything
 from rank0util.arrays.coordinates import Labels, plain, positions
-from rank0util.arrays.fields import Field
+from rank0util.arrays.dimensions import kind_of
+from rank0util.arrays.fields import Coordinate, Field
 from rank0util.arrays.labelled import fields_of, is_labelled
 from rank0util.base.errors import DatasetError
 
 COSLAT = "coslat"
 
-_LATITUDES = ("lat", "latitude", "lats", "rlat", "grid_latitude", "nav_lat", "xlat")
+_EVEN = 0.05
+"""How much a grid's spacing may vary. That of Gaussian latitudes varies by 1%."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,9 +60,22 @@ class Weights:
             ) from None
         return self.values[(None,) * (len(shape) - self.values.ndim) + (...,)]
 
+    def check_axis(self, shape: tuple[int, ...], *, named: bool = False) -> None:
+        """Weights by latitude would broadcast along the longitude of a square grid."""
+        if (
+            self.values.ndim == 1
+            and len(shape) > (1 if named else 2)
+            and shape[-2] == shape[-1] == len(self.values) > 1
+        ):
+            raise DatasetError(
+                f"the {shape[-1]} weights fit either of the last two axes of {shape}. Give them the shape "
+                f"({shape[-1]}, 1) or (1, {shape[-1]}), or names, as a DataArray or a netCDF file has"
+            )
+
     def aligned(self, array: Field, index: Index) -> NDArray[np.float64]:
         """Numbers that broadcast to the positions `index` of `array`."""
         if self.dims is None or array.dims is None:
+            self.check_axis(array.shape, named=array.dims is not None)
             values = self.by_position(array.shape)
             for axis, chosen in enumerate(index):
                 if values.shape[axis] > 1 and chosen != range(array.shape[axis]):
@@ -91,17 +106,43 @@ class Weights:
 
 def cosine_of_latitude(array: Field) -> Weights | None:
     """None if `array` has no latitude."""
-    if array.coordinate is None:
+    if (latitude := _angle(array, "latitude")) is None:
         return None
-    # A rotated grid's own latitude, not the true one, gives the areas of its cells.
+    if not np.all(abs(latitude.values) < np.pi / 2 + 1e-5):
+        raise DatasetError("its latitude is not between -90 and 90 degrees everywhere")
+    return Weights(abs(np.cos(latitude.values)), latitude.dims)
+
+
+def check_regular_grid(array: Field) -> None:
+    """Only there is the cosine of the latitude a cell's area."""
+    latitude, longitude = _angle(array, "latitude"), _angle(array, "longitude")
+    if latitude is None:
+        return
+    rings, cells = np.unique(latitude.values.round(6), return_counts=True)
+    regular = _is_even(np.diff(rings)) and np.ptp(cells) == 0
+    if longitude is not None:
+        meridians = np.unique((longitude.values % (2 * np.pi)).round(6))
+        gaps = np.sort(np.diff(meridians, append=meridians[0] + 2 * np.pi))[:-1]  # One lies outside a region.
+        product = longitude.dims != latitude.dims or len(rings) * len(meridians) == latitude.values.size
+        regular = regular and product and _is_even(gaps[gaps > 1e-5])
+    if not regular:
+        raise DatasetError(
+            f"its grid is not regular in latitude and longitude, so {COSLAT} is not the area of its cells. "
+            "Give the areas with --weights FILE (weights= in Python)"
+        )
+
+
+def _is_even(steps: NDArray[np.float64]) -> bool:
+    return not len(steps) or bool(np.ptp(steps) <= _EVEN * steps.max())
+
+
+def _angle(array: Field, kind: str) -> Coordinate | None:
+    """In radians. A rotated grid's own latitude, not the true one, gives the areas of its cells."""
     for name in sorted(array.coordinates, key=lambda name: name not in (array.dims or ())):
-        latitude = array.coordinate(name)
-        units = str(latitude.attrs.get("units", "")).lower()
-        names = (name.lower(), latitude.attrs.get("standard_name"))
-        if latitude.dims and (units.endswith(("north", "_n")) or any(each in _LATITUDES for each in names)):
-            angles = np.asarray(latitude.values, np.float64)
-            angles = angles if units.startswith("rad") else np.radians(angles)
-            if not np.all(abs(angles) < np.pi / 2 + 1e-5):
-                raise DatasetError(f"its coordinate {name!r} is not between -90 and 90 degrees everywhere")
-            return Weights(abs(np.cos(angles)), tuple(map(str, latitude.dims)))
+        if array.coordinate and kind_of(array, name) == kind and (found := array.coordinate(name)).dims:
+            angles = np.asarray(found.values, np.float64)
+            return Coordinate(
+                found.dims,
+                angles if (array.units_of(name) or "").lower().startswith("rad") else np.radians(angles),
+            )
     return None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rank0util.atoms.finalize import finalize
 from rank0util.atoms.frames import Frames
@@ -15,6 +15,11 @@ from rank0util.base.errors import DatasetError
 from rank0util.cache import cache_directory
 from rank0util.call import Call, Options
 from rank0util.ranks import ranks_on_node
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from rank0util.atoms.readers.options import Reading
 
 
 def dataset_stats(
@@ -29,6 +34,7 @@ def dataset_stats(
     threads: int | None = None,
     cache: bool | str | os.PathLike[str] = True,
     distributed: bool = False,
+    **reading: "Unpack[Reading]",
 ) -> DatasetStats:
     """Neighbor, energy and force statistics of a dataset, in one pass.
 
@@ -49,8 +55,10 @@ def dataset_stats(
             with `distributed` at most its share of the node's.
         cache: True, False or a directory, as for `on_rank0`.
         distributed: Share the scan between all ranks, which must all see the files.
+        **reading: `cell`, `units`, `exclude` and `unfinished`, which settle what a file leaves open. An error
+            says when one is needed.
     """
-    options = ReadOptions(type_map, energy_key, forces_key)
+    options = ReadOptions(type_map, energy_key, forces_key, **reading)
     return scan_dataset(
         paths, cutoff, options, frames, device=device, threads=threads, cache=cache, distributed=distributed
     )
@@ -81,7 +89,7 @@ def scan_dataset(
     agree = {
         "paths": files or None,
         "cutoff": job.cutoffs,
-        **vars(job.options),
+        **{name: value or None for name, value in vars(job.options).items()},
         "frames": _comparable(frames),
     }
 

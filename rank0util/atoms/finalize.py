@@ -27,10 +27,6 @@ _OUTLIERS = {
     "energy": "the energy is {:+.4g} per atom away from the usual for its composition",
     "force": "the largest force, {:.4g}, is far above the usual",
 }
-_PARTLY_NAMED = (
-    "some types have names and others only numbers, so one element may be counted as two types. "
-    "--type-map names those of DeePMD systems without a type_map.raw"
-)
 
 
 @dataclass(frozen=True)
@@ -60,6 +56,7 @@ def finalize(
         if summary is None or not summary.tallies[0].atoms.any():
             raise DatasetError("there are no frames to count" if summary is None else "no frame has an atom")
         summary.remarks.require_one_key_a_source(source_names)
+        summary.remarks.require_one_unit(source_names, options)
         totals = _FrameTotals(tables)
         for block in tables.map(lambda table: EnergyBlock.of(table, totals.types_with_energy)):
             if len(block.energy):
@@ -139,20 +136,19 @@ def _totals(summary: Summary, cutoffs: Sequence[float], totals: _FrameTotals) ->
         "problems": summary.problems.findings(),
         "problem_count": summary.problems.count,
         "_type_map": type_map,
+        "_unseen": summary.remarks.unseen_by_trainers(),
     }
 
 
 def _labels(
     summary: Summary, options: ReadOptions, totals: _FrameTotals, energies: Energies | None
 ) -> dict[str, Any]:
-    forces, tally = summary.forces.fields(), summary.tallies[0]
+    forces = summary.forces.fields()
     sections = {
         "energy": None if energies is None else energies.fields(),
         "forces": forces and {**forces, "frames": totals.with_forces},
     }
     notes, unlabelled = list(summary.remarks.source_notes()), []
-    if len({name.isdigit() for name, count in zip(tally.names, tally.atoms, strict=True) if count}) > 1:
-        notes.append({"text": _PARTLY_NAMED})
     for label, section in sections.items():
         keys = summary.remarks.keys(label)
         if totals.lacking[label] == totals.frames:

@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from rank0util.atoms.report import DatasetStats, NeighborStats
 from rank0util.base.errors import Rank0Error
+from rank0util.base.text import printable
 
 _FORMATS = ("png", "pdf", "svg", "jpg", "jpeg", "eps", "tif", "tiff")
 _CURVES = 8
@@ -160,4 +161,4 @@ def _nothing(axes: Axes, reason: str) -> None:
 
 def _literal(name: str) -> str:
     """Keep a $ in a type name from starting mathematics."""
-    return name.replace("$", r"\$")
+    return printable(name).replace("$", r"\$")

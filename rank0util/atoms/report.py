@@ -180,6 +180,8 @@ class DatasetStats(_Result):
     max_frame_atoms: int = 0
     stress: TensorStats | None = None
     virial: TensorStats | None = None
+    _unseen: tuple[str, ...] = field(default=(), repr=False)
+    """Why a trainer would read other numbers from the files."""
 
     @classmethod
     def _restore(
@@ -188,7 +190,13 @@ class DatasetStats(_Result):
         types = list(data["types"] if type_map is None else type_map)
         if left_out := [name for name in data["types"] if name not in types]:
             raise DatasetError(f"the data has atoms of type {left_out}, which the type map {types} lacks")
+        if type_map is None and len({name.isdigit() for name in types}) > 1:
+            raise DatasetError(
+                f"of the types {types}, some have names and others only numbers, so one element may be "
+                "counted twice. Name the numbered ones, in their order, with --type-map"
+            )
         per_call = {
+            "_unseen": tuple(_note(file_of, **note) for note in data.get("_unseen", ())),
             "format": FORMAT,
             "cached": cached,
             "types": types,

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from rank0util import __version__
 from rank0util.base.errors import ComputeError, DatasetError, Rank0Error
+from rank0util.base.text import printable
 
 _COMMANDS = {
     "stats": "neighbor, energy and force statistics of an atomistic dataset",
@@ -50,7 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _message(error: Exception) -> str:
     """A bad file that another rank met needs no traceback either."""
     cause = str(error).partition("\n")[0]
-    return cause if isinstance(error, ComputeError) and DatasetError.__name__ in cause else str(error)
+    if isinstance(error, ComputeError) and DatasetError.__name__ in cause:
+        return printable(cause)
+    return printable(str(error)) if isinstance(error, DatasetError) else str(error)
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:

@@ -8,9 +8,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-import webencodings
-
 from rank0util.base.errors import Rank0Error
+from rank0util.base.text import decode_pieces
 from rank0util.oom import OomReport, explain, oom_reports
 
 _VERDICTS = {
@@ -56,7 +55,7 @@ def _lines(file: IO[bytes], name: str) -> Iterator[str]:
         source = gzip.GzipFile(fileobj=source)
     rest = ""
     try:
-        for text in webencodings.iter_decode(iter(lambda: source.read(2**20), b""), "utf-8")[0]:
+        for text in decode_pieces(iter(lambda: source.read(2**20), b"")):
             *lines, rest = (rest + text).split("\n")
             yield from (f"{line}\n" for line in lines)
     except (EOFError, zlib.error) as error:

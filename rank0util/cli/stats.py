@@ -36,6 +36,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "file of indices",
     )
 
+    data.add_argument(
+        "--cell",
+        nargs="+",
+        metavar="X",
+        help='for xyz files without one: 3 lengths, with 3 angles, 9 numbers, or "none"',
+    )
+    data.add_argument(
+        "--units",
+        nargs="+",
+        metavar="WHAT=UNIT",
+        help='of files that declare none, as in length=bohr energy=hartree; or "stored", to convert nothing',
+    )
+    data.add_argument(
+        "--unfinished", action="store_true", help="take the whole steps of a run that was cut off"
+    )
+    add_exclude_argument(data)
     output = parser.add_argument_group("output")
     output.add_argument("--json", action="store_true", help="print JSON instead of the table")
     output.add_argument("--output", metavar="FILE", help="write the JSON report, or the export, to this file")
@@ -76,6 +92,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_cache_arguments(work)
 
 
+def add_exclude_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--exclude",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PATTERN",
+        help="leave these out of a folder search",
+    )
+
+
 def run(args: argparse.Namespace) -> int:
     speaks = world().rank == 0
     if speaks:
@@ -103,7 +130,15 @@ def _scan(args: argparse.Namespace, per_frame: FrameResults | None) -> DatasetSt
     return scan_dataset(
         args.paths,
         args.cutoff,
-        ReadOptions(args.type_map, args.energy_key, args.forces_key),
+        ReadOptions(
+            args.type_map,
+            args.energy_key,
+            args.forces_key,
+            args.cell,
+            _units(args.units),
+            args.exclude,
+            args.unfinished,
+        ),
         args.frames,
         per_frame=per_frame,
         device=args.device,
@@ -112,6 +147,10 @@ def _scan(args: argparse.Namespace, per_frame: FrameResults | None) -> DatasetSt
         distributed=args.distributed,
         may_fork=True,
     )
+
+
+def _units(words: list[str] | None) -> object:
+    return "stored" if words == ["stored"] else words and dict(word.partition("=")[::2] for word in words)
 
 
 def _check_outputs(args: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rank0util.base.text import printable
 from rank0util.cli.columns import aligned
 
 _SHOWN = 5
@@ -14,6 +15,7 @@ _Data = dict[str, Any]
 
 
 def stats_table(data: _Data) -> str:
+    data = _printable(data)
     source = "cache hit" if data["cached"] else "computed"
     totals = (
         _counted(data["frames"], "frame"),
@@ -30,6 +32,14 @@ def stats_table(data: _Data) -> str:
         _listed("Notes", data["notes"], shown=len(data["notes"])),
     ]
     return "\n\n".join(filter(None, map("\n".join, sections))) + "\n"
+
+
+def _printable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {printable(key): _printable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_printable, value))
+    return printable(value) if isinstance(value, str) else value
 
 
 def _neighbors(item: _Data, data: _Data) -> Iterator[str]:

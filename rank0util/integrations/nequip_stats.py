@@ -127,7 +127,7 @@ def _scan(dataset: dict[str, Any]) -> tuple[DatasetStats, dict[str, int]]:
         frames = sorted(map(int, _built({**split, "dataset": range(count)}).indices))
     report = dataset_stats(file, cutoff, frames=frames, cache=False, **keys)
     labels = [label for label in (report.energy, report.forces) if label and label.frames == report.frames]
-    if len(labels) < 2 or any("converted to" in note for note in report.notes):
+    if len(labels) < 2 or report._unseen:
         raise DatasetError(f"{file} has missing or non-finite labels, or other units")
     rivals = [key for label in labels for key in label.rival_keys]
     if mapped := [key for key in rivals if _key_mapping(dataset).get(key) in _LABEL_FIELDS.values()]:

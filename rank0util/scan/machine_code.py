@@ -3,6 +3,9 @@
 Importing numba takes longer than scanning a small dataset, and every worker would pay for it. Its own cache
 also notices an edit to one source file only, has no checksum, and fails where it finds no writable folder. So
 the code is kept in a cache entry of ours, linked by llvmlite and called through ctypes.
+
+That rests on numba's calling convention, which is not public. So each process tries a kernel on an example
+with a known answer, and calls it through numba if that fails.
 """
 
 import contextlib
@@ -13,13 +16,14 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rank0util.base.context import after_fork
+from rank0util.base.errors import Rank0Error
 from rank0util.base.files import user_id
 from rank0util.base.log import logger
 from rank0util.cache import Cache, cache_directory
@@ -28,15 +32,27 @@ from rank0util.state import digest_of
 _C_TYPES: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_double}
 
 
+Call = Callable[..., int]
+
+
 class Kernel:
     """Calls `target`, "module:name", without the GIL. It is a `jit.step`, and returns an int.
 
     It takes C-contiguous arrays, ints, floats and tuples of those. `siblings` name the modules beside its own
-    that it uses.
+    that it uses. `check` runs an example through the function that it is given, and says whether the answer
+    is right.
     """
 
-    def __init__(self, name: str, target: str, siblings: Sequence[str] = ()) -> None:
-        self._name, self._target = name, target
+    def __init__(
+        self,
+        name: str,
+        target: str,
+        siblings: Sequence[str] = (),
+        *,
+        check: Callable[[Call], bool] | None = None,
+    ) -> None:
+        self._name, self._target, self._check = name, target, check
+        self._call: Call | None = None
         package = Path(__file__).parent.parent
         own = package.joinpath(*target.partition(":")[0].split(".")[1:])
         self._sources = [
@@ -47,6 +63,23 @@ class Kernel:
         after_fork(self._new_lock)
 
     def __call__(self, *arguments: Any) -> int:
+        with self._lock:
+            self._call = self._call or self._checked()
+        return self._call(*arguments)
+
+    def _checked(self) -> Call:
+        try:
+            if self._check is None or self._check(self._through_ctypes):
+                return self._through_ctypes
+            fault = "gave a wrong answer"
+        except Exception as error:
+            fault = f"failed ({error!r:.200})"
+        logger.warning("the %s %s as machine code; numba compiles it in each process", self._name, fault)
+        if self._check is not None and not self._check(self._through_numba):
+            raise Rank0Error(f"the {self._name} gives wrong answers here. Try another version of numba")
+        return self._through_numba
+
+    def _through_ctypes(self, *arguments: Any) -> int:
         words: list[int | float] = []
         signature = tuple(_flatten(arguments, words))
         with self._lock:
@@ -57,14 +90,28 @@ class Kernel:
             raise RuntimeError(f"the {self._name} raised an exception")
         return result.value
 
+    def _through_numba(self, *arguments: Any) -> int:
+        from rank0util.scan.jit import callable_from_python, compiling
+
+        signature = ("numba", *_flatten(arguments, []))
+        with self._lock:
+            if signature not in self._functions:
+                with compiling():
+                    function = callable_from_python(pkgutil.resolve_name(self._target))
+                    result = function(*arguments)
+                self._functions[signature] = function
+                return int(result)
+        return int(self._functions[signature](*arguments))
+
     def _new_lock(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def _machine_code(self, signature: object, arguments: Sequence[Any]) -> "_MachineCode":
         import llvmlite.binding as llvm
 
         settings = {name: text for name, text in os.environ.items() if name.startswith("NUMBA_")}
-        settings.pop("NUMBA_CACHE_DIR", None)
+        for name in ("NUMBA_CACHE_DIR", "NUMBA_DISABLE_JIT"):
+            settings.pop(name, None)
         machine = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
         versions = sys.implementation.cache_tag, llvm.llvm_version_info
         described = repr([self._target, signature, machine, versions, sorted(settings.items()), user_id()])
@@ -73,7 +120,7 @@ class Kernel:
             if os.access(folder, os.X_OK) and (entry := Cache(folder).load(digest)):
                 return entry.value  # type: ignore[no-any-return]
         logger.info("compiling the %s; this takes a few seconds, once for each kind of machine", self._name)
-        start, code = time.monotonic(), _MachineCode(pkgutil.resolve_name(self._target), arguments)
+        start, code = time.monotonic(), _MachineCode(self._target, arguments)
         for folder in filter(_is_writable, _folders()):
             if Cache(folder).save(digest, code, name=self._name, seconds=time.monotonic() - start):
                 return code
@@ -84,11 +131,14 @@ class Kernel:
 class _MachineCode:
     """Stored as a pickle, and so loaded only from a file that this user alone can have written."""
 
-    def __init__(self, function: Any, arguments: Sequence[Any]) -> None:
+    def __init__(self, target: str, arguments: Sequence[Any]) -> None:
         import numba
 
-        types = tuple(map(numba.typeof, arguments))
-        function.compile(types)
+        from rank0util.scan.jit import compiling
+
+        with compiling():
+            function, types = pkgutil.resolve_name(target), tuple(map(numba.typeof, arguments))
+            function.compile(types)
         compiled = function.overloads[types]
         self.symbol = compiled.fndesc.llvm_func_name
         self.parameters = len(list(compiled.library.get_function(self.symbol).arguments))

@@ -40,7 +40,7 @@ def test_a_zarr_array_keeps_its_fill_value_outside_xarray(version, encoding):
     data.to_zarr("a.zarr", zarr_format=version, encoding={"t": encoding})
     assert count_and_mean("a.zarr/t") == (2, 280)
     zarr.open_group("a.zarr").create_array("unnamed", shape=(2,), dtype="f4")
-    assert count_and_mean("a.zarr") == (2, 280)
+    assert count_and_mean("a.zarr", key="t") == (2, 280)
 
 
 def test_zeros_in_a_plain_zarr_array_are_data():

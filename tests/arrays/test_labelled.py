@@ -136,16 +136,17 @@ def test_values_are_decoded_as_netcdf4_does(layout, dtype, attributes):
             )
 
 
-def test_only_data_is_reported_in_every_group_and_the_dimension_is_named(capsys, caplog):
+def test_only_data_is_reported_in_every_group_and_no_channels_are_guessed(capsys):
     data = weather().assign(crs=0, edges=(("lat", "side"), np.ones((4, 2))), names=("lon", list("abcd")))
     data.lat.attrs["bounds"], data.t.attrs["grid_mapping"] = "edges", "crs"
     data.to_netcdf("a.nc")
     data[["t"]].drop_vars("level").to_netcdf("a.nc", mode="a", group="inner")
-    found = command(capsys, "a.nc")
+    assert main(["array-stats", "a.nc"]) == 1
+    assert "sp: its second dimension, 'lat', does not look like channels" in capsys.readouterr().err
+    found = command(capsys, "a.nc", "--axis", "1")
     assert {name: array["coords"].keys() for name, array in found.items()} == {
         "t": {"level"}, "sp": {"lat"}, "inner/t": {"level"}
     }  # fmt: skip
-    assert "'sp': the channels are along 'lat'" in caplog.text
     assert command(capsys, "a.nc", "--key", "lat")["lat"]["max"] == [80.1]
     assert main(["array-stats", "a.nc", "--key", "t", "--keep", "level"]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == [
@@ -157,7 +158,7 @@ def test_only_data_is_reported_in_every_group_and_the_dimension_is_named(capsys,
     ]
 
 
-def test_files_are_aligned_or_refused_by_name(caplog):
+def test_files_are_aligned_or_refused_by_name():
     data = weather()
     data.isel(time=slice(4)).to_netcdf("old.nc")
     new = data.isel(time=slice(4, None), level=[2, 1, 0], lat=slice(None, None, -1))
@@ -166,11 +167,9 @@ def test_files_are_aligned_or_refused_by_name(caplog):
     new.isel(time=slice(2, None)).to_netcdf("late.nc")
     assert_describes(array_stats(["old.nc", "new.nc"], key="t"), data.t)
     assert_describes(array_stats(["old.nc", "new.nc"], key="t", diff="time"), data.t.diff("time"))
-    assert "uneven" not in caplog.text
-    array_stats(["old.nc", "late.nc"], key="t", diff="time")
-    assert "uneven steps, the first from 2001-01-01" in caplog.text
     for files, options, words in [
         (["old.nc", "other.nc"], {}, r"other.nc: t: its coordinate 'level' is \[1000, 700, 500\]"),
+        (["old.nc", "late.nc"], {"diff": "time"}, "uneven steps, the first from 2001-01-01.*--lag 1d"),
         (["new.nc", "late.nc"], {"diff": "time"}, "late.nc: its coordinate 'time' overlaps that of new.nc"),
         (["old.nc", "new.nc"], {"weights": np.arange(4.0)[:, None]}, "new.nc: t: 'lat' is not in the order"),
     ]:
@@ -200,22 +199,23 @@ def test_dask_arrays_and_a_stream_of_them():
     )
 
 
-def test_labelled_weights_on_a_square_grid(capsys, caplog):
+def test_labelled_weights_on_a_square_grid(capsys):
     t = weather().t
     weights = np.cos(np.radians(t.lat)).rename("area")
     assert_describes(Moments().update(t, weights), t, weights=weights)
     t.to_netcdf("t.nc"), weights.isel(lat=[3, 2, 1, 0]).to_netcdf("w.nc")
     found = command(capsys, "t.nc", "--keep", "level", "--weights", "w.nc")
     np.testing.assert_allclose(found["t"]["mean"], t.weighted(weights).mean(["time", "lat", "lon"]))
-    array_stats(t, weights=weights.values)
-    assert "weighting along 'lon', though 'lat' is as long" in caplog.text
+    for data in t, t.values:
+        with pytest.raises(DatasetError, match="fit either of the last two axes"):
+            array_stats(data, weights=weights.values)
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
         ({"key": None}, "it holds 't', 'sp'; choose one with key="),
-        ({"keep": "lev"}, "no variable has the dimension 'lev'; there are 'time', 'level'"),
+        ({"keep": "lvl"}, "no variable has the dimension 'lvl'; there are 'time', 'level'"),
         ({"keep": "level", "axis": 1}, "not both"),
         ({"select": {"time": "1990"}}, "none selected"),
         ({"select": {"level": "low"}}, "does not select from 'level'"),

@@ -258,10 +258,11 @@ def test_a_bad_selection_is_refused(tmp_path, choice, message):
             dataset_stats(data, 4.0, frames=choice)
 
 
-def test_named_types_beside_numbered_ones_are_noted(tmp_path):
+def test_named_types_beside_numbered_ones_need_a_type_map(tmp_path):
     write_system(tmp_path / "data/named")
     (write_system(tmp_path / "data/numbered") / "type_map.raw").unlink()
-    assert "only numbers" in " ".join(dataset_stats(tmp_path / "data", 4.0).notes)
+    with pytest.raises(DatasetError, match=r"only numbers.*--type-map"):
+        dataset_stats(tmp_path / "data", 4.0)
     assert not dataset_stats(tmp_path / "data", 4.0, type_map=["O", "H"]).notes
 
 
@@ -325,3 +326,10 @@ def test_a_file_whose_parts_use_different_keys_is_refused(tmp_path, monkeypatch)
         (tmp_path / "a.xyz").write_text(frame.format("energy") * first + frame.format("REF_energy") * 30)
         with pytest.raises(DatasetError, match="could be the energy"):
             dataset_stats(tmp_path / "a.xyz", 3)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cpu:0"])
+def test_a_crowd_of_coincident_atoms_is_refused(device):
+    frames = Frames(np.zeros((200_002, 3)), np.zeros(200_002, int), [0, 2, 200_002], None, None, ["H"])
+    with pytest.raises(DatasetError, match="frame 1: an atom has more neighbors than the limit"):
+        dataset_stats(frames, 5.0, device=device)

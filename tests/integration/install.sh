@@ -30,9 +30,9 @@ fi
 torch="$("$venv/bin/python" -c 'from importlib.metadata import version; print(version("torch").split("+")[0])')"
 "$venv/bin/python" -m pip install --quiet "torch==$torch" accelerate lightning deepspeed
 
-# The peer of array-stats has its own requirements for xarray and zarr.
+# neural-lam has its own requirements for xarray, zarr and torch_geometric.
 [ -x "$venv/mllam/bin/python" ] || "$venv/bin/python" -m venv "$venv/mllam"
-"$venv/mllam/bin/python" -m pip install --quiet "mllam-data-prep==0.7.0" "dataclass-wizard<1"
+"$venv/mllam/bin/python" -m pip install --quiet --no-compile "torch==$torch" mllam-data-prep==0.7.0 neural-lam==0.7.0
 
 # The libraries whose objects and readers the cache knows.
 "$venv/bin/python" -m pip install --quiet --no-compile "torch==$torch" \
@@ -45,4 +45,4 @@ site_packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path
 "$venv/bin/python" -m venv "$packages"
 site_packages "$venv" >"$(site_packages "$packages")/core.pth"
 "$packages/bin/python" -m pip install --quiet --no-compile "torch==$torch" \
-    anemoi-datasets==0.5.47 datasets hydra-core mace-torch==0.3.17 neuraloperator==2.0.0
+    anemoi-datasets==0.5.47 datasets hydra-core mace-torch==0.3.17 neuraloperator==2.0.0 the_well==1.2.0

@@ -3,6 +3,7 @@
 from rank0util.atoms.readers import ATOMIC_NUMBERS
 from rank0util.atoms.report import DatasetStats, EnergyStats, ForceStats, NeighborStats
 from rank0util.base.errors import DatasetError
+from rank0util.base.text import printable
 
 
 class Figures:
@@ -19,11 +20,8 @@ class Figures:
                 f"the data has overlapping atoms or labels that are not finite ({report.problem_count:,} in "
                 "all). Such labels are left out of these figures, but the trainer will read them"
             )
-        self.warnings += [
-            f"{note}. A trainer reads the file's own units, so convert the file first"
-            for note in report.notes
-            if "converted to" in note
-        ]
+        if report._unseen:
+            raise self.impossible(report._unseen[0])
 
     def impossible(self, reason: str) -> DatasetError:
         return DatasetError(f"cannot export for {self._trainer}: {reason}")
@@ -91,7 +89,7 @@ class Figures:
 
     def _warn_of_outliers(self, kind: str, figure: str) -> None:
         if worst := next((item for item in self.report.outliers if item.kind == kind), None):
-            place = f"frame {worst.frame}" + (f" of {worst.file}" if worst.file else "")
+            place = f"frame {worst.frame}" + (f" of {printable(worst.file)}" if worst.file else "")
             self.warnings.append(
                 f"{kind} outliers count towards the {figure}, and one can move it far. The worst is {place}: "
                 f"{worst.message}. To leave them out, run stats with --clean-frames FILE, then with "

@@ -3,20 +3,11 @@
 import json
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from rank0util.atoms.exports.figures import Figures
-from rank0util.atoms.exports.yaml_text import yaml_text, yaml_value
+from rank0util.scan.output import Export, as_yaml
 
 _FAIRCHEM_ELEMENTS = 100
-
-
-@dataclass(frozen=True)
-class Export:
-    text: str
-    """What the trainer reads."""
-    instructions: str
-    """How to pass it, and any warnings."""
 
 
 def _deepmd(figures: Figures, path: str | None) -> Export:
@@ -110,9 +101,9 @@ def _nequip(figures: Figures, path: str | None) -> Export:
     if len(names) > 1 and not energy.undetermined:
         instructions += (
             "The shift is the mean energy of an atom. Where compositions differ, the fit starts closer:\n"
-            f"  per_type_energy_shifts: {yaml_value(energy.reference)}\n"
+            f"  per_type_energy_shifts: {as_yaml(energy.reference, inline=True)}"
         )
-    return Export("# @package training_module.model\n" + yaml_text(model), instructions)
+    return Export("# @package training_module.model\n" + as_yaml(model), instructions)
 
 
 def _sevennet(figures: Figures, path: str | None) -> Export:
@@ -124,7 +115,7 @@ def _sevennet(figures: Figures, path: str | None) -> Export:
     }
     data = {"shift": figures.energy().per_atom_mean, "scale": figures.scale(figures.forces().rms)}
     return Export(
-        yaml_text({"model": model, "data": data}),
+        as_yaml({"model": model, "data": data}),
         f"Merge {_named(path)} into the model and data sections of input.yaml, then run: sevenn train "
         "input.yaml\n" + _only(list(figures.elements())),
     )
@@ -142,7 +133,7 @@ def _fairchem(figures: Figures, path: str | None) -> Export:
         "elem_refs": [by_number.get(number, 0.0) for number in range(_FAIRCHEM_ELEMENTS)],
     }
     return Export(
-        yaml_text(settings),
+        as_yaml(settings),
         f"Replace normalizer_rmsd and elem_refs in the data config of your fine-tuning run with those in "
         f"{_named(path)}.\n",
     )

@@ -9,10 +9,20 @@ from numpy.typing import NDArray
 
 from rank0util.atoms.labels.table import Flag, FrameTable
 from rank0util.atoms.spool import Spool
-from rank0util.scan.machine_code import Kernel
+from rank0util.scan.machine_code import Call, Kernel
 
 Floats = NDArray[np.float64]
-_multiply = Kernel("energy fit", "rank0util.atoms.labels.kernel:multiply")
+
+
+def _multiplies(multiply: Call) -> bool:
+    """With the rows [2, 3] and [0, 1]."""
+    matrix = np.array([2, 1], np.uint16), np.array([0, 1, 1], np.uint16), np.array([2, 3, 1], np.uint32)
+    totals, by_type, gram = np.zeros(2), np.zeros(2), np.zeros((2, 2))
+    multiply(matrix, np.array([0.5, 7.0]), totals, np.array([1.0, 10.0]), by_type, gram)
+    return [*totals, *by_type, *gram.flat] == [22, 7, 2, 13, 4, 6, 0, 19]
+
+
+_multiply = Kernel("energy fit", "rank0util.atoms.labels.kernel:multiply", check=_multiplies)
 _NONE, _NO_GRAM = np.empty(0), np.empty((0, 0))
 _DENSE_ROWS = 64
 """For more, OpenBLAS would wake its threads, which takes longer than the work."""

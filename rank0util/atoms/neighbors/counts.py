@@ -17,8 +17,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rank0util.atoms.frames import FrameError
+
 OVERLAP = 0.5
 """Neighbors closer than this overlap. In ångström it is well below the shortest bond, 0.74 in H2."""
+
+
+MAX_NEIGHBORS = 20_000
+"""Of an atom in a frame of more atoms than this. Such a frame would take minutes or hours to count."""
+
+
+def crowded(frame: int) -> FrameError:
+    return FrameError(
+        frame,
+        f"an atom has more neighbors than the limit of {MAX_NEIGHBORS:,}. Check that the atoms do not "
+        "coincide, and that the cutoff and the positions share a unit",
+    )
 
 
 @dataclass(frozen=True, eq=False)

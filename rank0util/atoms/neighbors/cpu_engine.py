@@ -11,13 +11,26 @@ from numpy.typing import NDArray
 
 from rank0util.atoms.frames import Frames
 from rank0util.atoms.neighbors import records
-from rank0util.atoms.neighbors.counts import Counts, earlier
-from rank0util.scan.machine_code import Kernel
+from rank0util.atoms.neighbors.counts import MAX_NEIGHBORS, Counts, crowded, earlier
+from rank0util.atoms.neighbors.lattice import prepare
+from rank0util.scan.machine_code import Call, Kernel
+
+
+def _counts_a_lattice(count_frames: Call) -> bool:
+    """A simple cubic one, as a cell of one atom and of 1,000. Each atom has 18 neighbors within 1.5."""
+    sites = np.indices((10, 10, 10)).reshape(3, -1).T
+    cells = [np.eye(3), 10 * np.eye(3)]
+    frames = Frames(np.vstack([sites[:1], sites]), np.zeros(1001, int), [0, 1, 1001], cells, None, ["X"])
+    overlaps = np.zeros(1001, records.OVERLAP_RECORD)
+    out = _run(count_frames, frames, prepare(frames, 1.5), 1.5, overlaps, _Task(0, 2))
+    return bool(out.totals[18] == 1001 and out.per_frame.tolist() == [(18, 1.0), (18_000, 1.0)])
+
 
 _count_frames = Kernel(
     "neighbor kernel",
     "rank0util.atoms.neighbors.kernel:count_frames",
     ("box", "counts", "exact", "grid", "lanes", "records"),
+    check=_counts_a_lattice,
 )
 
 _SMALLEST_TASK = 2_000
@@ -37,7 +50,7 @@ class _Task(NamedTuple):
 
 def count(frames: Frames, lattices: NDArray[np.void], cutoff: float, threads: int) -> Counts:
     overlaps = np.zeros(len(frames.types), records.OVERLAP_RECORD)
-    run = functools.partial(_run, frames, lattices, cutoff, overlaps)
+    run = functools.partial(_run, _count_frames, frames, lattices, cutoff, overlaps)
     tasks = _tasks(frames.offsets, threads)
     return _joined(_on_threads(run, tasks, min(threads, len(tasks))), len(frames))
 
@@ -74,7 +87,12 @@ def _tasks(offsets: NDArray[np.int64], threads: int) -> list[_Task]:
 
 
 def _run(
-    frames: Frames, lattices: NDArray[np.void], cutoff: float, overlaps: NDArray[np.void], task: _Task
+    count_frames: Call,
+    frames: Frames,
+    lattices: NDArray[np.void],
+    cutoff: float,
+    overlaps: NDArray[np.void],
+    task: _Task,
 ) -> records.Output:
     offsets, lattices = frames.offsets[task.first : task.last + 1], lattices[task.first : task.last]
     rows, kinds = 512, len(frames.type_names)
@@ -82,11 +100,14 @@ def _run(
     scratch = _scratch(kinds, int(np.diff(offsets).max(initial=0)))
     while True:
         out = _output(kinds, rows, overlaps, offsets)
-        wanted = _count_frames(*arrays, lattices, float(cutoff), (task.slab, task.slabs), scratch, out)
+        wanted = count_frames(*arrays, lattices, float(cutoff), (task.slab, task.slabs), scratch, out)
         if not wanted:
             return out
         overlaps["partner"][_overlapping(out)] = 0
-        rows = 2 * wanted
+        frame = int(out.per_type["last_frame"].max())
+        if wanted > MAX_NEIGHBORS + 1 and offsets[frame + 1] - offsets[frame] > MAX_NEIGHBORS:
+            raise crowded(task.first + frame)
+        rows = 2 * wanted if wanted > MAX_NEIGHBORS + 1 else min(2 * wanted, MAX_NEIGHBORS + 1)
 
 
 def _overlapping(out: records.Output) -> NDArray[np.int64]:

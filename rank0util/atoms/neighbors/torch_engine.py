@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rank0util.atoms.frames import Frames
-from rank0util.atoms.neighbors.counts import OVERLAP, Counts, earlier
+from rank0util.atoms.neighbors.counts import MAX_NEIGHBORS, OVERLAP, Counts, crowded, earlier
 from rank0util.atoms.neighbors.torch_cells import CellList, cell_list, neighbors
 from rank0util.base.errors import BatchTooLargeError
 from rank0util.batching import BatchExecutor
@@ -39,6 +39,7 @@ def count(frames: Frames, lattices: NDArray[np.void], cutoff: float, device: str
     def count_frames(batch: NDArray[np.int64]) -> Counts:
         nonlocal finished
         cells = cell_list(frames, lattices, cutoff, range(batch[0], batch[-1] + 1), device)
+        _check_crowding(cells, cutoff, batch[0], sizes[batch])
         count_centres = functools.partial(_count_centres, cells, cutoff, kinds, len(frames.types), len(batch))
         counts = _joined(
             over_centres.map(count_centres, torch.arange(len(cells.atom), device=device)), kinds, len(batch)
@@ -64,6 +65,17 @@ def _executors(device: str, cutoff: float) -> tuple[BatchExecutor, BatchExecutor
         BatchExecutor(_LISTED_ATOMS, max_size=_LISTED_ATOMS, device=device),
         BatchExecutor(_FIRST_CENTRES, max_size=_MOST_CENTRES, device=device),
     )
+
+
+def _check_crowding(cells: CellList, cutoff: float, first: int, sizes: NDArray[np.int64]) -> None:
+    """By one atom of each large frame's fullest bin, before any memory goes to the pairs of the rest."""
+    for frame in np.flatnonzero(sizes > MAX_NEIGHBORS).tolist():
+        rows = torch.nonzero(cells.frame == frame)[:, 0]
+        if len(rows) > MAX_NEIGHBORS:
+            _, in_bin = torch.unique_consecutive(cells.keys[rows], return_counts=True)
+            centre = rows[in_bin.cumsum(0)[in_bin.argmax()] - 1]
+            if len(neighbors(cells, centre[None], cutoff)[0]) > MAX_NEIGHBORS:
+                raise crowded(int(first) + frame)
 
 
 def _count_centres(

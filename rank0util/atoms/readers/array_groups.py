@@ -19,6 +19,7 @@ from rank0util.atoms.readers.labels import VOIGT
 from rank0util.atoms.readers.npy import Sliceable
 from rank0util.atoms.readers.selection import Indices, Selection, windows
 from rank0util.atoms.readers.units import Units
+from rank0util.atoms.readers.unwritten import check_written
 from rank0util.base.errors import DatasetError
 
 _TENSORS = {"stress", "virial"}
@@ -84,6 +85,7 @@ class ArrayGroup:
     def _block(self, index: Indices, first: int, units: Units) -> Block:
         frames, notes = len(index), [*units.notes]
         rows = {role: take_rows(array, self.frames, index, first) for role, array in self._per_frame.items()}
+        check_written(self._where, index, self._atoms, rows, self._per_frame)
         numbers = atomic_numbers(self._fields.numbers, (self._shared | rows)["numbers"])
         types, names = padded_types_of(numbers)
         if types.min() == PADDING:
@@ -118,4 +120,5 @@ class ArrayGroup:
             virial=rows.get("virial"),
             notes=notes,
             keys=[self._labels],
+            units=units.of_labels(energy="energy" in rows, forces="forces" in rows),
         )

@@ -10,7 +10,6 @@ import numpy as np
 
 from rank0util.atoms.readers import json_values
 from rank0util.atoms.readers.chunks import Block
-from rank0util.atoms.readers.keys import KeyChooser
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, within
 from rank0util.atoms.readers.sources import Part, Source, even_parts, library_errors
@@ -28,7 +27,7 @@ def split(source: Source, part_bytes: int, threads: int) -> list[Part]:
 
 
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
-    return StructureReader(source.name, KeyChooser(options)).blocks(_structures(source, select))
+    return StructureReader(source.name, options).blocks(_structures(source, select))
 
 
 def _structures(source: Source, select: Selection) -> Iterator[tuple[int, Structure]]:

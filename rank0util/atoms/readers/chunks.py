@@ -1,6 +1,6 @@
 """Blocks, which a format's reader yields as it finds them, joined into chunks of a steady size."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from rank0util.atoms.frames import PADDING, Frames
 from rank0util.atoms.readers.keys import LabelKeys
 from rank0util.atoms.readers.selection import Indices
+from rank0util.atoms.readers.units import LabelUnit
 
 CHUNK_ATOMS = 100_000
 BLOCK_ATOMS = CHUNK_ATOMS // 4 - 1000
@@ -49,6 +50,10 @@ class Block:
     """Whether `type_names` is the source's own type map, whose order and unused names mean something."""
     notes: Sequence[str] = ()
     keys: Sequence[LabelKeys] = ()
+    units: Collection[LabelUnit] = ()
+    """Those of its lengths and labels."""
+    unseen: Collection[str] = ()
+    """What was read that a trainer, which reads with ASE, would not find."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,8 @@ class Chunk:
     """(source, "energy" or "forces", key): where that label was read from."""
     rival_keys: tuple[tuple[int, str, str], ...] = ()
     """(source, "energy" or "forces", key): other keys that look like that label, in frames that have it."""
+    units: tuple[tuple[int, LabelUnit], ...] = ()
+    unseen: tuple[tuple[int, str], ...] = ()
 
 
 def frames_per_block(atoms: int) -> int:
@@ -111,6 +118,8 @@ def _chunk(sources: list[int], blocks: list[Block]) -> Chunk:
         label_keys=tuple(dict.fromkeys(unread)),
         used_keys=tuple(dict.fromkeys(used)),
         rival_keys=tuple(dict.fromkeys(rivals)),
+        units=tuple(dict.fromkeys((source, unit) for source, b in pairs for unit in b.units)),
+        unseen=tuple(dict.fromkeys((source, what) for source, b in pairs for what in b.unseen)),
         type_maps=tuple(dict.fromkeys((source, b.type_names) for source, b in pairs if b.declares_types)),
     )
 

@@ -16,6 +16,8 @@ from rank0util.atoms.readers.keys import KeyChooser, LabelKeys, looks_like
 from rank0util.atoms.readers.npy import Sliceable
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Indices, Selection, as_array, windows
+from rank0util.atoms.readers.units import FIXED, LabelUnit, declared_units
+from rank0util.atoms.readers.unwritten import check_written
 from rank0util.base.errors import DatasetError
 
 
@@ -117,6 +119,7 @@ class System:
             virial=rows.get("virial"),
             declares_types=True,
             keys=[roles.keys],
+            units=label_units(roles.keys),
         )
 
     def count_set(self, arrays: Mapping[str, Sliceable], roles: Roles, folder: str) -> int:
@@ -139,7 +142,18 @@ class System:
         """The selected ones of a set's `frames` frames, which are numbered from `first`."""
         for index in windows(select, first, first + frames, frames_per_block(len(self.types.numbers))):
             rows = {role: take_rows(array, frames, index, first) for role, array in arrays.items()}
+            if frames > 1:
+                check_written(self.name, index, len(self.types.numbers), _as_fields(rows), _as_fields(arrays))
             yield self.block(index, rows, roles)
+
+
+@lru_cache(maxsize=256)
+def label_units(keys: LabelKeys) -> list[LabelUnit]:
+    return declared_units(FIXED, None).of_labels(energy=bool(keys.energy), forces=bool(keys.forces))
+
+
+def _as_fields(by_role: Mapping[str, Any]) -> dict[str, Any]:
+    return {{"coord": "positions", "box": "cell"}.get(role, role): each for role, each in by_role.items()}
 
 
 def check_system_types(numbers: NDArray[Any], where: str) -> TypeList:

@@ -19,7 +19,7 @@ from rank0util.atoms.readers.sources import Part, Source, even_parts
 from rank0util.base.errors import DatasetError
 from rank0util.base.files import READ_FLAGS
 from rank0util.base.text import decode_text
-from rank0util.scan.npy_header import HEAD_BYTES
+from rank0util.scan.npy import HEAD_BYTES
 
 _MEMO_BYTES = 4096
 

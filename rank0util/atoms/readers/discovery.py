@@ -1,39 +1,49 @@
-"""From the user's paths to sources, by listing folders alone. No file is opened.
+"""From the user's paths to sources, by listing folders. Only a file whose name says too little is opened.
 
-Nothing that looks like data is left out without a warning, and nothing is listed twice.
+A file that holds structures is read, or is an error unless the user excludes it. Nothing is listed twice.
 """
 
+import glob
 import os
+import shlex
 import stat
 from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatch
 from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple
 
 from rank0util.atoms.readers import names
+from rank0util.atoms.readers.contents import is_packed_copy, table_kind
 from rank0util.atoms.readers.deepmd import may_be_read
 from rank0util.atoms.readers.formats import dataset_format
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.sources import Source
 from rank0util.base.errors import DatasetError
 from rank0util.base.log import logger
+from rank0util.base.text import printable
 
 _Listing = dict[str, os.DirEntry[str]]
 _BY_NAME = attrgetter("name")
 _SYSTEM_PARTS = frozenset({"type.raw", "type_map.raw", "nopbc"})
 
 
-def find_sources(paths: Sequence[str | os.PathLike[str]]) -> list[Source]:
+def find_sources(paths: Sequence[str | os.PathLike[str]], options: ReadOptions | None = None) -> list[Source]:
     """The sources under `paths`, in the order given and by name within a folder."""
     if len(paths) == 0:
         raise DatasetError("no dataset path was given")
-    finder = _Finder()
+    options = options or ReadOptions()
+    finder = _Finder(options.exclude)
     for argument, path in enumerate(paths):
         try:
             finder.add_path(argument, os.fsdecode(path))
         except OSError as error:
             raise DatasetError(f"{error.filename or path} cannot be read: {error.strerror}") from None
     finder.warn()
-    return finder.sources
+    return (
+        [replace(each, unfinished=True) for each in finder.sources] if options.unfinished else finder.sources
+    )
 
 
 class _Place(NamedTuple):
@@ -50,12 +60,13 @@ class _Place(NamedTuple):
 
 
 class _Finder:
-    def __init__(self) -> None:
+    def __init__(self, exclude: Sequence[str]) -> None:
+        self._exclude = exclude
         self.sources: list[Source] = []
         self._seen: set[str] = set()
         self._groups: dict[str, list[str]] = {}
-        self._structures: list[_Place] = []
-        self._tables: dict[str, list[_Place]] = {}
+        self._structures: dict[str, list[_Place]] = {}
+        """Tables and a simulation's own files, by kind."""
         self._left_out: dict[str, list[str]] = {}
         self._repeats = 0
 
@@ -66,8 +77,7 @@ class _Finder:
         mode = os.stat(path).st_mode
         if stat.S_ISDIR(mode):
             self._add_tree(place)
-            self._settle_structures(found_other=(len(self.sources), self._repeats) != before)
-            self._settle_tables(found_other=(len(self.sources), self._repeats) != before)
+            self._settle_structures(given, found_other=(len(self.sources), self._repeats) != before)
         elif not stat.S_ISREG(mode):
             raise _not_regular(path)
         elif group is not None:
@@ -84,7 +94,7 @@ class _Finder:
     def warn(self) -> None:
         for reason, paths in self._left_out.items():
             more = f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""
-            logger.warning("left out %s%s: %s", ", ".join(paths[:3]), more, reason)
+            logger.warning("left out %s%s: %s", printable(", ".join(paths[:3])), more, reason)
 
     def _leave_out(self, path: str, reason: str) -> None:
         self._left_out.setdefault(reason, []).append(path)
@@ -112,6 +122,10 @@ class _Finder:
     def _add_folder(self, place: _Place) -> list[tuple[_Place, bool]]:
         """Add the folder if it is a system. Return the files and folders in it that are still to be seen."""
         entries = _list(place.path)
+        if self._exclude:
+            entries = {
+                name: entry for name, entry in entries.items() if not self._is_excluded(place.child(entry))
+            }
         sets = [entry for name, entry in entries.items() if name.startswith("set.") and entry.is_dir()]
         if "type.raw" not in entries:
             sets = [entry for entry in sets if os.path.lexists(f"{entry.path}/coord.npy")]
@@ -120,8 +134,8 @@ class _Finder:
             self.sources.append(_system(place, entries, sets))
         elif "coord.npy" in entries and not place.relative:
             raise DatasetError(f"{place.path} is one set of a DeePMD system; give the folder above it")
-        elif "type.raw" in entries:
-            self._leave_out(place.path, "type.raw is there, but neither set.* nor coord.raw")
+        elif "type.raw" in entries and not any(entry.is_dir() for entry in entries.values()):
+            raise _undecided(place.path, "has a type.raw, but neither set.* nor coord.raw. Copy it whole")
         children = []
         for name, entry in entries.items():
             if name in _SYSTEM_PARTS or name.endswith(".raw") or entry in sets:
@@ -132,56 +146,55 @@ class _Finder:
                 children.append((place.child(entry), False))
         return children
 
+    def _is_excluded(self, place: _Place) -> bool:
+        spellings = os.path.basename(place.path), place.relative, place.path
+        return any(fnmatch(each, pattern.rstrip("/")) for pattern in self._exclude for each in spellings)
+
     def _is_wanted(self, folder: _Place, entry: os.DirEntry[str], entries: _Listing, in_system: bool) -> bool:
-        name = entry.name
-        plain = names.without_compression(name)
-        if names.is_sidecar(name):
+        name, plain = entry.name, names.without_compression(entry.name)
+        if names.is_sidecar(name) or names.is_cp2k_vectors(name) or names.is_cp2k_cell(name, entries):
             return False
-        if suffix := names.table_suffix(name):
-            if entry.is_file() and not (plain != name and plain in entries):
-                self._tables.setdefault(suffix, []).append(folder.child(entry))
-        elif dataset_format(name):
-            if in_system:
-                self._leave_out(entry.path, "inside a DeePMD system, so likely its copy. Name it to read it")
-            elif names.is_cp2k_vectors(name):
-                self._leave_out(entry.path, "CP2K's forces or velocities, not positions")
-            elif plain != name and plain in entries:
-                self._leave_out(entry.path, "the uncompressed file beside it is read")
-            else:
-                return bool(_regular(entry))
-        elif names.structure_kind(name) and entry.is_file():
-            self._structures.append(folder.child(entry))
-        elif name != "lock.mdb" and names.may_hold_data(name):
-            self._leave_out(entry.path, "not in a format that is read from folders")
-        elif entry.is_symlink() and not os.path.exists(entry.path):
-            self._leave_out(entry.path, "a link to nothing")
-        return False
+        if names.is_stray(name) and not dataset_format(name):
+            if name != "lock.mdb":
+                self._leave_out(entry.path, "not in a format that is read from folders")
+            return False
+        kind = table_kind(_regular(entry)) if names.table_suffix(name) else names.structure_kind(name)
+        is_dataset = not names.table_suffix(name) and dataset_format(name)
+        if not (kind or is_dataset):
+            if names.holds_unread_structures(name):
+                raise _undecided(
+                    entry.path, "seems to hold structures, but is not read from a folder. Name it"
+                )
+            if entry.is_symlink() and not os.path.exists(entry.path) and "." not in name:
+                raise _undecided(entry.path, "is a link to nothing, and may be a folder of data. Mend it")
+            return False
+        if plain != name and plain in entries:
+            if not is_packed_copy(_regular(entry), _regular(entries[plain])):
+                raise _undecided(entry.path, f"is no copy of the {plain} beside it. Name both")
+            return False
+        if not is_dataset:
+            _regular(entry)
+            self._structures.setdefault(str(kind), []).append(folder.child(entry))
+        elif in_system:
+            raise _undecided(entry.path, "lies inside a DeePMD system, and may repeat its frames. Name it")
+        return bool(is_dataset and _regular(entry))
 
-    def _settle_structures(self, found_other: bool) -> None:
-        """Read a simulation's own files only where they are all that there is, and all of one kind."""
-        places, self._structures = self._structures, []
-        kinds = sorted({str(names.structure_kind(os.path.basename(place.path))) for place in places})
-        if len(kinds) > 1 and not found_other:
-            raise DatasetError(
-                f"{os.path.commonpath([place.path for place in places]) or '.'} holds {', '.join(kinds)} "
-                "files, which may repeat the same structures. Name the files to read"
+    def _settle_structures(self, given: str, found_other: bool) -> None:
+        """One run leaves a structure in several files, and a dataset is made from those. So read one kind."""
+        kinds, self._structures = self._structures, {}
+        if kinds and found_other:
+            first = next(iter(kinds.values()))[0]
+            raise _undecided(
+                first.path, "lies beside a dataset, and may repeat its frames. Name the files to read"
             )
-        for place in places:
-            if found_other:
-                self._leave_out(place.path, "a simulation's own file beside a dataset. Name it to read it")
-            else:
+        if len(kinds) > 1:
+            raise DatasetError(
+                f"{given} holds {', '.join(sorted(kinds))} files, which may repeat the same structures. "
+                "Name the files to read, or leave the others out with --exclude"
+            )
+        for places in kinds.values():
+            for place in places:
                 self._add_file(place)
-
-    def _settle_tables(self, found_other: bool) -> None:
-        """Parquet and JSON also hold logs and settings, so a folder's are read only for want of better."""
-        tables, self._tables = self._tables, {}
-        for suffix in names.TABLE_SUFFIXES:
-            for place in tables.get(suffix, ()):
-                if not found_other:
-                    self._add_file(place)
-                elif suffix != ".json":
-                    self._leave_out(place.path, "a table beside a dataset. Name it to read it")
-            found_other = found_other or suffix in tables
 
     def _add_file(self, place: _Place) -> None:
         name = os.path.basename(place.path)
@@ -207,6 +220,11 @@ class _Finder:
             self.sources.append(
                 Source(place.argument, place.relative, name, (place.path,), f"hdf5:{group}", True)
             )
+
+
+def _undecided(path: str, fault: str) -> DatasetError:
+    pattern = shlex.quote(glob.escape(os.path.basename(path)))
+    return DatasetError(f"{path} {fault}, or leave it out with --exclude {pattern} (exclude= in Python)")
 
 
 def _split_group(given: str) -> tuple[str, str | None]:
@@ -236,10 +254,11 @@ def _single_file(place: _Place, form: str) -> Source:
     files, detail = [place.path], ""
     if form == "ase-db":
         _check_settled(place)
-    if form == "other":  # ASE tells many formats by name alone, so here the names decide what is read.
+    if form in ("other", "xyz"):
         folder, name = os.path.split(place.path)
         files += filter(os.path.isfile, (os.path.join(folder, other) for other in names.companions(name)))
-        detail = "\n".join(map(os.path.basename, files))
+        if form == "other" or len(files) > 1:  # Here the names decide what is read.
+            detail = "\n".join(map(os.path.basename, files))
     unnamed = form in ("lmdb", "other")
     return Source(place.argument, place.relative, place.path, tuple(files), f"{form}:{detail}", unnamed)
 

@@ -21,6 +21,9 @@ class Format(NamedTuple):
     is_text: bool = False
     """Text is decompressed as it is read, and need not match `start` where its suffix says enough."""
 
+    file_name: str | None = None
+    """A pattern for a name that stands for it, where the first bytes match no format."""
+
     def matches(self, head: bytes) -> bool:
         return self.start is not None and re.match(self.start, head) is not None
 
@@ -40,6 +43,16 @@ _ROWS = (
         rb'(?s)\s*[\[{].*"sites"\s*:\s*\[\s*\{',
         is_text=True,
     ),
+    Format("lammps-dump", "lammps_dump", (), rb"\s*(#.*\s*){0,20}ITEM: ", is_text=True),
+    Format(
+        "xdatcar",
+        "vasp.xdatcar",
+        (),
+        rb"(?i)(.*\n){6,12}\s*direct +configuration",
+        is_text=True,
+        file_name="XDATCAR",
+    ),
+    Format("outcar", "vasp.outcar", (), rb"(?s).{0,50000}\n POTCAR: ", is_text=True, file_name="OUTCAR"),
     Format("ase-db", "ase_db", (".db",), rb"SQLite format 3\0", "an ASE database"),
     Format("ase-traj", "ase_traj", (".traj",), rb"(- of Ulm|AFFormat)ASE-Trajectory", "an ASE trajectory"),
     Format("md17", "md17", (".npz",), rb"PK(\x03\x04|\x05\x06)", "an npz file"),

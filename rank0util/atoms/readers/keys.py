@@ -26,6 +26,12 @@ _LOOKS_LIKE = {
 _ABOUT_A_LABEL = re.compile(r"units?$|weight|generat", re.IGNORECASE)
 
 
+_WEIGHT = re.compile(
+    r"(?:config_)?(?:(?P<energy>energy)|(?P<forces>forces?)|(?P<stress>stress)|(?P<virial>virials?))_weight",
+    re.IGNORECASE,
+)
+
+
 @lru_cache(maxsize=1024)
 def looks_like(label: str, key: str) -> bool:
     return bool(_LOOKS_LIKE[label].search(key)) and not _ABOUT_A_LABEL.search(key)
@@ -38,6 +44,12 @@ def is_gradient(key: str) -> bool:
 
 def is_tensor_key(key: str) -> bool:
     return any(key.lower() in names for names in _TENSOR_KEYS.values())
+
+
+def weight_keys(keys: Iterable[str]) -> dict[str, str]:
+    """For each label, the key of its weight in the loss. A label of weight 0 is a placeholder."""
+    matches = filter(None, map(_WEIGHT.fullmatch, keys))
+    return {str(match.lastgroup): match[0] for match in matches}
 
 
 class LabelKeys(NamedTuple):

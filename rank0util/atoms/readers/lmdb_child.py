@@ -30,6 +30,10 @@ def _open(path: str) -> "Any":
     needed, size = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"], os.path.getsize(path)
     if size < needed:
         sys.exit(f"it is truncated, to {size:,} bytes of {needed:,}")
+    with open(path, "rb") as file:
+        file.seek(needed)
+        if b"\xde\xc0\xef\xbe" in file.read(32):
+            sys.exit("it is several databases end to end. Give them as separate files")
     return environment
 
 

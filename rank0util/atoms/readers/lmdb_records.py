@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from isal import isal_zlib
 from numpy.typing import NDArray
 
 from rank0util.atoms.readers import deepmd, json_values
@@ -91,6 +90,7 @@ class DeepmdRecords:
             declares_types=True,
             virial=tensor(_array(record, choice.virial)) if choice.virial else None,
             keys=[choice],
+            units=deepmd.label_units(choice),
         )
 
 
@@ -126,7 +126,9 @@ class AseRecords:
     MARK = b"nextid"
 
     def __init__(self, name: str, options: ReadOptions, get: _Get) -> None:
-        self.blocks = StructureReader(name, KeyChooser(options)).blocks
+        self.blocks = StructureReader(name, options).blocks
+        # In half the time of Python's own zlib.
+        self._zlib = require("isal.isal_zlib", extra="formats", purpose=f"Reading {name}")
         next_id = int(self._decode(get(self.MARK)))
         listed = get(b"deleted_ids")
         deleted = sorted({int(i) for i in self._decode(listed) if 0 < i < next_id}) if listed else []
@@ -135,7 +137,7 @@ class AseRecords:
         """For each deleted id, how many frames come before it."""
 
     def _decode(self, data: bytes) -> Any:
-        decompressor = isal_zlib.decompressobj()  # in half the time of Python's own
+        decompressor = self._zlib.decompressobj()
         limit = min(MAX_RECORD_BYTES, max(2**24, _MAX_JSON_EXPANSION * len(data)))
         text = decompressor.decompress(data, limit)
         if not decompressor.eof:

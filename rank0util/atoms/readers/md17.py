@@ -11,7 +11,7 @@ from rank0util.atoms.readers.npz import Archive, open_npz
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection
 from rank0util.atoms.readers.sources import Part, Source, even_parts, library_errors
-from rank0util.atoms.readers.units import Units, is_length_key, is_unit_key, length_factor
+from rank0util.atoms.readers.units import Units, declared_units, is_unit_key
 from rank0util.base.errors import DatasetError
 
 
@@ -30,10 +30,16 @@ def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Bl
         chooser = KeyChooser(options, energy=("e", "energies"), forces=("f",))
         labels = chooser.choose(archive.keys, archive.keys, source.name)
         for block in ArrayGroup(source.name, fields, labels, archive.array).blocks(
-            0, select, _units(archive)
+            0, select, _units(archive, options)
         ):
             if block.cells is not None and str(fields.cell).lower() == "lattice":
-                block.cells = block.cells.reshape(-1, 3, 3).transpose(0, 2, 1)
+                rows = block.cells.reshape(-1, 3, 3)
+                block.cells = rows.transpose(0, 2, 1)
+                if fields[:2] != ("R", "z") and (rows != block.cells).any():
+                    raise DatasetError(
+                        f"{source.name}: the rows of lattice may be the cell vectors, or as in sGDML its "
+                        "columns. Store the vectors as the rows of `cell`"
+                    )
                 block.notes = [
                     *block.notes,
                     "the columns of lattice are read as the cell vectors, as sGDML has them",
@@ -57,14 +63,12 @@ def _open(source: Source) -> Iterator[tuple[Archive, Fields, int]]:
         yield archive, fields, frames_and_atoms(fields.positions, shape, source.name)[0]
 
 
-def _units(archive: Archive) -> Units:
+def _units(archive: Archive, options: ReadOptions) -> Units:
     """Labels stay as they are: the trainers that read these files take them as stored, too."""
-    factor, notes = 1.0, []
-    for key in filter(is_unit_key, archive.keys):
-        value = archive.array(key, "SU")[:1].ravel().tolist()[0]
-        unit = value.decode() if isinstance(value, bytes) else value
-        if not is_length_key(key):
-            notes.append(f"{key} is {unit[:40]}; the labels are taken as stored, in that unit")
-        elif (factor := length_factor(unit)) != 1.0:
-            notes.append(f"{key} is {unit}; positions were converted to Å, and labels were not")
-    return Units(length=factor, notes=tuple(notes))
+    values = {
+        key: archive.array(key, "SU")[:1].ravel().tolist()[0] for key in filter(is_unit_key, archive.keys)
+    }
+    declared = tuple(
+        (key, each.decode() if isinstance(each, bytes) else each) for key, each in values.items()
+    )
+    return declared_units(declared, options.units, convert_labels=False)

@@ -2,20 +2,28 @@
 
 import os
 import re
+from collections.abc import Container
 
 _COMPRESSIONS = (".gz", ".bz2", ".xz", ".lzma", ".zst")
 
-TABLE_SUFFIXES = (".parquet", ".pq", ".jsonl", ".ndjson", ".json")
-"""The likeliest to hold structures first."""
+_TABLES = (".parquet", ".pq", ".jsonl", ".ndjson", ".json", ".xml")
+"""They may hold structures, or logs and settings."""
 
-_SIDECARS = re.compile(r"metadata\.npz|thumbs\.db|(ds|cs(_co_map)?(_\d+)?)\.parquet", re.IGNORECASE)
-"""fairchem's index of the databases beside it, Windows' previews, and ColabFit's tables about a dataset."""
+_SIDECARS = re.compile(r"metadata\.npz|thumbs\.db", re.IGNORECASE)
+"""fairchem's index of the databases beside it, and Windows' previews."""
 
 _STRUCTURE_FILE = re.compile(
-    r"(OUTCAR|POSCAR|CONTCAR|XDATCAR|vasprun(?=.*\.xml))"
-    r"|\.(cif|vasp|poscar|pdb|gen|xsf|res|cell|castep|pwo|gro|sdf|mol|lammpstrj|dump|cfg)$"
+    r"(OUTCAR|POSCAR|CONTCAR|XDATCAR|vasprun(?=.*\.xml)|^input\.data$|^dump(?=\.(?!py|sh|log|txt|json)))"
+    r"|(?i:\.(cif|vasp|poscar|pdb|gen|xsf|res|cell|castep|pwo|gro|sdf|mol|lammpstrj|dump|cfg|lmp|geom|g96|car|con|magres|xsd))$"
 )
-_OTHER_DATA = re.compile(r"\.(npy|mdb|pkl|pickle|pt|zip|tar|tgz)$|\.(ext)?xyz[._-]", re.IGNORECASE)
+_UNREAD_DATA = re.compile(
+    r"\.(mol2|gsd|dcd|xtc|trr|arrow|feather)$"
+    r"|\.(ext)?xyz[._-](?!(.*\.)?(bak|backup|orig|old|tmp|swp|idx|index|md5|sha\d*|log|out|txt|png|pdf|py|sh|npy|pkl|pt|tar|zip|dvc|lock|yaml|md)$)",
+    re.IGNORECASE,
+)
+"""Structures in a format that is not read, or under a name such as a.xyz.2."""
+_STRAYS = re.compile(r"\.(npy|mdb|pkl|pickle|pt|zip|tar|tgz|bak|orig|old)$", re.IGNORECASE)
+_CP2K_POSITIONS = re.compile(r"(.*)-pos(-\d+)\.xyz")
 _VASP_FILES = ("POSCAR", "CONTCAR", "OUTCAR", ".vasp", ".poscar")
 _CP2K_VECTORS = re.compile(r"-(frc|vel)-\d+\.xyz$")
 
@@ -53,10 +61,20 @@ def without_compression(name: str) -> str:
 
 
 def companions(name: str) -> list[str]:
-    """The neighboring files that ASE may consult: VASP keeps species and constraints apart from results."""
+    """The neighboring files that a reader may consult: VASP's species and constraints, and CP2K's cells."""
+    if run := _CP2K_POSITIONS.fullmatch(without_compression(name)):
+        return [f"{run[1]}{run[2]}{suffix}" for suffix in (".cell", ".restart")]
     if structure_kind(name) not in _VASP_FILES:
         return []
     return [other for other in (*_VASP_FILES[:3], "POTCAR") if other != without_compression(name)]
+
+
+def is_cp2k_cell(name: str, neighbors: Container[str]) -> bool:
+    """CASTEP's structures have the same suffix."""
+    run = re.fullmatch(r"(.*)(-\d+)\.cell", name)
+    return bool(run) and any(
+        f"{run[1]}-pos{run[2]}.xyz{end}" in neighbors for end in ("", *_COMPRESSIONS) if run
+    )
 
 
 def is_sidecar(name: str) -> bool:
@@ -66,14 +84,18 @@ def is_sidecar(name: str) -> bool:
 def structure_kind(name: str) -> str | None:
     """The kind of a simulation's own input or output file. One run leaves the same structure in several."""
     match = _STRUCTURE_FILE.search(without_compression(name))
-    return match and (match[1] or "." + match[2])
+    return match and (match[1] or "." + match[2].lower())
 
 
 def table_suffix(name: str) -> str | None:
     suffix = os.path.splitext(without_compression(name))[1].lower()
-    return suffix if suffix in TABLE_SUFFIXES else None
+    return suffix if suffix in _TABLES else None
 
 
-def may_hold_data(name: str) -> bool:
-    """Whether a file that is not read deserves a warning."""
-    return bool(_OTHER_DATA.search(without_compression(name)))
+def holds_unread_structures(name: str) -> bool:
+    return bool(_UNREAD_DATA.search(without_compression(name)))
+
+
+def is_stray(name: str) -> bool:
+    """An array, a pickle, an archive or a backup: most often a split, a model or a copy of the data."""
+    return bool(_STRAYS.search(without_compression(name)))

@@ -1,11 +1,8 @@
-"""Arrays in npy format, read a slice at a time: never unpickled, and never all resident.
-
-`np.load` takes ten times as long as this for a small file, and cannot read part of an npz member.
-"""
+"""The npy files of a dataset. There may be 100,000 small ones, so none is kept open."""
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +11,7 @@ from numpy.typing import NDArray
 from rank0util.atoms.readers.names import describe_start
 from rank0util.base.errors import DatasetError
 from rank0util.base.files import READ_FLAGS
-from rank0util.scan.npy_header import HEAD_BYTES, Header, parse_header
+from rank0util.scan.npy import HEAD_BYTES, Header, NpyArray, parse_header
 
 
 class Sliceable(Protocol):
@@ -58,26 +55,12 @@ class LargeFile:
         return self.header.shape
 
     def __getitem__(self, rows: slice, /) -> NDArray[Any]:
-        header = self.header
-        start, stop, _ = rows.indices(header.shape[0])
-        if header.fortran:
-            return self._fortran_rows(start, stop)
         with open(self.path, "rb") as file:
-            file.seek(header.start + start * header.row_bytes)
-            return header.rows(file.read((stop - start) * header.row_bytes), stop - start, self.path)
-
-    def _fortran_rows(self, start: int, stop: int) -> NDArray[Any]:
-        """Rows of an array stored column by column, taken from a few columns at a time."""
-        header, length, size = self.header, self.shape[0], self.header.dtype.itemsize
-        columns = np.empty((math.prod(self.shape[1:]), stop - start), header.dtype)
-        step = HEAD_BYTES // (length * size) or 1
-        with open(self.path, "rb") as file:
-            for first in range(0, len(columns), step):
-                part = columns[first : first + step]
-                wanted = ((len(part) - 1) * length + stop - start) * size
-                file.seek(header.start + (first * length + start) * size)
-                data = file.read(wanted)
-                if len(data) != wanted:
-                    raise DatasetError(f"{self.path} changed while it was read")
-                part[:] = np.ndarray(part.shape, header.dtype, data, strides=(length * size, size))
-        return columns.reshape(*self.shape[:0:-1], stop - start).T
+            if not self.header.fortran:
+                return NpyArray(file, self.header)[rows]
+            # Its rows are spread over the whole file, so they are taken from a few columns at a time.
+            length, width = self.shape[0], math.prod(self.shape[1:])
+            table = NpyArray(file, replace(self.header, shape=(length, width)))
+            step = HEAD_BYTES // (length * self.header.dtype.itemsize) or 1
+            columns = [table[rows, first : first + step].copy() for first in range(0, width, step)]
+        return np.hstack(columns).reshape(len(columns[0]), *self.shape[1:], order="F")

@@ -5,15 +5,12 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import IO, Any
-
-from numpy.typing import NDArray
 
 from rank0util.atoms.readers.bounds import MAX_RECORD_BYTES, check_expansion
 from rank0util.atoms.readers.npy import LargeFile, Sliceable, read_header
 from rank0util.atoms.readers.sources import Source
 from rank0util.base.errors import DatasetError
-from rank0util.scan.npy_header import HEAD_BYTES, Header
+from rank0util.scan.npy import HEAD_BYTES, NpyArray, check_archive
 
 
 class Archive:
@@ -48,7 +45,7 @@ class Archive:
             path, start = self._source.files[0], _data_offset(self._source.files[0], member)
             return LargeFile(path, replace(header, start=start + header.start))
         if not header.fortran:
-            return _Member(stream, header, where)
+            return NpyArray(stream, header)
         if header.end > MAX_RECORD_BYTES:
             raise DatasetError(
                 f"{where} is in Fortran order, so it cannot be streamed, and it is past the limit of "
@@ -60,6 +57,7 @@ class Archive:
 @contextmanager
 def open_npz(source: Source) -> Iterator[Archive]:
     with zipfile.ZipFile(source.files[0]) as file, ExitStack() as streams:
+        check_archive(file)
         yield Archive(file, source, streams)
 
 
@@ -68,19 +66,3 @@ def _data_offset(path: str, member: zipfile.ZipInfo) -> int:
     with open(path, "rb") as file:
         file.seek(member.header_offset)
         return member.header_offset + 30 + int(sum(struct.unpack("<26xHH", file.read(30))))
-
-
-class _Member:
-    """Cheap only while the slices move forward."""
-
-    def __init__(self, stream: IO[bytes], header: Header, where: str) -> None:
-        self._stream = stream
-        self._header = header
-        self._where = where
-        self.shape = header.shape
-
-    def __getitem__(self, rows: slice, /) -> NDArray[Any]:
-        header = self._header
-        start, stop, _ = rows.indices(self.shape[0])
-        self._stream.seek(header.start + start * header.row_bytes)
-        return header.rows(self._stream.read((stop - start) * header.row_bytes), stop - start, self._where)

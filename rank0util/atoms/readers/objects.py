@@ -13,7 +13,7 @@ import numpy as np
 from rank0util.atoms.frames import Frames, take_frames
 from rank0util.atoms.readers.chunks import CHUNK_ATOMS, Block
 from rank0util.atoms.readers.fields import atomic_numbers, find_fields, has_positions, role_of
-from rank0util.atoms.readers.keys import KeyChooser, is_tensor_key, looks_like
+from rank0util.atoms.readers.keys import is_tensor_key, looks_like, weight_keys
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.structures import Structure, StructureReader, from_atoms
 from rank0util.atoms.readers.units import is_unit_key
@@ -37,8 +37,8 @@ def items_of(data: Any) -> Iterator[Any]:
 
 def object_blocks(objects: Iterable[Any], options: ReadOptions) -> Iterator[Block]:
     readers = {
-        "atoms": StructureReader("data", KeyChooser(options)),
-        "item": StructureReader("data", KeyChooser(options, last_resort=_LAST_RESORT)),
+        "atoms": StructureReader("data", options),
+        "item": StructureReader("data", options, last_resort=_LAST_RESORT),
     }
     frame = 0
 
@@ -101,7 +101,8 @@ def _matters(key: str) -> bool:
     is_label = (
         looks_like("energy", key) or looks_like("forces", key) or is_tensor_key(key) or is_unit_key(key)
     )
-    return is_label or role_of(key) is not None or key in ("y", "batch", "ptr", "fixed", "config_type")
+    others = ("y", "batch", "ptr", "fixed", "config_type")
+    return is_label or role_of(key) is not None or key in others or bool(weight_keys([key]))
 
 
 def _without_torch(value: Any) -> Any:

@@ -1,9 +1,10 @@
 """Parquet tables with a frame a row, as ColabFit and LeMaterial publish them."""
 
+import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from rank0util.atoms.readers import json_values
 from rank0util.atoms.readers.bounds import MAX_ATOMS
 from rank0util.atoms.readers.chunks import BLOCK_ATOMS, Block
 from rank0util.atoms.readers.elements import padded_types_of
-from rank0util.atoms.readers.fields import Fields, atomic_numbers, find_fields
+from rank0util.atoms.readers.fields import Fields, atomic_numbers, find_fields, has_positions
 from rank0util.atoms.readers.keys import KeyChooser, LabelKeys, is_gradient
 from rank0util.atoms.readers.labels import VOIGT
 from rank0util.atoms.readers.options import ReadOptions
@@ -57,7 +58,7 @@ def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Bl
                 index = within(select, first, first + len(batch))
                 if len(index):
                     chosen = batch if len(index) == len(batch) else batch.take(as_array(index) - first)
-                    yield _Rows(source.name, chosen, index).block(fields, labels)
+                    yield _Rows(source.name, chosen, index).block(fields, labels, options)
                 first += len(batch)
                 if is_past(select, first):
                     return
@@ -67,7 +68,29 @@ def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Bl
 def _open(source: Source) -> Iterator[Any]:
     # A file object, so that no name is taken for an address. With a buffer, row groups are streamed.
     with open(source.files[0], "rb") as stream, library_errors(source.name):
-        yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        _check_length(stream, file.metadata, stored_size(source))
+        yield file
+
+
+def holds_structures(path: str) -> bool:
+    with open(path, "rb") as stream, library_errors(path):
+        return has_positions(tuple(pq.read_schema(stream).names))
+
+
+def _check_length(stream: IO[bytes], metadata: Any, size: int) -> None:
+    """The footer of the last of several files would be applied to the first. They meet in the spare bytes."""
+    end = 0
+    if metadata.num_row_groups:
+        last = metadata.row_group(metadata.num_row_groups - 1).column(metadata.num_columns - 1)
+        end = (last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size
+    with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data.find(b"PAR1PAR1", 4, max(size - end - metadata.serialized_size + 8, 0)) > 0:
+            raise ValueError("it is several Parquet files end to end. Give them as separate files")
+
+
+def _any(flags: NDArray[np.bool_] | None) -> bool:
+    return flags is not None and bool(flags.any())
 
 
 def _group_starts(file: Any) -> list[int]:
@@ -84,7 +107,7 @@ class _Rows:
     def __init__(self, name: str, batch: Any, index: Indices) -> None:
         self._name, self._batch, self._index = name, batch, index
 
-    def block(self, fields: Fields, labels: LabelKeys) -> Block:
+    def block(self, fields: Fields, labels: LabelKeys, options: ReadOptions) -> Block:
         numbers, sizes = self._flat(fields.numbers)
         self._require(sizes <= MAX_ATOMS, f"there are more atoms than the limit of {MAX_ATOMS:,}")
         if pa.types.is_string(numbers.type) or pa.types.is_large_string(numbers.type):
@@ -95,7 +118,7 @@ class _Rows:
             types, names = padded_types_of(atomic_numbers(fields.numbers, numbers.to_numpy(False)))
         positions, has_positions = self._numbers(fields.positions, 3 * sizes)
         self._require(has_positions, f"{fields.positions} is missing")
-        one, units = np.ones(len(sizes), np.int64), declared_units(tuple(self._units()))
+        one, units = np.ones(len(sizes), np.int64), declared_units(tuple(self._units()), options.units)
         cells, _ = self._numbers(fields.cell, 9 * one)
         pbc, has_pbc = self._numbers(fields.pbc, 3 * one)
         has_cell = cells.reshape(-1, 9).any(axis=1, keepdims=True)
@@ -121,6 +144,7 @@ class _Rows:
         if labels.virial:
             block.virial, block.has_virial = self._tensors(labels.virial)
         self._require_units_on_every_row(block)
+        block.units = units.of_labels(energy=_any(block.has_energy), forces=_any(block.has_forces))
         return block
 
     def _flat(self, key: str) -> tuple[Any, NDArray[np.int64]]:
@@ -166,7 +190,7 @@ class _Rows:
             declared = (column := self._batch.column(key)).is_valid().to_numpy(False)
             if declared.any() and not declared.all():
                 unit = str(column[int(declared.argmax())].as_py())
-                units = declared_units(((key.removeprefix("atomic_"), unit),))
+                units = declared_units(((key.removeprefix("atomic_"), unit),), None)
                 rows = {"length": True, "energy": block.has_energy, "force": block.has_forces}
                 for quantity, present in rows.items():
                     if getattr(units, quantity) != 1.0 and present is not None:

@@ -1,5 +1,6 @@
 """pymatgen's structures in JSON and JSON Lines, as in MPtrj and MatPES. pymatgen itself is not needed."""
 
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, pairwise
 from typing import Any
@@ -10,7 +11,7 @@ from rank0util.atoms.readers import json_values
 from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.elements import ATOMIC_NUMBERS
 from rank0util.atoms.readers.json_records import MARK, record_depth, records
-from rank0util.atoms.readers.keys import KeyChooser, looks_like
+from rank0util.atoms.readers.keys import looks_like
 from rank0util.atoms.readers.labels import real_numbers
 from rank0util.atoms.readers.names import describe_start
 from rank0util.atoms.readers.options import ReadOptions
@@ -21,6 +22,9 @@ from rank0util.atoms.readers.text import is_compressed, stored_bytes, utf8_piece
 from rank0util.base.errors import DatasetError
 
 _NESTED_LABELS = ("outputs", "output", "labels", "data")
+
+
+_OTHER_STRUCTURE = re.compile(rb'"(structure|molecule|atoms)"\s*:\s*["{]')
 
 
 def count(source: Source) -> int:
@@ -49,7 +53,7 @@ def split(source: Source, part_bytes: int, threads: int) -> list[Part]:
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
     notes: list[str] = []
     chosen = pick(_frames(source, notes), select, source.part.first if source.part else 0)
-    for block in StructureReader(source.name, KeyChooser(options)).blocks(_structures(source.name, chosen)):
+    for block in StructureReader(source.name, options).blocks(_structures(source.name, chosen)):
         block.notes = [*block.notes, *notes]
         yield block
 
@@ -71,6 +75,10 @@ def _frames(source: Source, notes: list[str]) -> Iterator[bytes]:
         for _, text in found:
             if MARK in text:
                 yield text
+            elif key := _OTHER_STRUCTURE.search(text):
+                raise ValueError(
+                    f"a record's {key[1].decode()} is no pymatgen structure, since it has no sites"
+                )
             else:
                 notes[:] = ["records without a structure were passed over"]
 

@@ -41,6 +41,8 @@ class Source:
     """True where `ReadOptions.type_map` can change what is read."""
     part: Part | None = None
     """Set by `split_source`. None stands for the whole."""
+    unfinished: bool = False
+    """As in `ReadOptions`. It also decides how many frames there are."""
 
     @property
     def format(self) -> str:

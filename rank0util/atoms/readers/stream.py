@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rank0util.atoms.frames import Frames
 from rank0util.atoms.readers.chunks import Block, Chunk, join_blocks
@@ -18,6 +18,13 @@ from rank0util.atoms.readers.selection import Selection, within
 from rank0util.atoms.readers.sources import Reader, Source, stored_size
 from rank0util.base.errors import DatasetError
 from rank0util.base.log import logger
+from rank0util.base.text import printable
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from rank0util.atoms.readers.options import Reading
+
 
 _PATHS = (str, bytes, os.PathLike)
 _HEAD_BYTES = 2**14
@@ -101,19 +108,21 @@ def read_frames(
     type_map: Sequence[str] | None = None,
     energy_key: str | None = None,
     forces_key: str | None = None,
+    **reading: "Unpack[Reading]",
 ) -> Iterator[Frames]:
     """Stream a dataset in chunks of about 100,000 atoms.
 
     `data` is a path, several paths, or any dataset or iterable of `ase.Atoms`, `Frames`, or dicts or objects
     with the usual field names, such as `pos` and `z`. Each chunk has its own `type_names`. `type_map` names
-    the types of sources that only number them. Unit conversions and other assumptions are logged.
+    the types of sources that only number them. The other keywords are those of `dataset_stats`. Unit
+    conversions are logged.
     A missing, malformed or ambiguous file raises `DatasetError`.
     """
-    options = ReadOptions(type_map, energy_key, forces_key)
+    options = ReadOptions(type_map, energy_key, forces_key, **reading)
     paths, objects = paths_or_objects(data)
     if paths is None:
         return _logged(read_objects(objects, options), ["data"])
-    sources = find_sources(paths)
+    sources = find_sources(paths, options)
     return _logged(read_chunks(sources, options), [source.name for source in sources])
 
 
@@ -135,5 +144,5 @@ def _logged(chunks: Iterator[Chunk], names: list[str]) -> Iterator[Frames]:
         for source, note in chunk.notes:
             if (source, note) not in said:
                 said.add((source, note))
-                logger.info("%s: %s", names[source], note)
+                logger.info("%s: %s", printable(names[source]), printable(note))
         yield chunk.frames

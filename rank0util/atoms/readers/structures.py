@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from rank0util.atoms.readers.chunks import BLOCK_ATOMS, Block, joined
 from rank0util.atoms.readers.elements import padded_types_of
-from rank0util.atoms.readers.keys import KeyChooser, LabelKeys, is_tensor_key
+from rank0util.atoms.readers.keys import KeyChooser, LabelKeys, is_tensor_key, weight_keys
 from rank0util.atoms.readers.labels import gathered, real_numbers, tensor
+from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.sources import library_errors
-from rank0util.atoms.readers.units import declared_units, is_unit_key
+from rank0util.atoms.readers.units import Declarations, LabelUnit, declared_units, is_unit_key
 from rank0util.base.errors import DatasetError
 
 _FIXING = ("FixAtoms", "FixCartesian", "FixScaled")
@@ -79,15 +80,24 @@ class _Frame(NamedTuple):
     isolated: bool
 
 
+class _Plan(NamedTuple):
+    labels: LabelKeys
+    units: list[str]
+    weights: dict[str, str]
+
+
 class StructureReader:
     """Makes the blocks of one source."""
 
-    def __init__(self, name: str, chooser: KeyChooser) -> None:
-        self._name = name
-        self._chooser = chooser
+    def __init__(
+        self, name: str, options: ReadOptions, last_resort: Mapping[str, tuple[str, ...]] = {}
+    ) -> None:
+        self._name, self._options = name, options
+        self._chooser = KeyChooser(options, last_resort=last_resort)
+        self._units: dict[tuple[Declarations, bool, bool], list[LabelUnit]] = {}
         self._notes: dict[str, None] = {}
-        self._plans: dict[tuple[Any, ...], tuple[LabelKeys, list[str]]] = {}
-        """For the keys of a frame and the types of their values: its label keys and its unit keys."""
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        """For the keys of a frame and the types of their values."""
 
     def blocks(self, structures: Iterable[tuple[int, Structure]]) -> Iterator[Block]:
         """From (frame number, structure) pairs."""
@@ -104,20 +114,26 @@ class StructureReader:
         if frames:
             yield self._block(frames)
 
-    def _plan(self, number: int, values: dict[Any, Any]) -> tuple[LabelKeys, list[str]]:
+    def _plan(self, number: int, values: dict[Any, Any]) -> _Plan:
         signature = (*values, *map(type, values.values()))
         if (plan := self._plans.get(signature)) is None:
             # ASE reads the word `Energy` in a title as `Energy=True`.
             keys = [k for k, v in values.items() if isinstance(k, str) and not isinstance(v, bool | np.bool_)]
             per_frame = [key for key in keys if not _is_per_atom(key, values[key])]
             chosen = self._chooser.choose(per_frame, keys, f"{self._name}, frame {number}")
-            plan = self._plans[signature] = chosen, list(filter(is_unit_key, keys))
+            plan = self._plans[signature] = _Plan(chosen, list(filter(is_unit_key, keys)), weight_keys(keys))
         return plan
 
     def _frame(self, number: int, structure: Structure) -> _Frame:
         mappings = structure.values
         values = {k: v for mapping in reversed(mappings) for k, v in mapping.items() if v is not None}
-        keys, unit_keys = self._plan(number, values)
+        keys, unit_keys, weights = self._plan(number, values)
+        if weights:
+            unused: dict[str, Any] = {
+                label: None for label, key in weights.items() if np.all(values[key] == 0)
+            }
+            keys = keys._replace(**unused)
+        self._require_one_value(keys, mappings)
         numbers = np.array(structure.numbers).ravel()
         atoms = len(numbers)
         positions = real_numbers("positions", structure.positions, (atoms, 3))
@@ -128,19 +144,15 @@ class StructureReader:
             energy = energy if type(energy) is float else float(real_numbers(keys.energy, energy, ()))
         if keys.forces is not None:
             forces = real_numbers(keys.forces, values[keys.forces], (atoms, 3))
-        if unit_keys:
-            units = declared_units(tuple((key, str(values[key])) for key in unit_keys))
+        declarations = tuple((key, str(values[key])) for key in unit_keys) if unit_keys else ()
+        units = declared_units(declarations, self._options.units)
+        if (kind := (declarations, energy is not None, forces is not None)) not in self._units:
+            self._units[kind] = units.of_labels(energy=kind[1], forces=kind[2])
             self._notes |= dict.fromkeys(units.notes)
+        if units.notes:
             positions, cell = positions * units.length, cell * units.length
             energy = None if energy is None else energy * units.energy
             forces = None if forces is None else forces * units.force
-        for key in filter(None, keys[:2]):
-            for mapping in mappings:
-                other = mapping.get(key)
-                if other is not None and other is not values[key] and not np.array_equal(other, values[key]):
-                    self._notes[
-                        f"{key} is stored twice with different values; the calculator's is preferred"
-                    ] = None
         pbc = np.empty(3, np.bool_)
         pbc[:] = structure.pbc
         return _Frame(
@@ -156,6 +168,24 @@ class StructureReader:
             _fixed(structure.constraints, atoms),
             atoms == 1 and str(values.get("config_type")) == "IsolatedAtom",
         )
+
+    def _require_one_value(self, keys: LabelKeys, mappings: list[Mapping[Any, Any]]) -> None:
+        """A user who names the key takes the first of its values."""
+        for label, key, given in (
+            ("energy", keys.energy, self._options.energy_key),
+            ("forces", keys.forces, self._options.forces_key),
+        ):
+            if key is None or given is not None:
+                continue
+            first, *others = [value for mapping in mappings if (value := mapping.get(key)) is not None]
+            for other in others:
+                if np.size(other) == np.size(first) and not np.allclose(
+                    np.ravel(other), np.ravel(first), rtol=1e-6, atol=1e-6, equal_nan=True
+                ):
+                    raise ValueError(
+                        f"{key} is stored twice, with different values. --{label}-key {key} takes the "
+                        "calculator's, or the outermost of a record. To take the other, rename it"
+                    )
 
     def _block(self, frames: list[_Frame]) -> Block:
         index, numbers, positions, cells, pbc, energy, forces, stress, virial, fixed, isolated = zip(
@@ -182,7 +212,8 @@ class StructureReader:
             fixed=joined(fixed, sizes, np.bool_),
             isolated=np.array(isolated) if any(isolated) else None,
             notes=list(self._notes),
-            keys=[keys for keys, _ in self._plans.values()],
+            keys=[plan.labels for plan in self._plans.values()],
+            units=[unit for units in self._units.values() for unit in units],
         )
         block.energies, block.has_energy = gathered(energy, 0.0)
         block.stress, block.has_stress = gathered(stress, np.zeros(9))

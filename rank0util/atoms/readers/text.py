@@ -5,10 +5,11 @@ import gzip
 import io
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from rank0util.base.errors import DatasetError
 from rank0util.base.text import decode_stream
 
 PIECE_BYTES = 2**20
+_CONTEXT_BYTES = 4096
+_DECIMALS = re.compile(rb"[-+]?\d*\.(\d+(?:[eEdD][-+]\d+)?)")
 
 
 def _gzip_pieces(file: io.BufferedReader) -> Iterator[bytes]:
@@ -116,8 +119,16 @@ def utf8_pieces(path: str, offset: int = 0) -> Iterator[bytes]:
     if head.startswith(tuple(KNOWN_STARTS)) or b"\0\0" in head[:16]:
         raise DatasetError(f"{path} is not a text file{describe_start(head)}")
     for text in decode_stream(chain([head], pieces)):
+        if "\0\0" in text or text.endswith("\0"):
+            raise DatasetError(
+                f"{path} is damaged: part of it is zero bytes, as a crash or a full disk leaves them"
+            )
         # Files that were joined have a byte-order mark in the middle.
         yield (text if text.isascii() else text.replace("\ufeff", "").replace("\xa0", " ")).encode()
+
+
+class CutError(DatasetError):
+    """A file ends within a frame."""
 
 
 class Lines:
@@ -148,8 +159,10 @@ class Lines:
         """That of the last line that was passed, from 1."""
         return self._before + self._next
 
-    def error(self, message: str, line: int | None = None) -> DatasetError:
-        return DatasetError(f"{self.path}, line {line or self.number or 1}: {message}")
+    def error(
+        self, message: str, line: int | None = None, kind: type[DatasetError] | None = None
+    ) -> DatasetError:
+        return (kind or DatasetError)(f"{self.path}, line {line or self.number or 1}: {message}")
 
     def any_line(self) -> bytes | None:
         """The next line, whatever it holds; None at the end."""
@@ -162,6 +175,17 @@ class Lines:
     def line(self) -> bytes | None:
         """The next line that holds something; None at the end."""
         return self.any_line() if self._pass_gap() else None
+
+    def __iter__(self) -> Iterator[bytes]:
+        """All the lines that are left, whatever they hold."""
+        return iter(self.any_line, None)
+
+    def take(self, count: int) -> list[bytes]:
+        """The next `count` lines that hold something, or as many as there are."""
+        taken: list[bytes] = []
+        while len(taken) < count and (text := self.run(count - len(taken))[0]):
+            taken += text.split(b"\n")[:-1]
+        return taken
 
     def step_back(self) -> None:
         """Undo `line` or `any_line`."""
@@ -220,8 +244,29 @@ class Lines:
                 break
             parts.append(data)
         text = b"".join(parts)
-        return text if not text or text.endswith(b"\n") else text + b"\n"
+        if text and not text.endswith(b"\n"):
+            if _is_cut(text, self._text[-_CONTEXT_BYTES:]):
+                raise CutError(
+                    f"{self.path}, line {self._before + self._count + 1}: the file seems to end within a "
+                    f"number, in {excerpt(text)}. If it is whole, end it with a newline"
+                )
+            text += b"\n"
+        return text
 
 
 def _line_starts(text: bytes) -> NDArray[np.int64]:
     return np.append(0, np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n")) + 1)
+
+
+def _is_cut(last: bytes, before: bytes) -> bool:
+    """Whether the last number is shorter than those around it, which a program printed all alike."""
+    *others, word = last.split() or [b""]
+    above = takewhile(
+        lambda words: len(words) == len(others) + 1, map(bytes.split, before.split(b"\n")[-2:0:-1])
+    )
+    column = list(takewhile(bool, (_DECIMALS.fullmatch(words[-1]) for words in above)))
+    peers = column + [match for each in others[-2:] if (match := _DECIMALS.fullmatch(each))]
+    lengths = {len(match[1]) for match in peers if match}
+    if not column or len(peers) < 3 or len(lengths) > 1 or not re.fullmatch(rb"[-+.\deEdD]+", word):
+        return False
+    return len(word.partition(b".")[2]) < min(lengths) and min(lengths) > 2

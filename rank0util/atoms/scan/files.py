@@ -24,7 +24,7 @@ class Dataset:
     def sources(self) -> list[Source]:
         if not self.paths:
             raise DatasetError("rank 0 must be given the data; only the other ranks may pass None")
-        return find_sources(self.paths)
+        return find_sources(self.paths, self.options)
 
     @cached_property
     def selections(self) -> Sequence[Selection]:
@@ -80,7 +80,10 @@ class Dataset:
     def contents(self) -> list[str]:
         """For each source, a digest of its bytes and of how they are read."""
         options, digests = self.options, self._files.digests
-        keys, type_map = ascii((options.energy_key, options.forces_key)), ascii(options.type_map)
+        keys = ascii(
+            (options.energy_key, options.forces_key, options.cell, options.units, options.unfinished)
+        )
+        type_map = ascii(options.type_map)
         return [
             text_digest(
                 source.layout, keys, type_map * source.needs_type_names, *digests[span.start : span.stop]

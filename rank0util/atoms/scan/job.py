@@ -11,7 +11,7 @@ from rank0util.atoms.summary import Summary
 from rank0util.base.errors import DatasetError
 from rank0util.base.progress import Progress
 
-VERSION = 2
+VERSION = 3
 """Part of every key. Raise it when a fix changes any result, so that no wrong number is served again."""
 
 

@@ -70,7 +70,7 @@ def test_deepmd_sel_on_the_water_example(real_data):
 
 def test_deepmd_keeps_the_place_of_a_type_that_no_atom_has(tmp_path):
     system = write_system(tmp_path / "system", type_map=["No", "EP", "1"], types=(0, 2, 2))
-    model = loaded(system, "deepmd", cutoff=4)["model"]
+    model = loaded(system, "deepmd", cutoff=4, type_map=["No", "EP", "1"])["model"]
     assert model["type_map"] == ["No", "EP", "1"]
     assert [size > 0 for size in model["descriptor"]["sel"]] == [True, False, True]
     assert model["preset_out_bias"]["energy"][1] is None
@@ -196,9 +196,23 @@ def test_missing_and_non_finite_labels_are_warnings(trainer, frames):
     assert "nan" not in result.text.lower()
 
 
-def test_a_unit_conversion_is_a_warning(tmp_path):
-    file = write_xyz(tmp_path / "hartree.xyz", chain("OH", energy_unit="hartree"))
-    assert "converted to eV. A trainer reads the file's own units" in exported(file, "sevennet").instructions
+def test_an_export_is_in_the_units_that_the_trainer_reads(tmp_path):
+    file = write_xyz(
+        tmp_path / "a.xyz", chain("OH", force=1.0, energy_unit="hartree", force_unit="hartree/A")
+    )
+    with pytest.raises(DatasetError, match=r"a\.xyz: its energy was converted from hartree.*--units stored"):
+        exported(file, "mace")
+    assert loaded(file, "mace", units="stored")["std"] == 1
+
+
+@pytest.mark.parametrize(
+    "comment",
+    ['lattice="5 0 0 0 5 0 0 0 5"', "CELL(abcABC): 5 5 5 90 90 90 positions{angstrom} cell{angstrom}"],
+)
+def test_a_cell_that_the_trainer_would_miss_stops_an_export(tmp_path, comment):
+    (tmp_path / "a.xyz").write_text(f"2\n{comment}\nH 0 0 0\nH 0 0 1\n")
+    with pytest.raises(DatasetError, match="reads with ASE, would miss"):
+        exported(tmp_path / "a.xyz", "deepmd")
 
 
 def test_forces_that_are_all_zero_give_a_scale_of_one():

@@ -147,7 +147,7 @@ def write(folder, name, images):
 
 
 def chunks(*paths, select=None, **options):
-    return list(read_chunks(find_sources(paths), ReadOptions(**options), select))
+    return list(read_chunks(find_sources(paths, ReadOptions(**options)), ReadOptions(**options), select))
 
 
 def one_chunk(*paths, **options):

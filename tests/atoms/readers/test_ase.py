@@ -15,7 +15,7 @@ from rank0util.atoms.frames import Frames
 from rank0util.atoms.readers import ReadOptions, read_frames, read_objects
 from rank0util.atoms.readers.chunks import CHUNK_ATOMS
 from rank0util.base.errors import DatasetError
-from tests.atoms.readers.samples import Bomb, expected, listed, notes, one_chunk, read, structures, write
+from tests.atoms.readers.samples import Bomb, expected, listed, read, structures, write
 
 DATABASES = ["data.db", "data.aselmdb"]
 
@@ -121,9 +121,9 @@ def test_info_gives_units_isolated_atoms_and_rival_labels(tmp_path):
         list(read_frames([atoms, *structures(1)]))
     images = structures(1)
     images[0].info["energy"] = 99.0
-    chunk = one_chunk(write(tmp_path, "data.traj", images))
-    assert listed([chunk.frames]) == expected(images)
-    assert "stored twice" in notes(chunk)
+    with pytest.raises(DatasetError, match=r"stored twice.*--energy-key energy"):
+        read(write(tmp_path, "data.traj", images))
+    assert read(tmp_path / "data.traj", energy_key="energy") == expected(images)
 
 
 @pytest.mark.parametrize("name", ["data.traj", "data.xyz"])

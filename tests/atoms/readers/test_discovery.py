@@ -5,7 +5,7 @@ import shutil
 import ase.io
 import pytest
 
-from rank0util.atoms.readers import find_sources
+from rank0util.atoms.readers import ReadOptions, find_sources
 from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import expected, labelled_system, read, structures, write
 
@@ -60,20 +60,35 @@ def test_repeated_paths_and_link_loops_are_read_once(tmp_path, caplog):
     assert "read once" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "name", ["a.xyz.gz", "a.xyz.bak", "more.npy", "x.tar.gz", "OUTCAR", "b.cif", "md-frc-1.xyz", "npy/c.xyz"]
-)
-def test_what_looks_like_data_and_is_left_out_gets_a_warning(tmp_path, caplog, name):
-    write(tmp_path, "npy", IMAGES)
-    touch(tmp_path, "a.xyz", name)
-    assert relatives(tmp_path) == ["a.xyz", "npy"]
+@pytest.mark.parametrize("name", ["a.xyz.bak", "split.npy", "x.tar.gz", "model.pt"])
+def test_a_stray_file_is_passed_over_with_a_warning(tmp_path, caplog, name):
+    touch(tmp_path, "a.xyz", "md-frc-1.xyz", name)
+    assert relatives(tmp_path) == ["a.xyz"]
     assert name in caplog.text
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["a.xyz.gz", "a.xyz.2", "OUTCAR", "b.CIF", "input.data", "b.mol2", "npy/c.xyz", "run.xml", "b.json"],
+)
+def test_structures_are_not_left_out_unless_they_are_excluded(tmp_path, name):
+    write(tmp_path, "npy", IMAGES)
+    touch(tmp_path, "a.xyz", "input.json")
+    (tmp_path / name).write_text('{"sites": [{' if name == "b.json" else "<modeling>")
+    with pytest.raises(DatasetError, match=f"--exclude {os.path.basename(name)}"):
+        relatives(tmp_path)
+    assert [each.relative for each in find_sources([tmp_path], ReadOptions(exclude=name))] == ["a.xyz", "npy"]
+
+
+def test_a_compressed_copy_is_read_once(tmp_path):
+    (tmp_path / "data.xyz.gz").write_bytes(gzip.compress(write(tmp_path, "data.xyz", IMAGES).read_bytes()))
+    assert read(tmp_path) == expected(IMAGES)
 
 
 def test_a_folder_of_one_kind_of_structure_file_is_read_and_a_mixture_is_refused(tmp_path):
     touch(tmp_path, "1/OUTCAR", "2/OUTCAR.gz")
     assert relatives(tmp_path) == ["1/OUTCAR", "2/OUTCAR.gz"]
-    touch(tmp_path, "1/vasprun.xml")
+    (tmp_path / "1/vasprun.xml").write_text("<modeling>")
     with pytest.raises(DatasetError, match=r"OUTCAR, vasprun.*Name the files"):
         find_sources([tmp_path])
 

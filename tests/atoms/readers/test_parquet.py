@@ -39,7 +39,8 @@ def test_lematerials_columns_with_missing_labels(tmp_path):
 
 def test_lists_stored_as_text_and_a_unit_column(tmp_path):
     rows = [
-        {key: str(value) for key, value in row.items()} | {"energy": 500.0, "energy_unit": "meV"}
+        {key: str(value) for key, value in row.items()}
+        | {"energy": 500.0, "energy_unit": "meV", "atomic_forces_unit": "eV/angstrom"}
         for row in colabfit_rows(IMAGES)
     ]
     wanted = [row | {"energy": 0.5} for row in expected(IMAGES)]
@@ -67,17 +68,24 @@ def test_another_table_is_refused_with_its_columns(tmp_path):
         read(write_parquet(tmp_path / "a.parquet", [{"step": 1, "loss": 0.5}]))
 
 
-def test_a_folders_tables_are_read_only_where_it_has_no_other_dataset(tmp_path, caplog):
+def test_a_folders_tables_are_told_by_their_columns(tmp_path, caplog):
+    (tmp_path / "co_cs_map").mkdir()
     write(tmp_path, "data.parquet", IMAGES)
     write_parquet(tmp_path / "ds.parquet", [{"name": "about the dataset"}])
+    write_parquet(tmp_path / "co_cs_map/co_cs_map_0.parquet", [{"configuration_id": "CO_1"}])
     (tmp_path / "dataset_info.json").write_text("{}")
     assert read(tmp_path) == expected(IMAGES) and not caplog.text
     write(tmp_path, "data.traj", IMAGES[:1])
-    assert read(tmp_path) == expected(IMAGES[:1]) and "data.parquet" in caplog.text
+    with pytest.raises(DatasetError, match=r"--exclude data\.parquet"):
+        read(tmp_path)
+    assert read(tmp_path, exclude=["*.parquet"]) == expected(IMAGES[:1])
 
 
 def test_a_row_without_a_unit_is_not_converted_with_the_others(tmp_path):
-    rows = [row | {"energy": 500.0, "energy_unit": "meV"} for row in colabfit_rows(IMAGES)]
+    rows = [
+        row | {"energy": 500.0, "energy_unit": "meV", "atomic_forces_unit": "eV/angstrom"}
+        for row in colabfit_rows(IMAGES)
+    ]
     rows[1]["energy_unit"] = None
     with pytest.raises(DatasetError, match="frame 1: energy_unit is null"):
         read(write_parquet(tmp_path / "a.parquet", rows))

@@ -207,18 +207,15 @@ def test_declared_units_are_converted_frame_by_frame(save):
 @pytest.mark.parametrize(
     ("content", "symbol", "note"),
     [
-        ("1\nenergy=1 energy_unit=erg\nH 0 0 0", "H", "energy_unit=erg is declared, but not applied"),
-        ("1\nenergy=1 units=real\nH 0 0 0", "H", "units=real"),
-        ("1\nenergy=1 Ha\nH 0 0 0", "H", "If it is a unit"),
+        ("1\nenergy=1 energy_unit=erg\nH 0 0 0", "H", "in erg, as stored"),
+        ("1\nenergy=1 Ha\nH 0 0 0", "H", "in hartree, as stored"),
         ("1\n i = 0, time = 0.000, E = -8.07\nH 0 0 0", "H", "not periodic"),
         ("1\n\nH 0 0 0 0.4", "H", "columns after the coordinates"),
-        ("1\npositions{atomic_unit}\nH 0 0 0", "H", "not applied"),
         ("1\n\nCL 0 0 0", "Cl", "read as the element Cl"),
         ("1\n\n8 0 0 0", "O", "atomic numbers"),
         ("1\nAtoms. Timestep: 0\n8 0 0 0", "8", "not periodic"),
         ("1\n\nOW 0 0 0", "OW", "not periodic"),
         ("1\nProperties=species:S:1:pos:R:3:Z:I:1\nC 0 0 0 5", "C", "disagree"),
-        ("1\n# CELL(abcABC): 5 5 5 90 90 90\nH 0 0 0", "H", "names no unit"),
     ],
 )
 def test_assumptions_are_noted(save, content, symbol, note):

@@ -44,7 +44,7 @@ def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Bl
     with library_errors(source.name):
         for layout, group in _groups(source, options):
             stop = first + layout.count(group)
-            if select is None or len(within(select, first, stop)):
+            if len(within(select, first, stop)):
                 yield from layout.read(group, first, select)
             if is_past(select, stop):
                 return

@@ -25,7 +25,7 @@ class Conformers:
     def __init__(self, root: Group, options: ReadOptions) -> None:
         self._chooser = KeyChooser(options, energy=("e", "energies"), forces=_FORCES)
         self._labels: dict[tuple[str, ...], LabelKeys] = {}
-        self._root = root
+        self._root, self._units = root, options.units
         self._inherited: dict[str, dict[str, str]] = {"": root.attributes(_matters)}
 
     def holds(self, group: Group) -> bool:
@@ -33,7 +33,8 @@ class Conformers:
 
     def count(self, group: Group) -> int:
         key = _fields(group).positions
-        return frames_and_atoms(key, group.array(key).shape, group.where)[0]
+        shape = group.array(key).shape
+        return frames_and_atoms(key, shape, group.where)[0] if shape[0] else 0
 
     def read(self, group: Group, first: int, select: Selection) -> Iterator[Block]:
         names = group.names
@@ -52,7 +53,7 @@ class Conformers:
                     elif float(value) != _NOT_PACKED[key]:
                         raise DatasetError(f"{array.where} is packed with {key}; store the plain numbers")
         with library_errors(group.where):
-            yield from arrays.blocks(first, select, declared_units(tuple(declared)))
+            yield from arrays.blocks(first, select, declared_units(tuple(declared), self._units))
 
     def _attributes_at(self, path: str) -> dict[str, str]:
         """Those of a group and of all above it. The nearest counts."""

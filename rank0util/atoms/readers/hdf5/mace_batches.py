@@ -8,7 +8,7 @@ import numpy as np
 
 from rank0util.atoms.readers.chunks import Block
 from rank0util.atoms.readers.hdf5.nodes import Group
-from rank0util.atoms.readers.keys import KeyChooser, looks_like
+from rank0util.atoms.readers.keys import looks_like
 from rank0util.atoms.readers.options import ReadOptions
 from rank0util.atoms.readers.selection import Selection, within
 from rank0util.atoms.readers.structures import Structure, StructureReader
@@ -20,7 +20,7 @@ _TENSORS = ("stress", "virials")
 
 class MaceBatches:
     def __init__(self, root: Group, options: ReadOptions) -> None:
-        self._reader = StructureReader(root.file, KeyChooser(options))
+        self._reader = StructureReader(root.file, options)
 
     def holds(self, group: Group) -> bool:
         return bool(_BATCH.fullmatch(group.path))
@@ -42,14 +42,13 @@ def _structure(config: Group) -> Structure:
         raise DatasetError(f"{config.where} lacks its atomic_numbers or its positions")
     nested = "properties" in config.names  # in later versions of MACE
     labels = config.at("properties") if nested else config
+    weights = config.at("property_weights") if "property_weights" in config.names else config
     values: dict[str, Any] = {}
     for key in labels.names:
         if key in _TENSORS or looks_like("energy", key) or looks_like("forces", key):
             value = labels.numbers(key)
-            if value is not None and not value.any():  # A missing label may be zeros with a weight of 0.
-                weights, name = (config.at("property_weights"), key) if nested else (config, f"{key}_weight")
-                value = None if weights.numbers(name) == 0 else value
-            values[key] = value
+            if value is not None and weights.numbers(key if nested else f"{key}_weight") != 0:
+                values[key] = value
     if len(numbers) == 1 and "config_type" in config.names:
         values["config_type"] = config.array("config_type", "SO")[:][0].decode()
     cell, pbc = config.numbers("cell"), config.numbers("pbc")

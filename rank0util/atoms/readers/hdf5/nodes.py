@@ -17,7 +17,7 @@ from rank0util.atoms.readers.bounds import check_expansion
 from rank0util.atoms.readers.sources import Source
 from rank0util.base.errors import DatasetError
 from rank0util.base.extras import require
-from rank0util.scan.hdf5_storage import unwritten
+from rank0util.scan.hdf5 import open_checked, unwritten
 
 h5py = require("h5py", extra="formats", purpose="Reading HDF5")
 _number_type = cache(h5py.h5t.py_create)
@@ -175,6 +175,5 @@ class Group(Node):
 
 @contextmanager
 def open_root(source: Source) -> Iterator[Group]:
-    # Under a driver of its own, this does not clash with a trainer that has the file open.
-    with h5py.File(source.files[0], "r", driver="stdio", locking=False) as file:
+    with open_checked(source.files[0]) as file:
         yield Group(file["/"].id, source.name.removesuffix(f"#{source.detail}"), "")

@@ -31,7 +31,7 @@ def count(source: Source) -> int:
 
 def read(source: Source, options: ReadOptions, select: Selection) -> Iterator[Block]:
     scanner = _scanner(source)
-    comments = CommentReader(source.name, options)
+    comments = CommentReader(source, options)
     batch = Batch(source.name)
     first = source.part.first if source.part else 0
     if select is not None and select[0]:  # So that all who read parts of a file agree on its label keys.

@@ -26,7 +26,10 @@ _Table = dict[Property, NDArray[Any]]
 _BLOCK = 32
 """The C parser gets no word that fills an aligned block of this size. One of 1 kB overflows its stack."""
 _MAX_NAME = 100
+_ATOM_NAMES = {"CA", "CD", "CE", "HE", "HG", "HO", "ND", "NE", "NH", "OG", "OS", "SG"}
+"""Force fields' names for atoms of C, H, N, O and S that are also elements' symbols."""
 _EXTRA_COLUMNS = "there is no Properties key, so the columns after the coordinates are not read"
+DISAGREE = "the species and Z columns disagree; the species is used (ASE uses Z)"
 _WORD = re.compile(r""""[^"]*"|'[^']*'|\S+""")
 
 
@@ -48,6 +51,7 @@ class AtomLines:
         self._texts: list[bytes] = []
         self._first_lines: list[int] = []
         self._size = 0
+        self._words_seen: set[str] = set()
         self._parsed: list[Atoms] = []
         self.notes: dict[str, None] = {}
 
@@ -76,6 +80,8 @@ class AtomLines:
             atoms = self._atoms(table)
         except ValueError:
             raise self._first_fault(table) from None
+        if doubt := _doubtful_species(self._words_seen):
+            raise DatasetError(f"{self._name}, line {self._first_lines[0]}: {doubt}")
         if _EXTRA_COLUMNS in self.notes and _x_is_atomic_number(atoms):
             raise DatasetError(
                 f"{self._name}, line {self._first_lines[0]}: the column after the species may be x or the "
@@ -128,7 +134,9 @@ class AtomLines:
             words, types = _distinct(table[columns.species].ravel())
             names = [self._type_name(word) for word in words]
             if columns.numbers and _disagree(names, types, table[columns.numbers].ravel()):
-                self.notes["the species and Z columns disagree; the species is used (ASE uses Z)"] = None
+                self.notes[DISAGREE] = None
+            if not (columns.numbers or columns.numbered_types):
+                self._words_seen.update(words)
         fixed = None
         if columns.move_mask:
             words, choices = _distinct(table[columns.move_mask].ravel())
@@ -171,6 +179,21 @@ class AtomLines:
             except ValueError as error:
                 bad, fault = middle, str(error)
         return DatasetError(f"{self._name}, line {numbers[good]}: {fault}")
+
+
+def _doubtful_species(words: set[str]) -> str | None:
+    if len(words) > 1 and words == set(map(str, range(1, len(words) + 1))):
+        return (
+            f"the species 1 to {len(words)} may be types or atomic numbers. Say which in the comment, with "
+            "Properties=type:I:1:pos:R:3 or Properties=Z:I:1:pos:R:3"
+        )
+    names = [word for word in words if word.capitalize() not in ATOMIC_NUMBERS and word[0].isalpha()]
+    if names and (twofold := words & _ATOM_NAMES):
+        return (
+            f"{min(twofold)} may be the element {min(twofold).capitalize()}, or an atom's name as "
+            f"{min(names)} is. Write the elements' symbols"
+        )
+    return None
 
 
 def _disagree(names: list[str], types: NDArray[np.int64], numbers: NDArray[np.float64]) -> bool:

@@ -8,12 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.atoms.readers.bounds import MAX_TYPES
+from rank0util.atoms.readers.cells import ASK_FOR_CELL
 from rank0util.atoms.readers.chunks import BLOCK_ATOMS, Block
 from rank0util.atoms.readers.labels import gathered
-from rank0util.atoms.readers.xyz.atom_lines import AtomLines
+from rank0util.atoms.readers.sources import library_errors
+from rank0util.atoms.readers.units import LabelUnit
+from rank0util.atoms.readers.xyz.atom_lines import DISAGREE, AtomLines
 from rank0util.atoms.readers.xyz.columns import Columns
 from rank0util.atoms.readers.xyz.comments import Comment
 from rank0util.base.errors import DatasetError
+
+_SPECIES = "the species, and take the elements of the Z column"
+_LONE_MOLECULE = 3.0
+"""Å, along the diagonal of its bounding box. Such a frame is one small molecule, which needs no cell."""
 
 
 class Batch:
@@ -56,15 +63,19 @@ class Batch:
             if forces is not None:
                 forces *= np.repeat([comment.units.force for comment in comments], sizes)[:, None]
         remarks = dict.fromkeys(comment.remarks for comment in comments)
+        if any(remark.lacks_cell for remark in remarks):
+            self._require_cells(positions)
         energies, has_energy = gathered([comment.energy for comment in comments], 0.0)
         stress, has_stress = gathered([comment.stress for comment in comments], [0.0] * 9)
         virial, has_virial = gathered([comment.virial for comment in comments], [0.0] * 9)
         isolated = np.array([comment.isolated for comment in comments]) & (np.array(sizes) == 1)
-        notes = chain(
-            file_notes,
-            *(remark.notes for remark in remarks),
-            *(unit.notes for unit in units),
-            *(lines.notes for lines in self._groups.values()),
+        notes = dict.fromkeys(
+            chain(
+                file_notes,
+                *(remark.notes for remark in remarks),
+                *(unit.notes for unit in units),
+                *(lines.notes for lines in self._groups.values()),
+            )
         )
         return Block(
             np.array(self.index),
@@ -84,9 +95,35 @@ class Batch:
             virial=virial,
             has_stress=has_stress,
             has_virial=has_virial,
-            notes=tuple(dict.fromkeys(notes)),
+            notes=tuple(notes),
             keys=[remark.keys for remark in remarks],
+            units=self._label_units(),
+            unseen=[*filter(None, (remark.unseen for remark in remarks)), *[_SPECIES] * (DISAGREE in notes)],
         )
+
+    def _label_units(self) -> set[LabelUnit]:
+        kinds = {(id(each.units), each.energy is None, each.columns): each for each in self._comments}
+        with library_errors(self._name):
+            return {
+                unit
+                for each in kinds.values()
+                for unit in each.units.of_labels(
+                    energy=each.energy is not None, forces=bool(each.columns.forces)
+                )
+            }
+
+    def _require_cells(self, positions: NDArray[np.float64]) -> None:
+        frames = np.split(positions, np.cumsum(self._sizes)[:-1])
+        for frame, comment, atoms in zip(self.index, self._comments, frames, strict=True):
+            if (
+                (sign := comment.remarks.lacks_cell)
+                and len(atoms)
+                and np.linalg.norm(np.ptp(atoms, axis=0)) > _LONE_MOLECULE
+            ):
+                raise DatasetError(
+                    f"{self._name}, frame {frame} has no Lattice, but seems to have a cell: {sign}. "
+                    f"{ASK_FOR_CELL}"
+                )
 
     def _atoms(self) -> tuple[dict[str, NDArray[Any]], tuple[str, ...]]:
         """Every group's parts, put back in the order of the file."""

@@ -1,6 +1,6 @@
 """The `Properties` of a frame: which columns of its atom lines hold what."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -102,6 +102,11 @@ def choose_columns(text: str | None, forces_key: str | None, numbered_types: boo
     return Columns(
         properties, species, numbers, positions, forces, move_mask, text is not None, numbered_types
     )
+
+
+@lru_cache(maxsize=256)
+def without_forces(columns: Columns) -> Columns:
+    return replace(columns, forces=None)
 
 
 def _find(properties: tuple[Property, ...], names: tuple[str, ...]) -> Property | None:

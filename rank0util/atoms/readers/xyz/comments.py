@@ -6,17 +6,26 @@ The frames of a file have the same few sets of keys, so what a set means is work
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
 
 from rank0util.atoms.readers.bounds import MAX_COLUMNS
-from rank0util.atoms.readers.keys import KeyChooser, LabelKeys
+from rank0util.atoms.readers.cells import ASK_FOR_CELL, NO_CELL
+from rank0util.atoms.readers.keys import KeyChooser, LabelKeys, weight_keys
 from rank0util.atoms.readers.labels import VOIGT
 from rank0util.atoms.readers.options import ReadOptions
+from rank0util.atoms.readers.sources import Source
 from rank0util.atoms.readers.text import excerpt, parse_numbers
-from rank0util.atoms.readers.units import Units, declared_units, is_unit_key
+from rank0util.atoms.readers.units import Declarations, Units, declared_units, is_energy_unit, is_unit_key
 from rank0util.atoms.readers.xyz import ipi
-from rank0util.atoms.readers.xyz.columns import TRUTH, Columns, choose_columns, parse_properties
+from rank0util.atoms.readers.xyz.columns import (
+    TRUTH,
+    Columns,
+    choose_columns,
+    parse_properties,
+    without_forces,
+)
+from rank0util.atoms.readers.xyz.cp2k import Cp2kCells
 from rank0util.base.errors import DatasetError
 
 _QUOTED = r'"[^"\\]*(?:\\.[^"\\]*)*"'
@@ -38,10 +47,17 @@ _BRACKETS = str.maketrans("[]{}(),", "       ")
 _DECIMAL_COMMA = re.compile(r"\d,\d")
 
 _QM9_KEYS = tuple("index A B C mu alpha homo lumo gap r2 zpve U0 U H G Cv".split())  # noqa: SIM905
-_NO_CELL = (0.0,) * 9
 _OPEN: tuple[bool, ...] = (False,) * 3
 _PERIODIC: tuple[bool, ...] = (True,) * 3
-_AS_STORED = Units()
+_HARTREE: Declarations = (("its_energy_unit", "hartree"),)
+"""Noted, and not applied."""
+_CELL_KEY = re.compile(r"(?i)(unit_?|super_?)?(cell|box|lattice)_?(vec\w*|mat\w*|par\w*|lengths?|size)?")
+_BARE_CELL = re.compile(
+    r"\s*(?:{0}\s+){{3}}(?:(?:{0}\s+){{3}}|(?:-?{0}\s+){{6}})?|(?i:\W*(?:cell|box|lattice)\b\D*{0}\s+-?{0}.*\s*)".format(
+        r"\d+\.?\d*"
+    )
+)
+"""A comment that is 3, 6 or 9 numbers, as PLUMED writes a box, or that calls its numbers a cell."""
 _MAX_MEANINGS = 1000
 
 
@@ -51,6 +67,10 @@ class Remarks:
 
     keys: LabelKeys
     notes: tuple[str, ...] = ()
+    unseen: str | None = None
+    """As in `Block`."""
+    lacks_cell: str | None = None
+    """What says that the frames have a cell, which was not found."""
 
 
 @dataclass(slots=True)
@@ -65,6 +85,12 @@ class Comment:
     isolated: bool
     units: Units
     remarks: Remarks
+
+    def drop(self, label: str) -> None:
+        if label == "forces":
+            self.columns = without_forces(self.columns)
+        else:
+            setattr(self, label, None)
 
     def with_vectors(self, numbers: list[float]) -> "Comment":
         """The frame with the one to three cell vectors that follow its atoms."""
@@ -83,6 +109,7 @@ class _Places:
     properties: int | None
     config_type: int | None
     units: tuple[int, ...]
+    weights: tuple[tuple[str, int], ...]
     twins: tuple[tuple[int, int], ...]
     """Keys that occur twice, whose values must agree."""
 
@@ -96,16 +123,19 @@ class _Meaning:
     energy: tuple[int, ...]
     stress: int | None
     virial: int | None
+    units: Declarations
+    """Those that the comment implies, without a key."""
     remarks: Remarks
-    remarks_without_cell: Remarks
+    without_cell: Remarks
 
 
 class CommentReader:
     """Reads the comment lines of one file."""
 
-    def __init__(self, name: str, options: ReadOptions) -> None:
-        self._name = name
+    def __init__(self, source: Source, options: ReadOptions) -> None:
+        self._name, self._companions, self._options = source.name, source.files[1:], options
         self._chooser = KeyChooser(options)
+        self._undeclared = declared_units((), options.units)
         self._meanings: dict[tuple[tuple[str, ...], str | None], _Meaning] = {}
 
     def read(self, line: bytes, number: int) -> Comment:
@@ -131,33 +161,57 @@ class CommentReader:
                 self._meanings.clear()
             meaning = self._meanings[keys, properties] = self._meaning(places, properties, text, number)
 
-        units, remarks = _AS_STORED, meaning.remarks
+        declared, cell, remarks = meaning.units, None, meaning.remarks
         if places.units:
-            units = declared_units(tuple((places.keys[i], _unquoted(values[i])) for i in places.units))
-        cell: Sequence[float] = _NO_CELL
+            declared += tuple((places.keys[i], _unquoted(values[i])) for i in places.units)
         if places.lattice is not None:
-            cell = _lattice(values[places.lattice], units.length)
+            cell = _lattice(values[places.lattice])
         elif marker := "CELL" in text.upper() and ipi.CELL.search(text):
-            cell, lengths = ipi.read_comment(text, marker)
-            units = replace(units, length=lengths.length, notes=units.notes + lengths.notes)
-        else:
-            remarks = meaning.remarks_without_cell
-        pbc = _OPEN if cell is _NO_CELL else _PERIODIC
-        if places.pbc is not None:
-            pbc = _pbc(values[places.pbc], places.is_followed_by_word(places.pbc))
-            if cell is _NO_CELL and pbc != _OPEN:
-                raise ValueError("pbc marks a periodic axis, but there is no Lattice")
+            cell, of_lengths = ipi.read_comment(text, marker, self._options.units)
+            declared, remarks = declared + of_lengths, _from("i-PI's comment", remarks)
+        units = declared_units(declared, self._options.units) if declared else self._undeclared
+        comment = Comment(
+            meaning.columns,
+            NO_CELL
+            if cell is None
+            else cell
+            if units.length == 1.0
+            else [each * units.length for each in cell],
+            _PERIODIC
+            if places.pbc is None
+            else _pbc(values[places.pbc], places.is_followed_by_word(places.pbc)),
+            _energy(places, meaning.energy, values) * units.energy if meaning.energy else None,
+            None if meaning.stress is None else _tensor(values[meaning.stress]),
+            None if meaning.virial is None else _tensor(values[meaning.virial]),
+            places.config_type is not None and _unquoted(values[places.config_type]) == "IsolatedAtom",
+            units,
+            remarks,
+        )
+        if cell is None and comment.pbc != _OPEN:
+            self._find_cell(comment, places, values, meaning)
+        for label, place in places.weights:
+            if not any(_numbers(places.keys[place], values[place])):
+                comment.drop(label)
+        return comment
 
-        energy = None
-        if meaning.energy:
-            place = meaning.energy[0]
-            for twin in meaning.energy[1:]:
-                _check_agree(places.keys[place], values[place], values[twin])
-            energy = _energy(places.keys[place], values[place]) * units.energy
-        isolated = places.config_type is not None and _unquoted(values[places.config_type]) == "IsolatedAtom"
-        stress = None if meaning.stress is None else _tensor(values[meaning.stress])
-        virial = None if meaning.virial is None else _tensor(values[meaning.virial])
-        return Comment(meaning.columns, cell, pbc, energy, stress, virial, isolated, units, remarks)
+    def _find_cell(self, comment: Comment, places: _Places, values: Sequence[str], meaning: _Meaning) -> None:
+        """For a comment that has none."""
+        if _is_cp2k(places) and self._companions and (cell := self._cp2k.at(int(_unquoted(values[0])))):
+            comment.cell, comment.pbc = cell, self._cp2k.pbc
+            comment.remarks = _from("CP2K's other files", meaning.remarks)
+        elif self._options.cell == NO_CELL:
+            comment.pbc = _OPEN
+        elif self._options.cell:
+            comment.cell = [each * comment.units.length for each in self._options.cell]
+            comment.remarks = _from("--cell", meaning.remarks)
+        elif places.pbc is not None:
+            raise ValueError(f"pbc marks a periodic axis, but there is no Lattice. {ASK_FOR_CELL}")
+        else:
+            comment.pbc, comment.remarks = _OPEN, meaning.without_cell
+
+    @cached_property
+    def _cp2k(self) -> Cp2kCells:
+        return Cp2kCells(self._companions)
 
     def _meaning(self, places: _Places, properties: str | None, text: str, number: int) -> _Meaning:
         for word in _STRAY.findall(text):
@@ -169,28 +223,56 @@ class CommentReader:
         names = [column.name for column in parse_properties(properties)]
         choice = self._chooser.choose(filter(None, places.keys), names, f"{self._name}, line {number}")
         lammps = text.lstrip().startswith("Atoms. Timestep")
-        columns = choose_columns(properties, choice.forces, lammps)
-        notes: tuple[str, ...] = ()
-        if choice.energy == "E" and places.keys[0] == "i":
-            notes = ("CP2K writes E in hartree; it is taken as stored",)
-        if choice.energy and places.keys == _QM9_KEYS:
-            notes = ("QM9's energies are in hartree; they are taken as stored",)
-        energy = tuple(place for place, key in enumerate(places.keys) if key and key == choice.energy)
-        if energy and places.is_followed_by_word(energy[0]):
-            notes += (f"a word follows {choice.energy}. If it is a unit, it is not applied",)
-        if "{" in text and (places.lattice is not None or not ipi.CELL.search(text)):
-            notes += ipi.unapplied_units(text)
-        without_cell = notes
-        if places.pbc is None:
-            without_cell += ("frames without a Lattice are read as not periodic",)
+        units = _implied_units(places, choice.energy, text)
+        spelled = {"Lattice": places.lattice, "Properties": places.properties, "pbc": places.pbc}
+        keys = (places.keys[at] for name, at in spelled.items() if at is not None and places.keys[at] != name)
+        misspelled = next((f"the key {key}, in that letter case" for key in keys), None)
         return _Meaning(
-            columns,
-            energy,
+            choose_columns(properties, choice.forces, lammps),
+            tuple(place for place, key in enumerate(places.keys) if key and key == choice.energy),
             places.keys.index(choice.stress) if choice.stress else None,
             places.keys.index(choice.virial) if choice.virial else None,
-            Remarks(choice, notes),
-            Remarks(choice, without_cell),
+            units,
+            Remarks(choice, unseen=misspelled),
+            Remarks(
+                choice,
+                ("frames without a Lattice are read as not periodic",),
+                misspelled,
+                lacks_cell="LAMMPS wrote it" if lammps else _sign_of_a_cell(places, text),
+            ),
         )
+
+
+@lru_cache(maxsize=_MAX_MEANINGS)
+def _from(origin: str, remarks: Remarks) -> Remarks:
+    return replace(remarks, unseen=f"the cell from {origin}")
+
+
+def _is_cp2k(places: _Places) -> bool:
+    return places.keys[:1] == ("i",) and "E" in places.keys
+
+
+def _sign_of_a_cell(places: _Places, text: str) -> str | None:
+    if _is_cp2k(places):
+        return "CP2K wrote it, and no .cell file or .restart file of a fixed cell lies beside it"
+    if _BARE_CELL.fullmatch(text[:1000]) or any(map(_CELL_KEY.fullmatch, places.keys)):
+        return f"its comment is {excerpt(text)}"
+    return None
+
+
+def _implied_units(places: _Places, energy: str | None, text: str) -> Declarations:
+    units: Declarations = ()
+    if energy and (places.keys == _QM9_KEYS or (energy == "E" and _is_cp2k(places))):
+        units = _HARTREE
+    elif (
+        energy
+        and (word := re.search(rf"{re.escape(energy)}\s*=\s*\S+\s+(\S+)", text))
+        and is_energy_unit(word[1])
+    ):
+        units = (("its_energy_unit", word[1]),)
+    if "{" in text and (places.lattice is not None or not ipi.CELL.search(text)):
+        units += ipi.leftover_units(text)
+    return units
 
 
 def _qm9_pairs(text: str) -> list[tuple[str, str]]:
@@ -211,7 +293,8 @@ def _places(raw_keys: tuple[str, ...]) -> _Places:
             elif key != "config_type":
                 twins.append((first, place))
     units = tuple(place for place, key in enumerate(keys) if is_unit_key(key))
-    return _Places(keys, **found, units=units, twins=tuple(twins))
+    weights = tuple((label, keys.index(key)) for label, key in weight_keys(keys).items())
+    return _Places(keys, **found, units=units, weights=weights, twins=tuple(twins))
 
 
 def _check_agree(key: str, first: str, second: str) -> None:
@@ -239,7 +322,10 @@ def _numbers(key: str, value: str) -> list[float]:
         raise ValueError(f"{key}={excerpt(value)} cannot be read: {error}") from None
 
 
-def _energy(key: str, value: str) -> float:
+def _energy(places: _Places, at: tuple[int, ...], values: Sequence[str]) -> float:
+    key, value = places.keys[at[0]], values[at[0]]
+    for twin in at[1:]:
+        _check_agree(key, value, values[twin])
     numbers = _numbers(key, value)
     if len(numbers) != 1:
         raise ValueError(f"{key} should be one number, not {excerpt(value)}")
@@ -257,7 +343,7 @@ def _tensor(value: str) -> list[float] | None:
     )
 
 
-def _lattice(value: str, factor: float) -> list[float]:
+def _lattice(value: str) -> list[float]:
     numbers = _numbers("Lattice", value)
     if len(numbers) == 3:
         numbers = [numbers[0], 0.0, 0.0, 0.0, numbers[1], 0.0, 0.0, 0.0, numbers[2]]
@@ -268,7 +354,7 @@ def _lattice(value: str, factor: float) -> list[float]:
             "programs disagree on whether the rows or the columns of a nested Lattice are the cell vectors. "
             'Write it as Lattice="ax ay az bx by bz cx cy cz"'
         )
-    return numbers if factor == 1.0 else [number * factor for number in numbers]
+    return numbers
 
 
 @lru_cache(maxsize=64)

@@ -14,9 +14,18 @@ import numpy as np
 from rank0util.atoms.readers.sources import Part, Source, stored_size
 from rank0util.atoms.readers.text import Lines, is_compressed
 from rank0util.atoms.readers.xyz.framing import Scanner
-from rank0util.scan.machine_code import Kernel
+from rank0util.scan.machine_code import Call, Kernel
 
-_walk = Kernel("search for xyz frames", "rank0util.atoms.readers.xyz.kernel:walk")
+
+def _walks(walk: Call) -> bool:
+    text, state = (
+        np.frombuffer(bytearray((b"40\n\n" + b"H 0 0 0\n" * 40) * 3), np.uint8),
+        np.zeros(4, np.int64),
+    )
+    return walk(text, 400, state) == 648 and state.tolist() == [2, 84, 0, 1]
+
+
+_walk = Kernel("search for xyz frames", "rank0util.atoms.readers.xyz.kernel:walk", check=_walks)
 _LIKELY_COUNT = re.compile(rb"\n[ \t]*\d+[ \t]*\r?\n")
 _FEWEST_PARTS = 4
 """Finding the cuts reads the whole file, which a smaller file does not repay."""

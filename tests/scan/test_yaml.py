@@ -2,7 +2,7 @@ import yaml
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rank0util.atoms.exports.yaml_text import yaml_text, yaml_value
+from rank0util.scan.output import as_yaml
 
 FLOATS = st.floats(allow_nan=False, allow_infinity=False)
 TRAPS = [
@@ -28,8 +28,8 @@ TRAPS = [
 @given(st.lists(st.text(max_size=20)))
 @example(TRAPS)
 def test_text_stays_text(names):
-    assert yaml.safe_load(yaml_text({"names": names})) == {"names": names}
-    assert yaml.safe_load(yaml_value(dict.fromkeys(names, 1.0))) == dict.fromkeys(names, 1.0)
+    assert yaml.safe_load(as_yaml({"names": names})) == {"names": names}
+    assert yaml.safe_load(as_yaml(dict.fromkeys(names, 1.0), inline=True)) == dict.fromkeys(names, 1.0)
 
 
 @given(FLOATS)
@@ -38,5 +38,5 @@ def test_text_stays_text(names):
 @example(5e-324)
 @example(6.0)
 def test_a_float_stays_the_same_float(number):
-    loaded = yaml.safe_load(yaml_text({"model": {"shift": number}}))["model"]["shift"]
+    loaded = yaml.safe_load(as_yaml({"model": {"shift": number}}))["model"]["shift"]
     assert type(loaded) is float and loaded == number

@@ -1,0 +1,1 @@
+"""VASP's trajectories. ASE's readers stop silently at a dialect, and mix in machine-learned steps."""
