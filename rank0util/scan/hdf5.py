@@ -22,13 +22,8 @@ def open_checked(path: str) -> Iterator[Any]:
     """An `h5py.File` that raises ValueError at damage. It does not clash with a trainer's open file."""
     with _CheckedFile(path) as raw:
         _check_length(raw)
-        try:
-            with sys.modules["h5py"].File(raw, "r") as file:
-                yield file
-        except Exception:
-            if raw.damage:  # h5py has put an error of its own in its place.
-                raise ValueError(raw.damage) from None
-            raise
+        with sys.modules["h5py"].File(raw, "r") as file:
+            yield file
 
 
 def check_strings(path: str) -> None:
@@ -55,13 +50,10 @@ def _check_strings(path: str, *version: int) -> None:
 class _CheckedFile(io.FileIO):
     """Looks at each heap of strings as the library loads it. An object of length 0 would hold it for ever."""
 
-    damage: str | None = None
-
     def readinto(self, buffer: Any) -> int:
         size = super().readinto(buffer) or 0
         if bytes(memoryview(buffer)[:5]) == _HEAP and not self._heap_is_sound(self.tell() - size):
-            self.damage = "it is damaged: part of a heap of its strings is zeros"
-            memoryview(buffer)[:4] = bytes(4)  # Without its signature the library refuses it.
+            raise ValueError("it is damaged: part of a heap of its strings is zeros")
         return size
 
     def _heap_is_sound(self, start: int) -> bool:

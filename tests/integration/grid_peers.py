@@ -181,7 +181,7 @@ def write_meps(days=2, side=4, features=3):
         "name": "meps",
         "num_forcing_features": 6,
         "num_timesteps": 65,
-        "step_length": "1h",
+        "step_length": 3600,
         "num_ensemble_members": 2,
         "remove_state_features_with_index": [1],
     }
