@@ -13,6 +13,20 @@ These are the rules of [`classify_oom`](oom.md). The first that matches decides.
 expressions and ignore case; names in capitals stand for the [shared wordings](#shared-wordings) below. A
 source shows one of a rule's wordings. No device message has been reproduced on an accelerator.
 
+The rules follow each vendor's naming scheme, so they match many wordings that they do not list. These were
+searched for reports of a failed allocation:
+
+| Software | Searched |
+| --- | --- |
+| PyTorch with inductor: 2.13 for the CPU, 2.14.1 for CUDA 13 and macOS | The wheels' strings and sources |
+| NCCL 2.30, NVSHMEM 3.4, cuDNN 9.24, CUDA 13, Triton 3.8, cuEquivariance 0.14, Warp 1.20, CuPy 14.3 | Same |
+| DeePMD-kit 3.2, XLA (jaxlib 0.10 and its CUDA plugin 0.12), MindSpore 2.10's own libraries | Same |
+| Slurm 22.05, Grid Engine 8.1.9 | The strings of Debian's builds |
+| ROCm, XPU, TPUs, Neuron, PBS, LSF | No build: status names, documentation and public reports |
+
+A message that names neither memory nor its library matches no rule. Nor does a kernel that needs more
+registers or on-chip memory than the GPU has, since no batch size changes that.
+
 | Rule | Vendor | Memory | Certain | Retryable | Patterns | Example | Source |
 | --- | --- | --- | --- | --- | --- | --- | --- |"""
 

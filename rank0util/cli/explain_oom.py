@@ -10,12 +10,13 @@ from typing import IO, Any
 
 from rank0util.base.errors import Rank0Error
 from rank0util.base.text import decode_pieces
-from rank0util.oom import OomReport, explain, oom_reports
+from rank0util.oom import UNNAMED, OomReport, explain, oom_reports
 
 _VERDICTS = {
     "device": "device memory (the GPU's or another accelerator's) ran out",
     "host": "host memory (RAM) ran out",
     "shm": "shared memory (/dev/shm) ran out",
+    UNNAMED: "memory ran out, and the message does not say which",
     None: "a batch passed a limit on size, whatever memory was free",
 }
 _EXCERPT = 300
@@ -64,7 +65,7 @@ def _lines(file: IO[bytes], name: str) -> Iterator[str]:
 
 
 def _headline(report: OomReport, name: str) -> str:
-    what = _VERDICTS[report.match.memory]
+    what = _VERDICTS[UNNAMED if report.match.rule == UNNAMED else report.match.memory]
     verdict = f"Possibly {what}. This error has other causes too."
     if report.match.certain:
         verdict = f"{what[0].upper()}{what[1:]}."

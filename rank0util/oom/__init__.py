@@ -4,9 +4,10 @@ from rank0util.oom.advice import explain
 from rank0util.oom.classify import OomMatch, classify_oom, group_members, is_oom
 from rank0util.oom.logs import OomReport, oom_reports
 from rank0util.oom.rule import OomRule
-from rank0util.oom.rules import register_oom_rule
+from rank0util.oom.rules import UNNAMED, register_oom_rule
 
 __all__ = [
+    "UNNAMED",
     "OomMatch",
     "OomReport",
     "OomRule",

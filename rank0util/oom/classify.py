@@ -27,7 +27,7 @@ class OomMatch:
     retryable: bool
     """Whether a smaller batch can succeed in the same process."""
     memory: Memory | None
-    """Which memory ran out: "device", "host" or "shm". None for a limit on size."""
+    """"device", "host" or "shm". None if the text does not say, or for a limit on size."""
     rule: str
     """The name of the rule that matched."""
 

@@ -9,7 +9,7 @@ from itertools import accumulate, islice, tee
 from rank0util.oom.classify import OomMatch, classify_oom, printed_lines
 from rank0util.oom.quoting import without_source
 from rank0util.oom.rule import phrases
-from rank0util.oom.rules import RULES
+from rank0util.oom.rules import RULES, UNNAMED
 from rank0util.oom.search import occurrences
 
 _BLOCK = 4096
@@ -117,8 +117,8 @@ def _strength(text: str, match: OomMatch) -> int:
         return 2
     if _WARNING.search(text[:200]):
         return 0
-    # The last rule for host memory takes any sentence that speaks of running out.
-    return 2 if _EXCEPTION.search(text) else int(match.rule != "host-exhausted")
+    # These rules take any sentence that speaks of running out.
+    return 2 if _EXCEPTION.search(text) else int(match.rule not in ("host-exhausted", UNNAMED))
 
 
 def _rank(text: str) -> int:

@@ -16,7 +16,7 @@ class OomRule:
     """Any one of these must occur in the message, which starts with the names of the exception's classes."""
     _: KW_ONLY
     memory: Memory | None = "device"
-    """None for a limit on size that belongs to no memory."""
+    """None if the message does not say, or for a limit on size."""
     certain: bool = True
     """False for a message that is often about memory and sometimes not."""
     retryable: bool = True

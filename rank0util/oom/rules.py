@@ -10,6 +10,7 @@ from rank0util.oom.vocabulary import (
     DEVICE_WORDS,
     ENOMEM_TRANSLATED,
     EXHAUSTED,
+    HOST_LIBRARIES,
     HOST_WORDS,
     NOT_ABOUT_BATCHES,
     NOT_SCHEDULED,
@@ -19,9 +20,13 @@ from rank0util.oom.vocabulary import (
     STATUS_CODES,
 )
 
+UNNAMED = "unnamed-memory"
+"""The rule for text that does not say which memory ran out."""
+
 _GITHUB = "https://github.com/"
 _LEVEL_ZERO = r"(?:triton error \[ze\]|l0 runtime error): (?:0x)?"
 _ATOMIC_SLOTS = r"atomic-\w{1,8} slots, but warp"
+_NO_SHORTAGE = rf"{NOT_ABOUT_BATCHES}|{OTHER_CAUSES}|{_ATOMIC_SLOTS}"
 _WINDOWS_COMMIT = (r"winerror (?:1455|8|14)\]", r"os error 1455\)", r"paging file is too small")
 
 # fmt: off
@@ -30,7 +35,10 @@ _KILLED = (
         "slurm-kill",
         (r"oom[-_ ]kill events?", r"tasks? [\d,-]{1,80}: out of memory",
          r"exceeded (?:job|step) memory limit",
-         r"(?:job|step) [\d.]{1,20} exceeded (?:virtual )?memory limit",
+         r"(?:job|step|stepid=) ?[\w.+]{1,30} exceeded (?:virtual )?memory limit",
+         r"task \d+ \(\d+\) out of memory", r"oom detected [1-9]\d* job",
+         r"oom detected 0 job and [1-9]", r"detected [1-9]\d* out-of-memory events",
+         r"step tasks have been oom killed",
          r"(?:state[:=]? ?|failed, | )out_of_me(?:mory|\+)(?: \(exit|, exit| {1,20}\d+:\d+|$)"),
         memory="host", retryable=False,
         vendor="Slurm", source=f"{_GITHUB}hafs-community/HAFS/issues/101",
@@ -39,12 +47,16 @@ _KILLED = (
     ),
     OomRule(
         "scheduler-kill",
-        (r"term_memlimit", r"job killed: p?v?mem \w{1,20} exceeded limit",
+        (r"term_memlimit", r"\bterm_swap\b", r"reaching lsf (?:memory|swap) usage limit",
+         r"\b(?:p?v?mem|swap) (?:job total )?\d[\w. ]{0,20} exceeded limit",
+         r"cgroup mem(?:sw|ory|ory\+swap)? limit exceeded",
+         r"exceeds job (?:master )?(?:hard|soft) limit \W{0,2}(?:[hs]_(?:vmem|rss|data)|m_mem_free)",
+         r"execd enforced [hs]_(?:vmem|rss) limit",
          r"exceeded a memory resource limit", r"gone over (?:cgroup )?memory limit",
          r"running beyond (?:physical|virtual) memory limits",
          r"killed [^\n]{0,40}for exceeding (?:physical )?memory limit"),
         memory="host", retryable=False,
-        vendor="LSF, PBS, HTCondor, YARN", source=f"{_GITHUB}marbl/canu/issues/530",
+        vendor="LSF, PBS, Grid Engine, HTCondor, YARN", source=f"{_GITHUB}marbl/canu/issues/530",
         example="TERM_MEMLIMIT: job killed after reaching LSF memory usage limit.",
     ),
     OomRule(
@@ -135,6 +147,18 @@ _DEVICE = (
         example="The callable still throws an out-of-memory (OOM) error even when batch size is 1!",
     ),
     OomRule(
+        "bitsandbytes", r"error out of memory at line \d+ in file",
+        retryable=False,
+        vendor="bitsandbytes, which then exits",
+        source=f"{_GITHUB}bitsandbytes-foundation/bitsandbytes/issues/464",
+        example="Error out of memory at line 380 in file /src/csrc/ops.cu",
+    ),
+    OomRule(
+        "deepmd", (r"deepmd-kit oom\b", r"memory is not enough, thus an error has been raised"),
+        vendor="DeePMD-kit", source="source/lib/include/errors.h in DeePMD-kit",
+        example="DeePMD-kit Error: DeePMD-kit OOM: CUDA Assert",
+    ),
+    OomRule(
         "device-allocator",
         (rf"\b(?:{ACCELERATORS})(?: backend)? out of memory\b", r"(?<!cpu) out of memory\. tried to allocate",
          r"would exceed allowed memory", r"(?:^|error: )allocation on device ?$",
@@ -152,7 +176,8 @@ _DEVICE = (
         advice="This is a kernel's scratch memory. Smaller blocks may matter more than a smaller batch.",
     ),
     OomRule(
-        "host-side-of-device", (*EXHAUSTED, *STATUS_CODES, r"\b207001\b"),
+        "host-side-of-device", (*EXHAUSTED, *STATUS_CODES, r"\b207001\b",
+         r"nrt_fail_host_mem_alloc", r"pin memory failed"),
         near=HOST_WORDS, memory="host",
         vendor="Any accelerator runtime", source=f"{_GITHUB}heterodb/pg-strom/issues/215",
         example="cudaHostAlloc failed: out of memory",
@@ -190,19 +215,35 @@ _DEVICE = (
     ),
     OomRule(
         "ascend",
-        (r"(?:code|result|ret)\W{0,3}(?:is )?207001\b", r"\bel0004\b", r"failed to apply for memory"),
-        vendor="Huawei Ascend", source=f"{_GITHUB}PKU-YuanGroup/Helios/issues/62",
+        (r"(?:code|result|ret)\W{0,3}(?:is )?207001\b", r"\bel0004\b", r"failed to apply for memory",
+         r"memory (?:pool )?not enough[:,] (?:alloc size|current free|total mem|graph)",
+         r"#umsg#memory not enough",
+         r"memory isn't enough(?: and alloc failed|, node)", r"out of memory!!! request memory size",
+         r"alloc size : \d+ is more than total mem size", r"allocdevicemem\w{0,20} failed",
+         r"alloc (?:ge|device) mem(?:ory)? failed", r"malloc (?:1g )?physical memory failed",
+         r"allocate (?:continuous|outputs?|symmetric|(?:dynamic )?workspace|somas whole block) memory failed",
+         r"allocate device memory of data queue failed", r"allocfeaturememory error"),
+        vendor="Huawei Ascend, MindSpore", source=f"{_GITHUB}PKU-YuanGroup/Helios/issues/62",
         example="aclrtMalloc failed, error code is 207001",
     ),
     OomRule(
-        "neuron", (r"status=4,? message=\W?allocation failure", r"\bn(?:rt|err)_resource\b"),
+        "neuron", (r"status=4,? message=\W?allocation failure", r"\bn(?:rt|err)_resource\b",
+                   r"\bncc_eoom\d", r"peak hbm usage[^\n]{1,40} exceeds", r"neff won't be able to load",
+                   r"exceeds (?:the )?(?:hbm|high-bandwidth memory) limit",
+                   r"exceeds [\d.]{1,20} ?gb hbm", r"failed to allocate [^\n]{1,60} on nd \d+"),
         vendor="AWS Neuron", source=f"{_GITHUB}aws-neuron/aws-neuron-sdk/issues/369",
         example="nrt_execute returned NRT_RESOURCE",
     ),
     OomRule(
         "xla",
         (r"attempting to (?:allocate|reserve) [^\n]{1,60}that was not possible", r"exceeded hbm capacity",
-         r"resource.?exhausted[^\n]{0,80}(?:failed to allocate|allocation of)"),
+         r"resource.?exhausted[^\n]{0,80}(?:failed to allocate|allocation of)",
+         r"resource.?exhausted: (?:\w{1,20}: )?error (?:loading program|allocating device buffer)",
+         r"failed to allocate request for [^\n]{1,60} on device",
+         r"allocating \d+ bytes exceeds the memory limit",
+         r"physical device allocation failed", r"failed to allocate work area", r"\bhbm oom\b",
+         r"hbmoom\b", r"runtime(?:buffer|program)allocationfailure",
+         r"byte size of input/output arguments \(\d+\) exceeds the base limit"),
         vendor="XLA, JAX, TensorFlow", source=f"{_GITHUB}pytorch/xla/issues/1735",
         example="Attempting to reserve 9.00G at the bottom of memory. That was not possible.",
     ),
@@ -215,6 +256,11 @@ _DEVICE = (
         vendor="PaddlePaddle, MIOpen, RMM, vLLM, ONNX Runtime, OpenVINO, NVSHMEM",
         source=f"{_GITHUB}PaddlePaddle/Paddle/issues/8992",
         example="No available memory for the cache blocks.",
+    ),
+    OomRule(
+        "serving", r"\b(?:prefill|decode|kv cache) out of memory",
+        vendor="SGLang", source=f"{_GITHUB}sgl-project/sglang-jax/issues/1360",
+        example="Decode out of memory. Try to lower your batch size.",
     ),
     OomRule(
         "device-exhausted", EXHAUSTED,
@@ -263,15 +309,32 @@ _HOST = (
         advice="Enlarge the paging file.",
     ),
     OomRule(
-        "host-exhausted",
-        (*EXHAUSTED, *REFUSED, r"could not allocate (?:[a-z ]{1,20} object|weak reference)",
+        "host-library",
+        (r"cannot allocate memory", r"\bmemory allocation of \d+ bytes failed",
+         r"allocation would exceed memory limit",
+         r"insufficient memory for caching", r"failed to allocate memory for (?:event|scalar)\b",
+         r"unable to allocate array data", r"out of memory error: ",
+         r"could not allocate (?:[a-z ]{1,20} object|weak reference)",
          r"failed to allocate (?:a [\w.]{1,60} object|cpu )", r"\(\): error allocating (?:type|metaclass)",
          r"\bcpu [\w -]{1,40} allocation failed", r"problem with internal memory allocation",
          rf"{_LEVEL_ZERO}(?:70000002|1879048194)\b",
          r"unable to mmap memory", r"\binit_\w{3,8} failed init", r"not enough mem\. for"),
-        unless=rf"{NOT_ABOUT_BATCHES}|{OTHER_CAUSES}|{_ATOMIC_SLOTS}", memory="host",
-        vendor="OpenCV, MKL, HDF5, pybind11 and any other library", source="libtorch_python.so in torch 2.13",
+        unless=_NO_SHORTAGE, memory="host",
+        vendor="libc, Rust, pybind11, NumPy, PyTorch", source="libtorch_python.so in torch 2.13",
         example="Could not allocate bytes object!",
+    ),
+    OomRule(
+        "host-exhausted", (*EXHAUSTED, *REFUSED),
+        near=rf"{HOST_WORDS}|{HOST_LIBRARIES}", unless=_NO_SHORTAGE, memory="host",
+        vendor="OpenCV, MKL, HDF5, LAMMPS and other libraries for the CPU", source="alloc.cpp in OpenCV",
+        example="OpenCV error: (-4:Insufficient memory) Failed to allocate 4096 bytes",
+    ),
+    OomRule(
+        UNNAMED, (*EXHAUSTED, *REFUSED),
+        unless=_NO_SHORTAGE, memory=None,
+        vendor="Any text that does not say which memory", source="jaxlib 0.10",
+        example="Out of memory allocating 4096 bytes.",
+        advice="`nvidia-smi` shows whether the GPU is full, and the scheduler's accounting whether RAM was.",
     ),
 )
 
@@ -288,6 +351,20 @@ _UNCERTAIN = (
         vendor="PyTorch, Python, shells", source="multiprocessing/spawn.py in torch 2.13",
         example="DataLoader worker (pid 42) is killed by signal: Killed.",
         advice="`dmesg` or the scheduler's accounting says whether the kill was for memory.",
+    ),
+    OomRule(
+        "scheduler-limit",
+        (r"enforced h_rt, h_cpu, or h_vmem limit", r"hit memory(?:\+swap)? limit at least once"),
+        memory="host", certain=False, retryable=False,
+        vendor="Grid Engine, Slurm", source="sge_qmaster in Grid Engine 8.1.9",
+        example="failed 37 : qmaster enforced h_rt, h_cpu, or h_vmem limit",
+    ),
+    OomRule(
+        "deepmd-neighbors", r"cannot allocate mem for (?:nlist|copied coords)",
+        certain=False, retryable=False,
+        vendor="DeePMD-kit", source=f"{_GITHUB}deepmodeling/deepmd-kit/issues/4481",
+        example="ABORTED: cannot allocate mem for copied coords",
+        advice="Look for a collapsed cell or a NaN position: a frame's neighbor list outgrew every attempt.",
     ),
     OomRule(
         "collective-shm-opaque", r"error while creating shared memory segment",

@@ -116,16 +116,28 @@ DEVICE_WORDS = (
     r"|nvshmem|nvrtc|ncclmemalloc|triton error|onnx ?runtime|via uvm|warp error"
     r"|for tensor\(torch\.size|allocated so far|allocate managed memory|intel\(r\) (?:arc|graphics)"
     r"|warp apic error: [^\n]{1,80}: \d"
+    r"|\btdrv:|neuron(?:x|core)|\bascend\b"
     r"|bfcarena|dmlalloc|kiogpu|mtlbuffer|\brtmalloc|\bcn_|when allocating tensor|get_temporary_buffer|_gmem"
 )
 
 HOST_WORDS = (
     r"hostalloc|hostmalloc|mallochost|allochost|hostregister|pinned (?:host )?memory|page-locked"
-    r"|host[ _]?(?:memory|alloc)|allocator (?:mkl)?cpu|(?:gpu|cuda)_host|on host|pin memory"
-    r"|host out of memory|(?<![\w:])malloc\(\d"
+    r"|host[ _]?(?:mem|alloc)|allocator (?:mkl)?cpu|(?:gpu|cuda)_host|on host|pin memory"
+    r"|pin_memory allocate|host offloading|host out of memory|(?<![\w:])malloc\(\d"
     r"|\bsparse_status"  # MKL, whose constants are named like cuSPARSE's.
     r"|alloc memory of \d+ size"  # PaddlePaddle's CPU allocator.
 )
+
+HOST_LIBRARIES = (
+    r"\b(?:cpu|host|ram|heap|virtual memory|system memory|physical memory|swap|java|llvm|forrtl)\b"
+    r"|(?<![a-z])(?:py(?:mem|obj)_|posix_mem|aligned_?m?alloc|[mc]alloc|realloc|mmap|s?brk|fork)|alignedmalloc"
+    r"|opencv|cv2\.|mkl|pardiso|lapack|openblas|nnpack|dnnl|onednn|qhull|scipy|numpy|pandas|arrow|sqlite|hdf5"
+    r"|h5py|netcdf|superlu|fftw|pybind|nanobind|libgomp|duckdb|\bpil\b|zlib|zstd|xml|json::"
+    r"|raw data chunk|can't synchronously|tokenizing data|\$ torch:|sizesandstrides"
+    r"|error on proc \d|memory\.cpp:\d"
+    r"|alloc memory of \d|pymalloc|ptxas|allocated/deallocated|lookup table"
+)
+"""Signs that a message is from code which allocates on the host alone."""
 
 COLLECTIVE_WORDS = (
     r"ccl (?:warn|error|function)|ccl(?:unhandled\w{1,8}|system|internal)error|distbackenderror"
@@ -151,7 +163,7 @@ OTHER_CAUSES = "|".join(
         r"not.?(?:supported|permitted)|invalid.?(?:argument|value|device)|unknown error|permission denied",
         r"too many open files|no space left|static tls|driver version|stream is capturing",
         r"not.?initiali[sz]ed|no cuda-capable device",
-        r"memory pools are not enabled|at exact address",
+        r"memory pools are not enabled|at exact address|input/output error",
         NOT_SCHEDULED,
     )
 )
@@ -167,7 +179,7 @@ RECOVERED = (
 )
 """A notice that the program has got over the failure."""
 
-ON_CHIP = r"out of resource: |hardware limit|smem capacity|memory on smem"
+ON_CHIP = r"(?:shared|tensor) memory size limit|out of resource: |hardware limit|smem capacity|memory on smem"
 """A kernel's shared memory, which its block sizes fill whatever the batch."""
 
 NOT_ABOUT_BATCHES = rf"{ON_CHIP}|this is not a failure|skipping tactic"

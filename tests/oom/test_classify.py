@@ -43,7 +43,7 @@ def rebuilt(row):
     return error
 
 
-@pytest.mark.parametrize("name", ["messages.jsonl", "more.jsonl"])
+@pytest.mark.parametrize("name", ["messages.jsonl", "more.jsonl", "third.jsonl"])
 def test_every_collected_message_gets_its_label(real_data, name):
     rows = [json.loads(line) for line in (real_data / "oom" / name).read_text("utf-8").splitlines()]
     assert rows
@@ -51,7 +51,7 @@ def test_every_collected_message_gets_its_label(real_data, name):
         match = classify_oom(rebuilt(row))
         label = "not" if match is None else "oom" if match.certain else "maybe"
         assert label == row["label"], row
-        if name == "messages.jsonl" or row["kind"] == "exception":
+        if name != "more.jsonl" or row["kind"] == "exception":
             assert bool(match and match.retryable) == row["retry"], row
         if match and "BFCArena" not in row["message"]:  # That arena has one wording for every memory.
             assert match.memory == row["memory"] or row["memory"] is None, row
@@ -60,6 +60,12 @@ def test_every_collected_message_gets_its_label(real_data, name):
 # Model-labelled: other software's wordings with other figures, and sentences made up to test context.
 MESSAGES = {
     "oom device": [
+        "DeePMD-kit Error: DeePMD-kit OOM!",
+        "[NCC_EOOM002] Maximum peak HBM usage of 30.10GB exceeds HBM limit of 24.00GB",
+        "ERROR  TDRV:log_dev_mem  Failed to allocate 64.000MB (usage: tensors) on ND 0:NC 1",
+        "Failed to allocate request for 2.00GiB (2147483648B) on device ordinal 0",
+        "Memory not enough: current free memory size[1024] is smaller than required size[4096]",
+        "Allocate workspace memory failed",
         "CUDA out of memory. Giving up after retrying 3 times",
         "CUDA out of memory, retrying with half the batch also failed",
         "Current platform can NOT allocate memory block with size larger than 4GB! Tried to allocate 6.85 "
@@ -103,11 +109,20 @@ MESSAGES = {
         "Could not allocate bytes object!",
         "ResourceExhaustedError: Fail to alloc memory of 4096 size, error code is 12.",
         "Allocation would exceed memory limit",
-        "the server does not have enough memory",
-        "Could not load the model because of insufficient memory",
         'File "/torch/cuda/amp.py", line 3, in on_device\n  f()\nMemoryError: Unable to allocate 9 GiB',
     ],
+    "oom None": [
+        "the server does not have enough memory",
+        "Could not load the model because of insufficient memory",
+        "RuntimeError: Out of memory",
+        "Failed to allocate memory: 4096",
+    ],
     "oom host final": [
+        'job 7.1 exceeds job hard limit "h_vmem" of queue "all.q@n1" (9.1 > limit:8.0) - sending SIGKILL',
+        "failed 46 : execd enforced h_vmem limit",
+        "Cgroup mem limit exceeded: python",
+        "TERM_SWAP: job killed after reaching LSF swap usage limit",
+        "slurmstepd: error: StepId=7.batch exceeded memory limit (9000 > 8000), being killed",
         "=>> PBS: job killed: mem 38427376kb exceeded limit 33554432kb",
         "State: OUT_OF_MEMORY (exit code 0)",
         "forrtl: severe (41): insufficient virtual memory",
@@ -124,6 +139,11 @@ MESSAGES = {
     "maybe host final": ["job.sh: line 9: 4242 Killed    python train.py", "  exitcode  : -9 (pid: 12)"],
     "maybe None": ["CUDA error: invalid configuration argument", "numel: integer multiplication overflow"],
     "not": [
+        'job 7.1 exceeds job hard limit "h_cpu" of queue "all.q@n1" (9.1 > limit:8.0)',
+        "=>> PBS: job killed: walltime 3630 exceeded limit 3600",
+        "CGROUP: OOM detected 0 job and 0 step kills",
+        "RESOURCE_EXHAUSTED: Quota exceeded for quota metric 'Requests'",
+        "RESOURCE_EXHAUSTED: Shared memory size limit exceeded: requested 131072, available: 101376",
         "UCX  ERROR ibv_reg_mr(length=26400) failed: Cannot allocate memory",
         "NCCL WARN Call to ibv_create_cq failed with error Cannot allocate memory",
         "warning: failed to mlock 4096-byte buffer: Cannot allocate memory",

@@ -37,6 +37,7 @@ MESSAGES = {
             "cusparse: allocation failed",
             "device memory allocation fail",
         ],
+        "oom None": ["Out of memory allocating 4096 bytes"],
         "oom host": [
             "C10 Out of Memory. Trying to allocate 4096 bytes",
             "cannot allocate memory on CPU host",
@@ -47,7 +48,6 @@ MESSAGES = {
             "make_static_property_type(): error allocating type!",
             "failed to allocate 256 bytes for Sigmoid lookup table",
             "Could not initialize NNPACK! Reason: Out of memory.",
-            "Out of memory allocating 4096 bytes",
             "SPARSE_STATUS_ALLOC_FAILED",
             "Fatal error: Memory cannot be allocated/deallocated.",
             "Intel oneMKL DFTI ERROR: Not enough memory to allocate",
