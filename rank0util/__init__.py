@@ -10,9 +10,10 @@ from rank0util.base.errors import (
     ComputeError,
     CoordinationError,
     DatasetError,
+    InexactSplitError,
     Rank0Error,
 )
-from rank0util.batching import BatchExecutor, adaptive_batch_size
+from rank0util.batching import BalancedBatchSampler, BatchExecutor, adaptive_batch_size
 from rank0util.call import on_rank0, on_shards, unsharded
 from rank0util.oom import OomMatch, OomRule, classify_oom, is_oom, register_oom_rule
 from rank0util.processes import pinned_device
@@ -22,12 +23,14 @@ from rank0util.state import by_content, depends_on, register_key
 __version__ = "0.2.0"
 
 __all__ = [
+    "BalancedBatchSampler",
     "BatchExecutor",
     "BatchTooLargeError",
     "CacheKeyError",
     "ComputeError",
     "CoordinationError",
     "DatasetError",
+    "InexactSplitError",
     "OomMatch",
     "OomRule",
     "Rank0Error",

@@ -21,6 +21,10 @@ class BatchTooLargeError(Rank0Error):
     """One item alone runs out of memory."""
 
 
+class InexactSplitError(Rank0Error):
+    """A batch has to be split, and its parts would not give the whole batch's result."""
+
+
 class DatasetError(Rank0Error):
     """A dataset is missing, malformed, ambiguous or past a stated limit."""
 

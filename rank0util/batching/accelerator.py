@@ -4,7 +4,6 @@ Growing until an allocation fails is not safe: a GPU that shares the host's memo
 """
 
 import math
-from contextlib import suppress
 from typing import Any
 
 from rank0util.batching.recovery import active_backends, devices_in_use
@@ -20,15 +19,19 @@ class AcceleratorMeter:
         self._own_peaks: dict[object, int | None] = {}
         """For each device whose peak was reset here, the first peak after that."""
 
-    def growth(self, device: str | None) -> float:
-        """How many times larger than the batch that has just ended the next may be."""
+    def growth(self, device: str | None) -> float | None:
+        """How many times larger than the batch that has just ended the next may be, if that is known."""
         ratios = [math.inf]
         for backend in active_backends(device):
-            with suppress(Exception):  # Not every backend keeps these statistics.
+            try:
                 if backend.__name__ == "torch.mps":
                     ratios.append(_mps_ratio(backend))
                 else:
                     ratios += [self._ratio(backend, each) for each in _devices(backend, device)]
+            except RuntimeError:  # A pluggable allocator, such as RMM, keeps no statistics.
+                return None
+            except (AssertionError, AttributeError):  # This build of the backend has no such functions.
+                continue
         # The root allows for memory that grows with the square of the size.
         return math.sqrt(min(ratios))
 
@@ -45,8 +48,12 @@ class AcceleratorMeter:
         return ratio
 
 
-def _devices(backend: Any, device: str | None) -> list[Any]:
-    return devices_in_use(backend) if device is None else [device]
+def _devices(backend: Any, device: str | None) -> list[int]:
+    """By number, since `mem_get_info` of torch 2.4 refuses a bare "cuda"."""
+    if device is None:
+        return devices_in_use(backend)
+    index = device.partition(":")[2]
+    return [int(index) if index else backend.current_device()]
 
 
 def _mps_ratio(mps: Any) -> float:

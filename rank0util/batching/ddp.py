@@ -4,18 +4,20 @@ So each rank may split its batch as it needs, and retry alone. The ranks then ag
 and DDP's own reducer averages the gradients, with its buckets and communication hook.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import gc
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
-from rank0util.base.errors import BatchTooLargeError, ComputeError
-from rank0util.batching.gradients import StepGradients
+from rank0util.base.errors import BatchTooLargeError, ComputeError, InexactSplitError
+from rank0util.batching.gradients import StepGradients, without_hooks
+from rank0util.batching.recovery import synchronize
 
 _RETRY_ALONE = "A rank that splits its batch or retries alone would leave the others waiting"
 
@@ -44,18 +46,61 @@ def ddp_wrappers(model: nn.Module) -> list[DistributedDataParallel]:
         modules = dict(model.named_modules())
         for module in modules.values():
             if reason := _why_it_communicates(module):
-                raise TypeError(f"BatchExecutor.accumulate cannot train this model: {reason}. {_RETRY_ALONE}")
+                raise TypeError(f"rank0util cannot split this model's steps: {reason}. {_RETRY_ALONE}")
         _names_of_wrappers[model] = [
             name for name, module in modules.items() if isinstance(module, DistributedDataParallel)
         ]
     wrappers: list[Any] = [model.get_submodule(name) for name in _names_of_wrappers[model]]
     if any(wrapper._join_config.enable for wrapper in wrappers):
-        raise TypeError(f"BatchExecutor.accumulate cannot run inside DDP's join(). {_RETRY_ALONE}")
+        raise TypeError(f"rank0util cannot split a step inside DDP's join(). {_RETRY_ALONE}")
+    return wrappers
+
+
+def refuse_if_inside_ddp(model: nn.Module) -> None:
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1 and _is_inside_ddp(model):
+        raise TypeError(
+            "BatchExecutor.accumulate was given the module inside a DistributedDataParallel, whose gradients "
+            "would not be averaged over the ranks. Pass the wrapper. In Lightning, use the callback "
+            "rank0util.integrations.lightning.SplitOnOom"
+        )
+
+
+def _is_inside_ddp(model: nn.Module) -> bool:
+    """A module does not know its wrapper, so the heap is searched.
+
+    That is slow. But a reducer keeps each parameter's last node of the graph alive, so there is no need to
+    search unless a note on that node lasts, nor to search again while it does.
+    """
+    trainable = [
+        parameter for parameter in model.parameters() if parameter.requires_grad and not is_lazy(parameter)
+    ]
+    if not trainable or torch.is_inference_mode_enabled():
+        return False
+
+    def notes() -> Any:
+        with torch.enable_grad():
+            node: Any = get_gradient_edge(trainable[0]).node
+        return node.metadata
+
+    notes().setdefault(__name__, None)
+    if notes().get(__name__, False) is None:
+        own = set(trainable)
+        notes()[__name__] = any(own.intersection(each.parameters()) for each in _live_wrappers())
+    return bool(notes().get(__name__))
+
+
+def _live_wrappers() -> list[DistributedDataParallel]:
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    wrappers = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
+    if frozen:
+        gc.freeze()
     return wrappers
 
 
 def refusal_of(collective: str) -> Exception:
-    return TypeError(f"BatchExecutor.accumulate cannot split a step that runs {collective}. {_RETRY_ALONE}")
+    return TypeError(f"rank0util cannot split a step that runs {collective}. {_RETRY_ALONE}")
 
 
 def _why_it_communicates(module: nn.Module) -> str | None:
@@ -73,6 +118,13 @@ def _why_it_communicates(module: nn.Module) -> str | None:
     return None
 
 
+def synchronise_buffers(wrapper: Any) -> None:
+    """Do now what the next forward pass would, and keep it from doing so."""
+    if wrapper.will_sync_module_buffers():
+        wrapper._sync_buffers()
+    wrapper.require_forward_param_sync = False
+
+
 class DdpStep:
     """Every rank makes one before its forward passes. Inside the caller's `no_sync`, nothing is reduced."""
 
@@ -87,9 +139,8 @@ class DdpStep:
         # reach.
         if wrapper.reducer._rebuild_buckets():
             wrapper._has_rebuilt_buckets = True
-        if wrapper.will_sync_module_buffers():
-            wrapper._sync_buffers()
-        wrapper.require_forward_param_sync = wrapper.require_backward_grad_sync = False
+        synchronise_buffers(wrapper)
+        wrapper.require_backward_grad_sync = False
 
     def restore(self) -> None:
         """Leave the wrapper as a plain forward pass does."""
@@ -109,11 +160,16 @@ class DdpStep:
         failed, *self._used_anywhere = self._status.tolist()
         if not failed:
             return
-        report = [isinstance(error, BatchTooLargeError), f"{type(error).__name__}: {error}"[:2000]]
+        kind = next(
+            (each for each in (BatchTooLargeError, InexactSplitError) if isinstance(error, each)),
+            ComputeError,
+        )
+        report: list[Any] = [kind, f"{type(error).__name__}: {error}"[:2000]]
         dist.broadcast_object_list(report, failed - 1, group, self._status.device)
         if error is None:
-            kind = BatchTooLargeError if report[0] else ComputeError
-            raise kind(f"the step failed on rank {failed - 1}, so no rank has its gradients. {report[1]}")
+            raise report[0](
+                f"the step failed on rank {failed - 1}, so no rank has its gradients. {report[1]}"
+            )
 
     def reduce(self) -> None:
         """Average `.grad` over the ranks by a backward pass that reaches every parameter and adds nothing."""
@@ -129,7 +185,11 @@ class DdpStep:
         output = _NoGradient.apply(*self._parameters)  # type: ignore[no-untyped-call]
         self._wrapper.reducer.prepare_for_forward()
         self._wrapper.reducer.prepare_for_backward([output] if self._wrapper.find_unused_parameters else [])
-        with _without_hooks(self._parameters):
+        # The reducer reads `.grad` on the stream that DDP was built on. autograd orders that stream only
+        # after the gradients which it passes, and this pass has none.
+        synchronize(str(self._status.device))
+        # Those of `register_hook` have seen the real gradients, and would now be given None.
+        with without_hooks(self._parameters, "_backward_hooks"):
             output.backward()
         for parameter, used in zip(self._parameters, self._used_anywhere, strict=True):
             if not used:
@@ -145,19 +205,6 @@ def _fill_sparse_gradients(model: nn.Module) -> None:
             weight.grad = torch.sparse_coo_tensor(
                 rows, weight.detach()[:0], weight.shape, check_invariants=False
             )
-
-
-@contextmanager
-def _without_hooks(parameters: list[Any]) -> Iterator[None]:
-    """Those of `register_hook` have seen the real gradients, and would now be given None."""
-    taken = [(hooks, dict(hooks)) for parameter in parameters if (hooks := parameter._backward_hooks)]
-    for hooks, _ in taken:
-        hooks.clear()
-    try:
-        yield
-    finally:
-        for hooks, before in taken:
-            hooks.update(before)
 
 
 class _NoGradient(torch.autograd.Function):

@@ -1,27 +1,32 @@
 """Apply a function to items in batches that fit in memory: every item once, and in order."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rank0util.batching.host import HostMeter
-from rank0util.batching.join import join
 from rank0util.batching.pending import PendingItems, Portion, pending_rows
 from rank0util.batching.rows import Rows, is_array, is_batch
-from rank0util.batching.search import SizeSearch, Trial
+from rank0util.batching.run import run_by_rows
+from rank0util.batching.search import SizeSearch, StepSearch, Trial
 from rank0util.batching.sizing import checked_size, fixed_size
+from rank0util.processes import current_device
 
 if TYPE_CHECKING:
     import torch
 
 R = TypeVar("R")
 
+_START = 1024
+
 
 class BatchExecutor:
     """Runs work in batches, and finds a batch size that fits.
 
     `size` is where it starts and `max_size` the most it may reach, both in items or in the units of `cost`.
+    By default `map` and `run` start at 1024, and `accumulate` with the whole batch.
     It shrinks after an out-of-memory error, and tries a larger size again only now and then, so keep one
     executor for one kind of work. On an accelerator it also grows. On the CPU `map` and `run` work up to
     `size` from a single item, measuring each batch against the memory that is left. `device` is where the
@@ -31,10 +36,17 @@ class BatchExecutor:
     """
 
     def __init__(
-        self, size: int = 1024, *, max_size: int | None = None, device: "str | torch.device | None" = None
+        self,
+        size: int | None = None,
+        *,
+        max_size: int | None = None,
+        device: "str | torch.device | None" = None,
     ) -> None:
         most = math.inf if max_size is None else checked_size("max_size", max_size)
-        self._search = SizeSearch(min(checked_size("size", size), most), most, _device_name(device))
+        given = most if size is None else min(checked_size("size", size), most)
+        self._search = SizeSearch(min(_START, most) if size is None else given, most, _device_name(device))
+        self._steps = StepSearch(given, most, _device_name(device))
+        self._latest: SizeSearch = self._search
         self._meter = HostMeter()
         self._metered: object = None
 
@@ -44,7 +56,7 @@ class BatchExecutor:
     @property
     def size(self) -> int:
         """The present limit on a batch. Host memory may keep batches below it."""
-        return fixed_size() or max(1, int(self._search.sizing.size))
+        return fixed_size() or max(1, int(min(self._latest.sizing.size, sys.maxsize)))
 
     def map(
         self,
@@ -63,53 +75,58 @@ class BatchExecutor:
         meter, fixed = self._meter_for(fn, cost), fixed_size()
         if is_array(items) or not is_batch(items):
             return self._results(fn, PendingItems(items, cost, sliced=is_array(items)), meter, fixed)
-        rows = Rows([items], self._search.warn_once)
+        rows = Rows([items])
         return self._results(lambda span: fn(*rows.part(span)), pending_rows(rows, cost), meter, fixed)
 
     def run(self, fn: Callable[..., Any], *arrays: Any, cost: Callable[..., float] | None = None) -> Any:
         """`fn(*arrays)`, computed on slices along axis 0, whose outputs are joined.
 
         An argument may also be a mapping, a tuple or a dataclass of arrays, or a batch of graphs. `cost` is
-        called with one row of each argument.
+        called with one row of each argument. A model in training mode whose rows affect each other gets all
+        of them at once.
         """
-        warn = self._search.warn_once
-        rows = Rows(arrays, warn)
+        rows = Rows(arrays)
         if not len(rows):
             return fn(*arrays)
-
-        def on_span(span: range) -> tuple[Any, int]:
-            # Joining one part copies it. CUDA graphs, for one, write each output over the last.
-            return join([fn(*rows.part(span))], [len(span)], warn), len(span)
-
         meter = self._meter_for(fn, cost, rows.shapes)
-        outputs, counts = zip(
-            *self._results(on_span, pending_rows(rows, cost), meter, fixed_size()), strict=True
+        results = partial(self._results, pending=pending_rows(rows, cost), meter=meter, fixed=fixed_size())
+
+        def rows_within_size() -> int:
+            return pending_rows(rows, cost).portion(self.size).count
+
+        return run_by_rows(
+            fn, arrays, rows, results, rows_within_size, self._search.device or current_device()
         )
-        return join(outputs, counts, warn)
 
     def accumulate(
         self,
         model: "torch.nn.Module",
-        loss_fn: "Callable[[Any, Any], torch.Tensor]",
+        loss_fn: "Callable[[Any, Any], torch.Tensor | Mapping[Any, torch.Tensor]]",
         batch: Any,
         *,
         cost: Callable[[Any], float] | None = None,
-        weight: Callable[[Any], Any] | None = None,
+        weight: Callable[[Any], Any] | Mapping[Any, Callable[[Any], Any]] | None = None,
+        exact: bool = True,
     ) -> "torch.Tensor":
         """In place of `loss_fn(model, batch).backward()`: add the gradient to `.grad`, and return the loss.
 
-        `loss_fn(model, part)` returns the mean loss of a part of the batch. Parts are weighted by their rows,
-        or by `weight(part)`, such as a count of tokens. If it raises, `.grad` is as it was.
+        A batch that does not fit is split. `loss_fn(model, part)` returns the mean loss of a part, or a dict
+        of terms to be added up. Parts are weighted by their rows, or by `weight(part)`: a count, such as of
+        tokens, or a dict with one for each term. A split that would change the step raises
+        `InexactSplitError`, unless `exact` is false. After any error, `.grad` and the buffers are as they
+        were.
 
         Under DistributedDataParallel every rank calls this, and each splits its batch as it needs. An error
         on one rank is raised on all.
         """
         from rank0util.batching.step import accumulate
 
-        return accumulate(self._search, model, loss_fn, batch, cost, weight)
+        self._latest = self._steps
+        return accumulate(self._steps, model, loss_fn, batch, cost=cost, weight=weight, exact=exact)
 
     def _meter_for(self, fn: object, cost: object, shapes: object = None) -> HostMeter:
         """What one function was measured to take says nothing about another."""
+        self._latest = self._search
         work = (_identity(fn), _identity(cost), shapes)
         if work != self._metered:
             self._meter, self._metered = HostMeter(), work

@@ -5,11 +5,11 @@ takes no more memory than a plain step, whereas keeping each part's apart would 
 all.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp.autocast_mode import is_autocast_available
 
 
@@ -20,19 +20,16 @@ class StepGradients:
         self._earlier: dict[Tensor, Tensor | None] = {}
         self._set_aside(parameters)
 
-    def backward(self, loss: object, share: float) -> Tensor:
-        """Add the gradient of `share * loss`, and return that product."""
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = (
-                f"one of shape {tuple(loss.shape)}"
-                if isinstance(loss, Tensor)
-                else f"a {type(loss).__name__}"
-            )
-            raise TypeError(
-                f"loss_fn must return the mean loss of its part as a tensor of one element, not {found}"
-            )
-        if share != 1:
-            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * share
+    @property
+    def parameters(self) -> list[Tensor]:
+        """Those that take a gradient, with any that the loss has outside the model."""
+        return [
+            parameter
+            for parameter in self._earlier
+            if isinstance(parameter, nn.Parameter) and parameter.requires_grad
+        ]
+
+    def backward(self, loss: Tensor, backward: Callable[[Tensor], object]) -> None:
         # The loss may have weights of its own, outside the model.
         self._set_aside(_leaves(loss))
         with ExitStack() as stack:
@@ -40,8 +37,7 @@ class StepGradients:
             kind = loss.device.type
             if is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
-            torch.autograd.backward(loss)
-        return loss.detach()
+            backward(loss)
 
     def exists(self, parameter: Tensor) -> bool:
         """Whether `parameter` will have a gradient after `commit`."""
@@ -75,6 +71,19 @@ class StepGradients:
                 earlier = self._earlier[parameter] = parameter.grad
                 if earlier is not None:
                     parameter.grad = None
+
+
+@contextmanager
+def without_hooks(parameters: Iterable[Tensor], kind: str) -> Iterator[None]:
+    """`kind` is the attribute in which a tensor keeps its hooks of that kind."""
+    taken = [(hooks, dict(hooks)) for parameter in parameters if (hooks := getattr(parameter, kind))]
+    for hooks, _ in taken:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, before in taken:
+            hooks.update(before)
 
 
 def _leaves(loss: Tensor) -> Iterator[Tensor]:

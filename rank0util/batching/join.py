@@ -11,12 +11,15 @@ from rank0util.batching.rows import is_array
 _USE_MAP = "or use map and combine the results yourself"
 
 
-def join(
-    parts: Sequence[Any], rows: Sequence[int], warn: Callable[[str], None], where: str = "the output"
-) -> Any:
+class SameLength(ValueError):
+    """An output has one length in every batch. That proves nothing until one of them has been cut in two."""
+
+
+def join(parts: Sequence[Any], rows: Sequence[int], where: str = "the output", *, trust: bool = False) -> Any:
     """Concatenate arrays, tensors and lists, and join tuples, mappings and dataclasses field by field.
 
-    `rows` holds the number of input rows behind each part.
+    `rows` holds the number of input rows behind each part. With `trust`, outputs of one length are joined
+    too.
     """
     first = parts[0]
     if any(_structure(part) != _structure(first) for part in parts):
@@ -24,10 +27,11 @@ def join(
     if first is None:
         return None
     is_record = isinstance(first, Mapping | tuple) or dataclasses.is_dataclass(first)
-    if (is_record and _concatenation(first) is None) or _are_heads(parts, rows, warn, where):
+    if (is_record and _concatenation(first) is None) or _are_heads(parts, rows):
         fields = list(map(fields_of, parts))
         joined = {
-            key: join([each[key] for each in fields], rows, warn, f"{where}[{key!r}]") for key in fields[0]
+            key: join([each[key] for each in fields], rows, f"{where}[{key!r}]", trust=trust)
+            for key in fields[0]
         }
         return rebuilt(first, joined)
     concatenate = _concatenation(first)
@@ -42,30 +46,24 @@ def join(
             "the items along axis 0 and pad every batch to one width, return a list with an entry for each "
             f"item, {_USE_MAP}"
         )
-    if len(set(rows)) > 1 and len(set(map(len, parts))) == 1 and len(first):
-        warn(
-            f"{where} has a length of {len(first)} whatever the size of the batch, so the result depends on "
-            "how the rows were split. Return one row for each item, and several outputs as a tuple, "
-            f"{_USE_MAP}"
+    one_length = len(parts) > 1 and len(set(map(len, parts))) == 1 and len(first)
+    if one_length and not trust:
+        raise SameLength(
+            f"BatchExecutor.run cannot join {where}, which has a length of {len(first)} whatever the size of "
+            "the batch, as a sum over rows has. Return one row for each item, and several outputs as a "
+            f"tuple, {_USE_MAP}"
         )
     return concatenate(parts)
 
 
-def _are_heads(parts: Sequence[Any], rows: Sequence[int], warn: Callable[[str], None], where: str) -> bool:
-    """Whether the parts are lists of outputs that each cover the batch, not of an entry for each row."""
+def _are_heads(parts: Sequence[Any], rows: Sequence[int]) -> bool:
+    """Whether the parts are lists of outputs that each cover the batch, and not of rows."""
     if not isinstance(parts[0], list) or not parts[0] or len(set(map(len, parts))) > 1:
         return False
     for part, count in zip(parts, rows, strict=True):
         if not all(is_array(entry) and entry.shape[:1] == (count,) for entry in part):
             return False
-    heads = set(rows) != {len(parts[0])}
-    if len(parts) > 1:
-        reading = "several outputs, and each is joined" if heads else "one entry for each item"
-        warn(
-            f"{where} is a list of arrays as long as the batch, taken as {reading}. Return several outputs "
-            "as a tuple"
-        )
-    return heads
+    return set(rows) != {len(parts[0])}
 
 
 def _concatenation(first: Any) -> Callable[[Any], Any] | None:

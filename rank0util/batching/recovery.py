@@ -31,12 +31,13 @@ class Done(Generic[T]):
 def attempt(
     work: Callable[[], T],
     *,
-    size: float,
+    size: float | None,
     device: str | None,
-    last: Callable[[], str] | None,
-    fixed: bool,
+    last: Callable[[], str] | None = None,
+    fixed: bool = False,
     on_unknown: Callable[[Exception], None] | None = None,
     collective_free: bool = False,
+    quiet: bool = False,
 ) -> Done[T] | None:
     """The result of `work`; or None, with its memory freed, if it should be tried again on less.
 
@@ -70,11 +71,12 @@ def attempt(
     for backend in active_backends(device):
         with suppress(Exception):  # Emptying a cache can itself run out of memory.
             backend.empty_cache()
-    if match:
+    if match and not quiet:
         what = "ran out of memory" if match.certain else "may have been too large"
         risk = ". If this work runs collectives, the other ranks will hang"
         risk = risk if _has_peers() and not collective_free else ""
-        logger.info("a batch of %.12g %s (%s); retrying with a smaller batch%s", size, what, match.rule, risk)
+        batch = "the batch" if size is None else f"a batch of {size:.12g}"
+        logger.info("%s %s (%s); retrying with a smaller batch%s", batch, what, match.rule, risk)
     return None
 
 
@@ -92,16 +94,23 @@ def active_backends(device: str | None) -> list[Any]:
 
 def devices_in_use(backend: Any) -> list[int]:
     """Those that hold memory. The current one may be number 0 on every rank, and a query would start it."""
-    return list(filter(backend.memory_reserved, range(backend.device_count())))
+    devices = range(backend.device_count())
+    try:
+        return list(filter(backend.memory_reserved, devices))
+    except RuntimeError:  # A pluggable allocator, such as RMM, keeps no statistics.
+        if backend.__name__ != "torch.cuda":
+            return [backend.current_device()]
+        return list(filter(sys.modules["torch"]._C._cuda_hasPrimaryContext, devices))
 
 
 def _completed(work: Callable[[], T], device: str | None) -> Done[T]:
     done = Done(work())
-    _synchronize(device)  # A device reports its errors late.
+    synchronize(device)  # A device reports its errors late.
     return done
 
 
-def _synchronize(device: str | None) -> None:
+def synchronize(device: str | None) -> None:
+    """Wait for every stream of `device`; with none, of each device in use."""
     for backend in active_backends(device):
         if device is None and backend.__name__ == "torch.cuda":
             for index in devices_in_use(backend):
@@ -115,7 +124,7 @@ def _synchronize(device: str | None) -> None:
 def _responds(device: str | None) -> bool:
     """False after an illegal access or a device assert, which every later call repeats."""
     try:
-        _synchronize(device)
+        synchronize(device)
     except Exception as error:
         match = classify_oom(error)
         return match is not None and match.certain and match.retryable

@@ -43,14 +43,12 @@ class Rows:
     one item for each entry, unless the entries differ in kind.
     """
 
-    def __init__(
-        self, batches: Sequence[Any], warn: Callable[[str], None], *, collated: bool = False
-    ) -> None:
+    def __init__(self, batches: Sequence[Any], *, collated: bool = False) -> None:
         self.shapes: list[tuple[int, ...]] = []
         """Of one row of each array."""
         self._ambiguity: str | None = None
-        """A warning to give if the batch is split, where its layout can be read in two ways."""
-        self._warn = warn
+        """Why the batch must not be split, where its layout can be read in two ways."""
+        self._collated = collated
         counts = [_count(batch, collated) for batch in batches]
         if len(set(counts)) != 1:
             raise ValueError(f"BatchExecutor needs arrays of one length along axis 0, not {counts}")
@@ -66,8 +64,9 @@ class Rows:
 
     def part(self, span: range) -> list[Any]:
         """Each batch, with only the rows in `span`."""
-        if self._ambiguity and len(span) < self._count:
-            self._warn(self._ambiguity)
+        # A step that is split the wrong way fails its own check.
+        if self._ambiguity and len(span) < self._count and not self._collated:
+            raise ValueError(f"BatchExecutor cannot tell how to split this batch: {self._ambiguity}")
         return [take(slice(span.start, span.stop)) for take in self._takes]
 
     def _plan_top(self, batch: Any, collated: bool) -> Take:
@@ -76,7 +75,10 @@ class Rows:
             if isinstance(batch, list) and _may_hold_fields(batch) and len(set(map(_kind, batch))) == 1:
                 same_shape = len({getattr(entry, "shape", None) for entry in batch}) == 1
                 if same_shape == as_fields:
-                    self._note_ambiguity("the batch", as_fields)
+                    self._ambiguity = (
+                        "it is a list of arrays of one length. If they are fields, to be split by row, make "
+                        "it a tuple. If they are items, put the list in a dict"
+                    )
             return self._plan_fields(batch, "batch") if as_fields else partial(_sliced, batch)
         if _has_rows(batch) or _is_record(batch):
             return self._plan(batch, "batch")
@@ -96,12 +98,15 @@ class Rows:
             if nested and (len(value) != self._count or isinstance(value, tuple)):
                 if len(value) == self._count > 1 and len(set(map(_kind, value))) == 1:
                     self._ambiguity = (
-                        f"{where} is a tuple of as many arrays as there are rows, taken as fields, and each "
-                        "is split. If they are one item for each row, make it a list"
+                        f"{where} is a tuple of as many arrays as there are rows. If they are fields, make "
+                        "it a dict. If there is one for each row, stack them"
                     )
                 return self._plan_fields(value, where)
             if nested and self._count > 1:
-                self._note_ambiguity(where, as_fields=False)
+                self._ambiguity = (
+                    f"{where} is a list of as many arrays as there are rows. If they are fields, make it a "
+                    "dict. If there is one for each row, stack them"
+                )
             if len(value) != self._count and all(_is_column(entry, self._count) for entry in value):
                 return self._plan_fields(value, where)
             self._check(len(value), where)
@@ -119,13 +124,6 @@ class Rows:
                 f"the batch {self._count}. Keep what all rows share out of the batch, or pass a list of "
                 "items"
             )
-
-    def _note_ambiguity(self, where: str, as_fields: bool) -> None:
-        reading = "the fields of a batch, and each is split" if as_fields else "one item for each entry"
-        other = "items, put the list in a dict" if as_fields else "fields to be split by row, make it a tuple"
-        self._ambiguity = (
-            f"{where} is a list of arrays of one length, taken as {reading}. If they are {other}"
-        )
 
 
 def _sliced(values: Any, index: int | slice) -> Any:

@@ -14,6 +14,9 @@ from rank0util.processes import current_device
 
 T = TypeVar("T")
 
+_LONGEST_WAIT = 64
+"""Steps that are split without trying the whole batch."""
+
 
 class SizeSearch:
     """Lives as long as its executor."""
@@ -30,6 +33,32 @@ class SizeSearch:
         if (topic or message) not in self._warned:
             self._warned.add(topic or message)
             logger.warning("%s", message)
+
+
+class StepSearch(SizeSearch):
+    """For steps, whose batches come ready made. One of `start` or less is first tried whole.
+
+    One large sample should not get the batches after it split. But where every batch is too large, trying
+    each whole would waste half a step, so the wait doubles with each failure in a row.
+    """
+
+    def __init__(self, start: float, max_size: float, device: str | None) -> None:
+        super().__init__(start, max_size, device)
+        self.rehearsed = False
+        self.volatile: set[str] = set()
+        """See `Snapshot`."""
+        self._failures_in_a_row = 0
+        self._wait = 0
+
+    def should_try_whole(self, cost: Callable[[], float]) -> bool:
+        if self._wait and cost() >= self.sizing.failed:
+            self._wait -= 1
+            return False
+        return self.start == math.inf or cost() <= self.start
+
+    def note_whole(self, *, fitted: bool) -> None:
+        self._failures_in_a_row = 0 if fitted else self._failures_in_a_row + 1
+        self._wait = 0 if fitted else min(2 ** (self._failures_in_a_row - 1) - 1, _LONGEST_WAIT)
 
 
 class Trial:
@@ -78,8 +107,11 @@ class Trial:
             collective_free=self._training,
         )
         if done is None:
-            self._sizing, self._retried = self._sizing.after_failure(portion.cost), True
+            self.shrink_below(portion.cost)
         return done
+
+    def shrink_below(self, cost: float) -> None:
+        self._sizing, self._retried = self._sizing.after_failure(cost), True
 
     def finish(self, largest: Portion, *, at_limit: bool = True) -> None:
         """The batch is done. `at_limit` says that the budget, and not host memory, has limited its size."""
@@ -90,8 +122,8 @@ class Trial:
             sizing = sizing.after_retries()
         elif at_limit and largest.full and 2 * largest.cost > sizing.size and sizing.size < sizing.max_size:
             most = self._search.start
-            if self.on_accelerator:
-                fits = largest.cost * self._search.accelerator.growth(self.device)
+            if self.on_accelerator and (growth := self._search.accelerator.growth(self.device)) is not None:
+                fits = largest.cost * growth
                 most = fits if fits == math.inf else math.floor(fits)
             sizing = sizing.grown(most, bisect=self.on_accelerator)
         self._search.sizing = sizing

@@ -33,6 +33,10 @@ def accelerator_identity(device: str) -> str | None:
     import torch
 
     kind, index = split_device(device)
-    with contextlib.suppress(AssertionError, AttributeError, RuntimeError):
-        return str(getattr(torch, kind).get_device_properties(index).uuid)
+    with contextlib.suppress(AssertionError, AttributeError, RuntimeError, TypeError):
+        backend = getattr(torch, kind)
+        if hasattr(properties := backend.get_device_properties(index), "uuid"):
+            return str(properties.uuid)
+        # torch 2.4 has it only through NVML, which numbers the devices its own way.
+        return str(backend._raw_device_uuid_nvml()[backend._get_nvml_device_index(index)])
     return device

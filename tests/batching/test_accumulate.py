@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from rank0util import BatchExecutor, BatchTooLargeError, ComputeError
+from rank0util import BatchExecutor, BatchTooLargeError, ComputeError, InexactSplitError
 from rank0util.base.limits import process_memory
 from tests.launch import fork_ranks, values
 
@@ -122,7 +122,7 @@ def test_an_error_leaves_the_earlier_gradients(loss_fn, error, words):
     assert_same_gradients(model, reference)
 
 
-def test_a_loaders_batch_that_fits_is_one_part_and_a_split_one_leaves_no_single_row():
+def test_a_split_that_is_asked_for_leaves_no_single_row():
     model, sizes = nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1)), []
 
     def loss_fn(model, part):
@@ -130,9 +130,25 @@ def test_a_loaders_batch_that_fits_is_one_part_and_a_split_one_leaves_no_single_
         sizes.append(len(x))
         return (model(x) - y).square().mean()
 
-    for size in (1024, 4):
-        BatchExecutor(size).accumulate(model, loss_fn, [torch.rand(9, 3), torch.rand(9, 1)])
+    for size in (None, 4):
+        BatchExecutor(size).accumulate(model, loss_fn, [torch.rand(9, 3), torch.rand(9, 1)], exact=False)
     assert sizes == [9, 3, 3, 3]
+
+
+def test_one_large_batch_does_not_get_the_next_split_and_many_are_seldom_tried_whole():
+    model, executor, whole = nn.Linear(1, 1), BatchExecutor(), []
+
+    def loss_fn(model, x):
+        whole.append(len(x) == 8)
+        return run_out(x) if x.sum() > 8 else model(x).mean()
+
+    for value in (2.0, 1.0):
+        whole.clear()
+        executor.accumulate(model, loss_fn, torch.full((8, 1), value), exact=False)
+    assert whole == [True]
+    for _ in range(100):
+        executor.accumulate(model, loss_fn, torch.full((8, 1), 2.0), exact=False)
+    assert sum(whole) < 12
 
 
 def test_autocast_and_a_scaler():
@@ -220,12 +236,34 @@ def refuses_models_that_communicate(rank):
             BatchExecutor(2 + rank).accumulate(model, loss_fn, data(6))
 
 
+def refuses_the_module_inside_a_wrapper(rank):
+    module, executor = Potential(), BatchExecutor()
+    executor.accumulate(module, force_loss, data(4))
+    wrapper = DistributedDataParallel(module)
+    gc.freeze()
+    for inner, loss_fn in [(module, force_loss), (module.first, lambda layer, b: layer(b["x"]).mean())]:
+        with pytest.raises(TypeError, match="Pass the wrapper"):
+            executor.accumulate(inner, loss_fn, data(4))
+    executor.accumulate(Potential(), force_loss, data(4))
+    del wrapper
+
+
+def one_ranks_inexact_split_is_an_error_on_all(rank):
+    model = DistributedDataParallel(nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1)).double())
+
+    def loss_fn(model, x):
+        return run_out(x) if rank and len(x) > 8 else model(x).pow(3).mean()
+
+    with pytest.raises(InexactSplitError, match="batch norm"):
+        BatchExecutor().accumulate(model, loss_fn, data(16)["x"])
+    assert (model.module[1].num_batches_tracked, model.module[0].weight.grad) == (0, None)
+
+
 def survives_a_real_limit(rank):
     def loss_fn(model, x):
-        sizes.append(len(x))
         return model(x).square().mean()
 
-    sizes, x = [], torch.rand(512, 128, 2, generator=torch.Generator().manual_seed(rank))
+    x = torch.rand(512, 128, 2, generator=torch.Generator().manual_seed(rank))
     torch.manual_seed(0)
     model = DistributedDataParallel(nn.Sequential(nn.Linear(2, 256), nn.Tanh(), nn.Linear(256, 1)))
     loss_fn(model, x).backward()
@@ -233,9 +271,9 @@ def survives_a_real_limit(rank):
     model.zero_grad()
     if rank:
         resource.setrlimit(resource.RLIMIT_AS, (process_memory()["VmSize"] + 80 * 2**20, -1))
-    BatchExecutor().accumulate(model, loss_fn, x)
+    (executor := BatchExecutor()).accumulate(model, loss_fn, x)
     torch.testing.assert_close([p.grad for p in model.parameters()], expected, rtol=1e-3, atol=1e-5)
-    return sizes[-1]
+    return min(512, executor.size)
 
 
 def on_each_rank(rank, *checks):
@@ -248,6 +286,7 @@ def on_each_rank(rank, *checks):
 
 def test_ddp_ranks_split_alone_fail_together_and_refuse_other_collectives():
     checks = matches_plain_ddp, fails_everywhere_and_goes_on, refuses_models_that_communicate
+    checks += refuses_the_module_inside_a_wrapper, one_ranks_inexact_split_is_an_error_on_all
     fork_ranks(on_each_rank, 2, *checks)
 
 

@@ -392,3 +392,13 @@ def test_run_keeps_outputs_that_the_next_batch_overwrites():
         return {"y": np.multiply(x, 2, out=buffer[: len(x)])}
 
     assert BatchExecutor(8).run(double, np.arange(50.0))["y"].tolist() == list(range(0, 100, 2))
+
+
+def test_without_the_allocators_statistics_it_runs_and_does_not_grow(device, monkeypatch):
+    def pluggable(*_):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+
+    monkeypatch.setattr(torch.cuda, "memory_reserved", pluggable)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", pluggable)
+    monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", [False, True].__getitem__, raising=False)
+    assert max(BatchExecutor(8).map(len, range(200))) == 8

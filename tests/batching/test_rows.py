@@ -1,5 +1,6 @@
 """Batches as models take them: split by row and rebuilt as they were."""
 
+import copy
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from rank0util import BatchExecutor
+from rank0util import BatchExecutor, InexactSplitError
 
 Pair = namedtuple("Pair", "x y")
 
@@ -89,12 +90,11 @@ def test_a_mapping_that_is_no_batch_is_iterated():
         assert list(executor().map(list, items)) == [["a", "b"]]
 
 
-def test_a_list_that_can_be_read_in_two_ways_is_reported_when_it_is_split(caplog):
+def test_a_list_that_can_be_read_in_two_ways_is_not_split():
     batch = [np.ones((9, 3)), np.ones((9, 1))]
-    executor(2).run(list, batch)
-    assert not caplog.text
-    executor(1).run(list, batch)
-    assert "make it a tuple" in caplog.text
+    assert len(executor(2).run(list, batch)) == 2
+    with pytest.raises(ValueError, match="make it a tuple"):
+        executor(1).run(list, batch)
 
 
 def test_cost_sees_one_row_of_each_argument():
@@ -116,15 +116,19 @@ def test_outputs_keep_their_types():
     assert (type(joined.x), joined.y.tolist()) == (UserDict, list(range(0, 18, 2)))
 
 
-def test_a_list_of_heads_is_joined_by_head_with_advice(caplog):
-    heads = executor().run(lambda x: [2 * x, x.sum(1)], torch.ones(10, 3))
-    assert [head.shape for head in heads] == [(10, 3), (10,)]
-    assert "as a tuple" in caplog.text
+@pytest.mark.parametrize(("rows", "size"), [(10, 4), (8, 2), (2, 1)])
+def test_a_list_of_heads_is_told_from_a_list_of_rows(rows, size):
+    x = torch.rand(rows, 2)
+    torch.testing.assert_close(executor(size).run(lambda x: [2 * x, x.sum(1)], x), [2 * x, x.sum(1)])
+    torch.testing.assert_close(executor(size).run(list, x), list(x))
 
 
-def test_an_output_that_ignores_the_rows_is_reported(caplog):
-    executor().run(lambda x: x.sum(0), np.ones((10, 3)))
-    assert "depends on how the rows were split" in caplog.text
+@pytest.mark.parametrize(("rows", "size"), [(10, 4), (8, 4), (6, 3), (4, 1)])
+def test_an_output_that_ignores_the_rows_is_refused_and_one_that_only_seems_to_is_joined(rows, size):
+    x = np.arange(3.0 * rows).reshape(rows, 3)
+    with pytest.raises(ValueError, match="length of 3 whatever the size"):
+        executor(size).run(lambda x: x.sum(0), x)
+    assert executor(size).run(np.ravel, x).tolist() == x.ravel().tolist()
 
 
 @dataclass
@@ -146,6 +150,27 @@ def test_arrays_that_a_dataclass_derives_follow_its_fields():
     assert output.twice.tolist() == list(range(0, 100, 10))
 
 
-def test_a_tuple_that_may_hold_items_gets_a_warning(caplog):
-    executor(2).run(lambda part: part["y"], {"y": torch.zeros(4), "pos": tuple(torch.zeros(4, 4, 3))})
-    assert "batch['pos'] is a tuple of as many arrays as there are rows" in caplog.text
+def test_a_tuple_that_may_hold_items_is_refused():
+    with pytest.raises(ValueError, match=r"batch\['pos'\] is a tuple of as many arrays as there are rows"):
+        executor(2).run(lambda part: part["y"], {"y": torch.zeros(4), "pos": tuple(torch.zeros(4, 4, 3))})
+
+
+class Centre(torch.nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.BatchNorm1d(3), Centre()])
+@pytest.mark.parametrize("output", [torch.clone, torch.Tensor.tolist])
+def test_a_model_in_training_mode_whose_rows_interact_gets_them_all(layer, output):
+    model, plain, x = copy.deepcopy(layer), copy.deepcopy(layer), torch.rand(20, 3)
+    torch.testing.assert_close(BatchExecutor().run(lambda x: output(model(x)), x), output(plain(x)))
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    with pytest.raises(InexactSplitError, match=r"model\.eval\(\)"):
+        BatchExecutor().run(lambda x: model(x) if len(x) < 9 else bytearray(2**60), x)
+
+
+def test_dropout_does_not_keep_a_model_from_being_split():
+    model = torch.nn.Sequential(torch.nn.LazyLinear(50), torch.nn.Dropout())
+    outputs = executor(8).run(lambda x: model(x) if len(x) < 5 else bytearray(2**60), torch.rand(20, 3))
+    assert outputs.shape == (20, 50) and 0.3 < (outputs == 0).float().mean() < 0.7

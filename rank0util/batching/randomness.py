@@ -1,0 +1,100 @@
+"""Hold a model's random numbers still, so that a row gives one result whichever rows come with it."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rank0util.batching.recovery import active_backends, devices_in_use
+
+_CONSTANTS: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "bernoulli": lambda given: 1,
+    "exponential": lambda given: 1,
+    "rand": lambda given: 0.5,
+    "randn": lambda given: 0.5,
+    "uniform": lambda given: (given.get("from", 0) + given.get("to", 1)) / 2,
+    "normal": lambda given: given.get("mean", 0) + given.get("std", 1) / 2,
+    "randint": lambda given: (given.get("low", 0) + given["high"]) // 2,
+    "random": lambda given: given.get("from", 0),
+}
+"""What each of torch's samplers gives in place of a draw, from its arguments."""
+_TF32_EPSILON = 2**-10
+
+
+class HeldRandomness(TorchDispatchMode):
+    """Inside `held()`, dropout keeps everything and torch's samplers give constants.
+
+    It works on operators, so it also reaches functional dropout, attention kernels and TorchScript.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.drew = False
+        """Whether the work has asked for a random number."""
+        self.epsilon = 0.0
+        """Of the coarsest type of float that the work has computed in."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled in `held`, and hiding from the compiler would take seconds to import it."""
+        return False
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Every generator is left as it was, so Python's and NumPy's give each block the same numbers."""
+        python, numpy = random.getstate(), np.random.get_state()
+        with ExitStack() as stack:
+            stack.callback(random.setstate, python)
+            stack.callback(np.random.set_state, numpy)
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            for backend in active_backends(None):
+                for device in devices_in_use(backend):
+                    stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+            # Compiled code draws inside its own kernels.
+            if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            with self:
+                yield
+            same = random.getstate() == python and all(map(np.array_equal, np.random.get_state(), numpy))
+            self.drew |= not same
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        names = [argument.name for argument in func._schema.arguments]
+        given = {**dict(zip(names, args, strict=False)), **(kwargs or {})}
+        rate = next((key for key in ("dropout_p", "dropout") if key in names), "p" * ("dropout" in name))
+        if rate in names:
+            self.drew |= bool(given.get(rate)) and given.get("train") is not False
+            given.update({rate: 0.0} if rate in given else {})
+        is_sampler = rate not in names and torch.Tag.nondeterministic_seeded in func.tags
+        if is_sampler and "generator" in given:
+            given["generator"] = None  # The caller's own would advance.
+        result = func(
+            *(given[key] for key in names[: len(args)]), **{key: given[key] for key in kwargs or {}}
+        )
+        if is_sampler:
+            self.drew = True
+            _replace_draw(name, given, result)
+        if isinstance(result, Tensor) and result.is_floating_point() and result.numel() > 1:
+            self.epsilon = max(self.epsilon, _epsilon(name, result))
+        return result
+
+
+def _replace_draw(name: str, given: dict[str, Any], result: Tensor) -> None:
+    name = name.removesuffix("_like").rstrip("_")
+    if name == "randperm":  # Not the identity, which would hide that rows are mixed.
+        result.copy_(torch.arange(len(result)).flip(0))
+    elif name in _CONSTANTS:
+        result.copy_(torch.as_tensor(_CONSTANTS[name](given)))
+
+
+def _epsilon(name: str, result: Tensor) -> float:
+    if result.is_cuda and result.dtype == torch.float32 and name in ("convolution", "mm", "addmm", "bmm"):
+        return _TF32_EPSILON  # torch allows it for convolutions by default, and many trainers for products.
+    return float(torch.finfo(result.dtype).eps)
