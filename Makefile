@@ -44,7 +44,7 @@ test-trainers: $(READY)
 
 bench: $(READY)
 	tests/trainers/install.sh deepmd mace nequip
-	$(BIN)/pip install --quiet "$(TORCH)" torch_geometric
+	$(BIN)/pip install --quiet "$(TORCH)" lightning torch_geometric
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 bench-gpu: $(READY)

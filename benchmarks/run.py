@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import batches
 import cache
 import command
 import files
@@ -34,6 +35,9 @@ BENCHMARKS: dict[str, Callable[[Path], object]] = {
     "memory": parallel.memory_a_frame,
     "command": command.against_deepmd,
     "accumulate": steps.against_plain,
+    "lightning": steps.in_lightning,
+    "sampler": batches.packing,
+    "balanced": batches.two_ranks,
     "grids": grids.against_dask,
     "deepmd": trainers.deepmd_start_up,
     "mace": lambda folder: trainers.statistics_pass("mace", folder),

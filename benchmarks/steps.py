@@ -1,7 +1,13 @@
-"""What `BatchExecutor.accumulate` costs over a plain training step, where everything fits."""
+"""What `BatchExecutor.accumulate` and `SplitOnOom` cost over a plain training step."""
 
+import logging
 import os
+import statistics
+import time
+import warnings
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,8 +21,48 @@ def against_plain(folder: Path) -> None:
     print("A training step through accumulate, against loss.backward(); one thread a rank")
     threads = torch.get_num_threads()
     _compare("one process", _network(), most=1.05)
+    _compare("split in four, and checked", _network(), size=64)
     torch.set_num_threads(threads)
     torch.multiprocessing.spawn(_rank, (folder,), nprocs=2)
+
+
+def in_lightning(folder: Path) -> None:
+    import lightning
+
+    from rank0util.integrations.lightning import SplitOnOom
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.network, self.starts = _network(), []
+
+        def on_train_batch_start(self, batch: Any, index: int) -> None:
+            self.starts += [time.process_time()]
+
+        def training_step(self, batch: Any, index: int) -> torch.Tensor:
+            self.log("loss", loss := (self.network(batch[0]) - batch[1]).square().mean())
+            return loss
+
+        def configure_optimizers(self) -> Any:
+            return torch.optim.Adam(self.parameters())
+
+    def step_times(callbacks: list[Any]) -> list[float]:
+        quiet = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=1, callbacks=callbacks, **dict.fromkeys(quiet, False)
+        )
+        trainer.fit(module := Module(), torch.utils.data.DataLoader(data, batch_size=None))
+        return [after - before for before, after in pairwise(module.starts[2:])]
+
+    print("A Lightning step that fits, with SplitOnOom against without; CPU time on one thread")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    threads, data = torch.get_num_threads(), [(torch.rand(256, 512), torch.rand(256, 512))] * 13
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        rounds = [(step_times([SplitOnOom()]), step_times([])) for _ in range(12)]
+    torch.set_num_threads(threads)
+    ours, plain = (statistics.median(chain(*side)) for side in zip(*rounds, strict=True))
+    report("one process", ours / plain, f"{ours * 1e3:.1f} ms against {plain * 1e3:.1f}", most=1.05)
 
 
 def _network() -> nn.Module:
@@ -34,8 +80,10 @@ def _rank(rank: int, folder: Path) -> None:
     dist.destroy_process_group()
 
 
-def _compare(what: str, model: nn.Module, *, most: float | None = None, quiet: bool = False) -> None:
-    batch, executor = {"x": torch.rand(256, 512), "y": torch.rand(256, 512)}, BatchExecutor()
+def _compare(
+    what: str, model: nn.Module, *, size: int | None = None, most: float | None = None, quiet: bool = False
+) -> None:
+    batch, executor = {"x": torch.rand(256, 512), "y": torch.rand(256, 512)}, BatchExecutor(size)
 
     def loss_fn(model: nn.Module, part: dict[str, torch.Tensor]) -> torch.Tensor:
         return (model(part["x"]) - part["y"]).square().mean()

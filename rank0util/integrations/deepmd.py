@@ -15,7 +15,7 @@ from rank0util.base.context import precomputing
 from rank0util.base.log import logger
 from rank0util.integrations.deepmd_data_stat import replace_data_stat
 from rank0util.integrations.deepmd_scan import Request, shared_extremes
-from rank0util.integrations.launcher import keep_ranks_on_the_cpu, launch, require_version
+from rank0util.integrations.launcher import is_known_version, keep_ranks_on_the_cpu, launch
 
 __all__ = ["main"]
 
@@ -26,9 +26,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dp(words: list[str]) -> None:
-    require_version("DeePMD-kit", "deepmd", "deepmd-kit", ["3.0", "3.1", "3.2"])
+    is_known = is_known_version("DeePMD-kit", "deepmd", "deepmd-kit", ["3.0", "3.1", "3.2"])
     import deepmd.main
 
+    if not is_known:
+        sys.argv[1:] = words
+        deepmd.main.main()
+        return
     args = deepmd.main.parse_args(words)
     if args.command is None:  # it has printed the help
         return

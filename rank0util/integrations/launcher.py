@@ -5,7 +5,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rank0util.base.context import precomputing
 from rank0util.base.errors import Rank0Error
+from rank0util.base.log import logger
 
 
 def launch(train: Callable[[list[str]], None], argv: Sequence[str] | None) -> int:
@@ -18,18 +20,31 @@ def launch(train: Callable[[list[str]], None], argv: Sequence[str] | None) -> in
     return 0
 
 
-def require_version(title: str, module: str, distribution: str, supported: Sequence[str]) -> None:
-    """A launcher relies on its trainer's internals. `supported` holds the leading parts of versions."""
-    install = f'pip install "{distribution}=={supported[-1]}.*"'
+def is_known_version(title: str, module: str, distribution: str, known: Sequence[str]) -> bool:
+    """A launcher relies on its trainer's internals, so any other version must run stock. This warns of that.
+
+    `known` holds the leading parts of versions.
+    """
+    install = f'pip install "{distribution}=={known[-1]}.*"'
     try:
         version = str(getattr(importlib.import_module(module), "__version__", "of unknown version"))
     except ImportError as error:
         raise Rank0Error(f"{title} cannot be imported ({error}). Install it with: {install}") from None
-    if not any(f"{version.partition('+')[0]}.".startswith(f"{release}.") for release in supported):
-        raise Rank0Error(
-            f"{title} {version} is not supported; this launcher needs {' or '.join(supported)} ({install}). "
-            f"With another version, use `rank0util stats --export {module}`"
-        )
+    if any(f"{version.partition('+')[0]}.".startswith(f"{release}.") for release in known):
+        return True
+    logger.warning(
+        "%s %s is not a version that this launcher knows (%s), so %s. "
+        "Use `%s`, or `rank0util stats --export %s`",
+        title,
+        version,
+        ", ".join(known),
+        "nothing is precomputed" if precomputing() else "it runs as it would without rank0util",
+        install,
+        module,
+    )
+    if precomputing():
+        sys.exit(0)
+    return False
 
 
 def keep_ranks_on_the_cpu() -> None:

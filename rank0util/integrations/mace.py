@@ -1,6 +1,6 @@
 """MACE's `mace_run_train`, with its passes over the training set made once, on rank 0, through the cache.
 
-    python -m rank0util.integrations.mace --config config.yaml
+    python -m rank0util.integrations.mace [--split-on-oom] [--max-edges N] --config config.yaml
 
 On any number of ranks, the figures are those that MACE computes in one process.
 """
@@ -17,7 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rank0util.base.context import precomputing
-from rank0util.integrations.launcher import launch, require_version
+from rank0util.base.log import logger
+from rank0util.integrations.launcher import is_known_version, launch
+from rank0util.integrations.mace_batches import batch_by_edges
 from rank0util.integrations.mace_totals import Totals, shared_totals, totals_of
 
 __all__ = ["main"]
@@ -31,16 +33,57 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(words: list[str]) -> None:
-    require_version("MACE", "mace", "mace-torch", ["0.3.17"])
+    own, sys.argv[1:] = _parser().parse_known_args(words)
+    if {"-h", "--help"} & set(words):
+        _parser().print_help()
+    is_known = is_known_version("MACE", "mace", "mace-torch", ["0.3.15", "0.3.16", "0.3.17"])
+    from mace.cli import run_train
+
+    if is_known:
+        _replace_parts(own)
+    elif own.split_on_oom or own.max_edges:
+        logger.warning("--split-on-oom and --max-edges have no effect on this version of MACE")
+    run_train.main()
+
+
+def _parser() -> argparse.ArgumentParser:
+    """MACE spells its own flags with underscores."""
+    parser = argparse.ArgumentParser(
+        "python -m rank0util.integrations.mace", add_help=False, allow_abbrev=False
+    )
+    flags = parser.add_argument_group("besides those of mace_run_train")
+    flags.add_argument(
+        "--split-on-oom",
+        "--split_on_oom",
+        action="store_true",
+        help="run a batch in parts if it does not fit",
+    )
+    flags.add_argument(
+        "--max-edges", "--max_edges", type=_positive, metavar="N", help="train on batches of at most N edges"
+    )
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a positive whole number, not {text!r}")
+    return int(text)
+
+
+def _replace_parts(own: argparse.Namespace) -> None:
     from mace import modules
     from mace.cli import run_train
 
     modules.compute_avg_num_neighbors = _avg_num_neighbors
     modules.scaling_classes.update(rms_forces_scaling=_mean_and_force_rms, std_scaling=_mean_and_std)
+    if own.max_edges:
+        batch_by_edges(own.max_edges)
+    if own.split_on_oom:
+        from rank0util.integrations.mace_steps import split_on_oom
+
+        split_on_oom()
     if precomputing():
         run_train.run = functools.partial(_dry_run, run_train.run)
-    sys.argv[1:] = words
-    run_train.main()
 
 
 def _dry_run(run: Any, args: argparse.Namespace) -> None:

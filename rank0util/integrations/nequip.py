@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from rank0util.base.context import precomputing
-from rank0util.integrations.launcher import launch, require_version
+from rank0util.integrations.launcher import is_known_version, launch
 from rank0util.integrations.nequip_stats import Statistics
 
 __all__ = ["main"]
@@ -21,9 +21,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(words: list[str]) -> None:
-    require_version("NequIP", "nequip", "nequip", ["0.19"])
-    from nequip.data.datamodule import NequIPDataModule
+    is_known = is_known_version("NequIP", "nequip", "nequip", ["0.18", "0.19"])
     from nequip.scripts import train
+
+    sys.argv[1:] = words
+    if is_known:
+        _replace_statistics()
+    if precomputing():
+        _dry_run(train)
+    else:
+        train.main()
+
+
+def _replace_statistics() -> None:
+    from nequip.data.datamodule import NequIPDataModule
 
     stock = NequIPDataModule.get_statistics
 
@@ -33,11 +44,6 @@ def _train(words: list[str]) -> None:
         return Statistics(self, stock)
 
     NequIPDataModule.get_statistics = get_statistics
-    sys.argv[1:] = words
-    if precomputing():
-        _dry_run(train)
-    else:
-        train.main()
 
 
 def _dry_run(train: Any) -> None:

@@ -28,7 +28,7 @@ fi
 
 # Naming the installed torch keeps pip from replacing it.
 torch="$("$venv/bin/python" -c 'from importlib.metadata import version; print(version("torch").split("+")[0])')"
-"$venv/bin/python" -m pip install --quiet "torch==$torch" accelerate lightning deepspeed
+"$venv/bin/python" -m pip install --quiet "torch==$torch" accelerate lightning deepspeed transformers
 
 # neural-lam has its own requirements for xarray, zarr and torch_geometric.
 [ -x "$venv/mllam/bin/python" ] || "$venv/bin/python" -m venv "$venv/mllam"

@@ -20,16 +20,28 @@ def refusal(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("trainer", "version", "needed"),
+    ("trainer", "version"),
     [
-        *(("deepmd", version, "3.0 or 3.1 or 3.2") for version in ["2.2.11", "3.3.0", "3.20.0", "4.0.0a1"]),
-        *(("mace", version, "0.3.17") for version in ["0.3.1", "0.3.170", "1.0.0"]),
-        *(("nequip", version, "0.19") for version in ["0.6.2", "0.20.0"]),
+        *(("deepmd", version) for version in ["2.2.11", "3.3.0", "3.20.0", "4.0.0a1"]),
+        *(("mace", version) for version in ["0.3.1", "0.3.14", "0.3.170", "1.0.0"]),
+        *(("nequip", version) for version in ["0.17.1", "0.20.0"]),
     ],
 )
-def test_an_unsupported_version_is_a_clear_error(refusal, trainer, version, needed):
-    line = refusal(trainer, SimpleNamespace(__version__=version))
-    assert f"{version} is not supported; this launcher needs {needed} (pip install" in line
+def test_an_unknown_version_runs_stock_with_a_warning(monkeypatch, caplog, trainer, version):
+    ran = []
+    command = SimpleNamespace(main=lambda: ran.append(sys.argv[1:]))
+    for name, module in {
+        trainer: SimpleNamespace(__version__=version, main=command),
+        "deepmd.main": command,
+        "mace.cli": SimpleNamespace(run_train=command),
+        "nequip.scripts": SimpleNamespace(train=command),
+    }.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(sys, "argv", ["launcher"])
+    own = ["--split-on-oom", "--max-edges", "9"] * (trainer == "mace")
+    assert importlib.import_module(f"rank0util.integrations.{trainer}").main([*own, "--max_L", "1"]) == 0
+    assert ran == [["--max_L", "1"]]
+    assert f"{version} is not a version that this launcher knows" in caplog.text
 
 
 @pytest.mark.parametrize("trainer", ["deepmd", "mace", "nequip"])

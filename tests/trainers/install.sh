@@ -21,9 +21,19 @@ install_deepmd31() { add_deepmd deepmd-kit==3.1.3; }
 
 install_deepmd30() { add_deepmd deepmd-kit==3.0.1; }
 
-install_mace() { add mace-torch==0.3.17 --editable .; }
+# An older release that a launcher accepts, for a test to put first on PYTHONPATH.
+add_older() { "$venv/bin/pip" install --quiet --no-deps --upgrade --target "$venv/older/$2" "$1==$2"; }
 
-install_nequip() { add nequip==0.19.1 ase-db-backends --editable .; }
+install_mace() {
+    add mace-torch==0.3.17 --editable .
+    add_older mace-torch 0.3.15
+    add_older mace-torch 0.3.16
+}
+
+install_nequip() {
+    add nequip==0.19.1 ase-db-backends --editable .
+    add_older nequip 0.18.0
+}
 
 install_sevennet() { add sevenn==0.13.0; }
 
