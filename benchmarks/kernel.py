@@ -13,14 +13,14 @@ from workloads import CUTOFF, REAL_WATER, WORKLOADS
 from rank0util.atoms import Frames, neighbor_stats, read_frames
 from rank0util.base.limits import usable_cpus
 
-TARGETS = {"water": 10, "crystals": 10, "molecules": 20, "large": 10}
+TARGETS = {"water": 12, "crystals": 15, "molecules": 40, "large": 10}
 
 
 def against_vesin() -> None:
     print("Times as fast as vesin's half list and bincount, one thread each")
     cases = {name: (WORKLOADS[name](), target) for name, target in TARGETS.items()}
     if REAL_WATER.is_dir():
-        cases["DeePMD-kit's water example"] = next(read_frames(REAL_WATER)), 10
+        cases["DeePMD-kit's water example"] = next(read_frames(REAL_WATER)), 12
     for name, (frames, target) in cases.items():
         ours, peer = partial(neighbor_stats, frames, CUTOFF, threads=1), partial(_peer, frames)
         require_equal(name, [Answer.of(ours()), peer()])

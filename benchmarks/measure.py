@@ -43,7 +43,7 @@ def median_times(*sides: Callable[[], object], rounds: int = 9) -> list[float]:
 def in_page_cache(path: Path) -> Path:
     """Read a file or a folder's files, so that no timing waits for the disk or for a write-back."""
     os.sync()
-    for file in path.rglob("*") if path.is_dir() else [path]:
+    for file in filter(Path.is_file, path.rglob("*")) if path.is_dir() else [path]:
         with open(file, "rb") as stream:
             while stream.read(1 << 20):
                 pass

@@ -54,7 +54,7 @@ def _share_of_the_gain(path: Path) -> None:
     one, two, pair = median_times(lambda: stats(1), lambda: stats(2), side_by_side, rounds=7)
     require_equal("the report", reports)
     detail = f"{one:.1f} s to {two:.1f} s; two separate runs at once take {pair:.1f} s"
-    report(f"two CPUs, {path.stem}: share of their gain", pair / 2 / two, detail, least=0.85)
+    report(f"two CPUs, {path.stem}: share of their gain", pair / 2 / two, detail, least=0.9)
 
 
 def serial_share(folder: Path) -> None:

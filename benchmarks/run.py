@@ -16,6 +16,7 @@ import cache
 import command
 import files
 import formats
+import grid_exports
 import grids
 import kernel
 import parallel
@@ -39,6 +40,10 @@ BENCHMARKS: dict[str, Callable[[Path], object]] = {
     "sampler": batches.packing,
     "balanced": batches.two_ranks,
     "grids": grids.against_dask,
+    "well": grid_exports.well,
+    "anemoi": grid_exports.anemoi,
+    "neural-lam": grid_exports.neural_lam,
+    "mllam": grid_exports.mllam,
     "deepmd": trainers.deepmd_start_up,
     "mace": lambda folder: trainers.statistics_pass("mace", folder),
     "nequip": lambda folder: trainers.statistics_pass("nequip", folder),

@@ -28,11 +28,11 @@ def weather(path, steps=24, shape=(6, 8), names=("t", "sp")):
     data.to_netcdf(path) if path.endswith(".nc") else data.chunk(time=1).to_zarr(path)
 
 
-def write_well():
+def write_well(names="ab"):
     from the_well.utils.dummy_data import write_dummy_data
 
     Path("dummy/data/train").mkdir(parents=True)
-    for name in "ab":
+    for name in names:
         write_dummy_data(f"dummy/data/train/{name}.hdf5")
 
 
@@ -159,7 +159,7 @@ def check_mllam():
     )
 
 
-def write_meps(days=2, side=4, features=3):
+def write_meps(days=1, side=4, features=3):
     samples, static, names = (
         Path("meps/samples/train"),
         Path("meps/static"),

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -116,9 +116,9 @@ def _overlapping(out: records.Output) -> NDArray[np.int64]:
 
 def _scratch(kinds: int, atoms: int) -> records.Scratch:
     bins = records.BINS_PER_ATOM * atoms + 2
-    points, centres, candidates = (
-        records.Points(*rows) for rows in np.empty((3, 4, atoms + records.LANES), np.uint32)
-    )
+    length = (atoms // records.LANES + 2) * records.LANES
+    rows = _on_cache_line(12 * length, np.dtype(np.uint32)).reshape(3, 4, length)
+    points, centres, candidates = (records.Points(*each) for each in rows)
     return records.Scratch(
         box=np.empty(1, records.BOX),
         present=np.empty(kinds, np.uint32),
@@ -127,6 +127,7 @@ def _scratch(kinds: int, atoms: int) -> records.Scratch:
         starts=np.empty(bins, np.uint32),
         points=points,
         centres=centres,
+        ranks=np.empty(atoms + records.LANES, np.uint32),
         block=_on_cache_line(1, records.BLOCK),
         ranges=np.empty(bins, records.BIN_RANGE),
         candidates=candidates,
@@ -135,7 +136,7 @@ def _scratch(kinds: int, atoms: int) -> records.Scratch:
     )
 
 
-def _on_cache_line(length: int, dtype: np.dtype[np.void]) -> NDArray[np.void]:
+def _on_cache_line(length: int, dtype: np.dtype[Any]) -> NDArray[Any]:
     """An array that starts at a multiple of 64 bytes. A vector that straddles two lines is slow to update."""
     raw = np.empty(length * dtype.itemsize + 64, np.uint8)
     return np.frombuffer(raw, dtype, length, -raw.ctypes.data % 64)

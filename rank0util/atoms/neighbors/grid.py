@@ -9,7 +9,7 @@ from rank0util.atoms.neighbors.lanes import highest_lane, load, lowest_lane
 from rank0util.atoms.neighbors.records import BINS_PER_ATOM
 from rank0util.scan.jit import step
 
-_SLICES = 4.5
+_SLICES = 9.0
 """Bins are this much thinner along x. A row of bins is one run in memory, so thin ones cost little."""
 _SHORTEST_DIVIDED = 3.0
 """Cutoffs. Along a shorter axis, nearly every bin would be near every block."""
@@ -27,7 +27,7 @@ def divide(box: Any, atoms: int, kinds: Any, per_cube: float) -> Shape:
     x, y, z = box.period[0] / box.reach[0], box.period[1] / box.reach[1], box.period[2] / box.reach[2]
     width = (x * y * z * per_cube / atoms) ** (1 / 3)
     while True:
-        nx, ny, nz = _bins(x, width / _SLICES), _bins(y, width), _bins(z, width)
+        nx, ny, nz = _bins(x, width / _SLICES), _rows(y, width), _rows(z, width)
         if nx * ny * nz * kinds <= BINS_PER_ATOM * atoms:
             return int(nx), int(ny), int(nz)
         width *= 1.25
@@ -36,6 +36,14 @@ def divide(box: Any, atoms: int, kinds: Any, per_cube: float) -> Shape:
 @step
 def _bins(length: float, width: float) -> float:
     return 1.0 if length < _SHORTEST_DIVIDED else max(np.floor(length / width + 0.5), 1.0)
+
+
+@step
+def _rows(length: float, width: float) -> float:
+    """A whole number of them just spans the cutoff. Were they a little thinner, it would take one more."""
+    if length < _SHORTEST_DIVIDED or width > 1:
+        return _bins(length, width)
+    return float(np.floor(length * np.floor(1 / width + 0.5)))
 
 
 @step

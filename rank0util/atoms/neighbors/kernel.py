@@ -18,6 +18,7 @@ from rank0util.atoms.neighbors.box import fit_box, keep_slab, wrap_atoms
 from rank0util.atoms.neighbors.exact import measure_pair, note_pair
 from rank0util.atoms.neighbors.grid import Shape, divide, find_ranges, middle_of, sort
 from rank0util.atoms.neighbors.lanes import (
+    add,
     add_integers,
     count_negatives,
     least_negative,
@@ -30,6 +31,8 @@ from rank0util.atoms.neighbors.lanes import (
     spread,
     store,
     subtract,
+    sum_of_lanes,
+    where_below,
     where_equal,
     wrapped_difference,
 )
@@ -39,8 +42,10 @@ from rank0util.scan.jit import step
 _ATOMS_PER_CUBE = 16.0
 _UNIT = 2.0**-32
 
-Middle = tuple[bool, Shape]
-"""As `middle_of` returns it."""
+_EXPANSION_ERROR = 2.0**-21
+"""Eight roundings in float32. A neighbor of a centre within r of the middle has terms below 5 r² + 6."""
+Compact = tuple[tuple[bool, Shape], int, int]
+"""What `middle_of` returns; and the block's first place among the centres, and its size."""
 
 
 @step
@@ -77,6 +82,8 @@ def count_frames(
             sort(atoms, box, divide(box, count, np.int64(1), float(LANES)), np.int64(0), scratch, order)
         sort(atoms, box, shape, kinds, scratch, scratch.points)
 
+        if bins > 1:
+            _rank_points(count, scratch)
         # An atom's own images are the same for all, and the lanes leave them out.
         own_images, least = measure_pair(frame, box, atoms[0].index, atoms[0].index), 0.0
         for start in range(0, centres, LANES):
@@ -87,9 +94,10 @@ def count_frames(
             for kind in range(kinds):
                 starts, other_type = scratch.starts[kind * bins :], scratch.present[kind]
                 if not (
-                    middle[0] and _count_compact(ranges, starts, middle, other_type, least, scratch, out)
+                    middle[0]
+                    and _count_compact(ranges, starts, (middle, start, size), other_type, least, scratch, out)
                 ):
-                    listed = _list_candidates(ranges, starts, (False, shape), box, scratch)
+                    listed = _list_candidates(ranges, starts, ((False, shape), start, size), box, scratch)
                     rechecks, nearest = _estimate(listed, scratch)
                     least = min(least, nearest)
                     _correct_counts(frame, size, rechecks, scratch, out)
@@ -115,58 +123,102 @@ def _load_block(centres: Points, start: int, size: int, types: Any, block: Any) 
 
 
 @step
-def _list_candidates(ranges: Any, starts: Any, middle: Middle, box: Any, scratch: Scratch) -> int:
+def _rank_points(count: int, scratch: Scratch) -> None:
+    for place in range(count):
+        scratch.keys[scratch.centres.atom[place]] = place
+    for place in range(count):
+        scratch.ranks[place] = scratch.keys[scratch.points.atom[place]]
+
+
+@step
+def _list_candidates(ranges: Any, starts: Any, compact: Compact, box: Any, scratch: Scratch) -> int:
     """Copy the points in the ranges of bins, so that one long loop can take them. Returns how many.
 
     For a compact block they become Cartesian floats from its middle, which spares that loop the wrapping.
+    Their squared lengths then take the place of their indices, and are infinite for the block's own atoms.
     """
-    points, candidates, (is_compact, origin), units = (
-        scratch.points,
-        scratch.candidates,
-        middle,
-        _rows(box, _UNIT),
-    )
+    points, candidates, units = scratch.points, scratch.candidates, _rows(box, _UNIT)
+    (is_compact, origin), first_centre, centres = compact
     count: Any = 0
     for index in range(len(ranges)):
         first, stop = np.int64(starts[ranges[index].first]), np.int64(starts[ranges[index].stop])
         place, shift = first, count - first
         while True:
-            moved = load(points.u, place), load(points.v, place), load(points.w, place)
+            x, y, z = load(points.u, place), load(points.v, place), load(points.w, place)
             if is_compact:
-                moved = _offsets(moved, origin, units)
-            store(candidates.u, moved[0], place + shift)
-            store(candidates.v, moved[1], place + shift)
-            store(candidates.w, moved[2], place + shift)
-            store(candidates.atom, load(points.atom, place), place + shift)
+                x, y, z = _offsets((x, y, z), origin, units)
+                rank = add_integers(load(scratch.ranks, place), -first_centre)
+                fourth = where_below(rank, centres, math.inf, _squared(x, y, z, 0.0))
+            else:
+                fourth = load(points.atom, place)
+            store(candidates.u, x, place + shift)
+            store(candidates.v, y, place + shift)
+            store(candidates.w, z, place + shift)
+            store(candidates.atom, fourth, place + shift)
             place += LANES
             if place >= stop:
                 break
         count += stop - first
+    if is_compact:  # The lanes past the last are no neighbors.
+        for row in (candidates.u, candidates.v, candidates.w):
+            store(row, 0.0, count)
+        store(candidates.atom, math.inf, count)
     return int(count)
 
 
 @step
 def _count_compact(
-    ranges: Any, starts: Any, middle: Middle, other_type: int, least: float, scratch: Scratch, out: Output
+    ranges: Any, starts: Any, compact: Compact, other_type: int, least: float, scratch: Scratch, out: Output
 ) -> bool:
-    """A shorter inner loop, which keeps nothing for single pairs. False if any needs a closer look."""
-    block, box, (xs, ys, zs, atoms) = scratch.block[0], scratch.box[0], scratch.candidates
-    listed = _list_candidates(ranges, starts, middle, box, scratch)
-    centres = _offsets((load(block.u), load(block.v), load(block.w)), middle[1], _rows(box, _UNIT))
-    own, limit = load(block.index), np.float32(-1 - box.error)
-    counts, nearest, farthest = spread(0), spread(1.0), spread(1.0)
-    for index in range(np.uint64(listed)):
-        x, y = subtract(xs[index], centres[0]), subtract(ys[index], centres[1])
-        z, base = subtract(zs[index], centres[2]), where_equal(atoms[index], own, math.inf, limit)
-        excess = multiply_add(x, x, multiply_add(y, y, multiply_add(z, z, base)))
+    """A shorter inner loop, which keeps nothing for single pairs. False if any needs a closer look.
+
+    It takes a squared distance as p² + c² - 2 p·c, in half the instructions and with a little more rounding.
+    Its lanes are candidates, so that all it holds fits in AVX2's sixteen registers.
+    """
+    block, box, (xs, ys, zs, squares) = scratch.block[0], scratch.box[0], scratch.candidates
+    listed = _list_candidates(ranges, starts, compact, box, scratch)
+    x, y, z = _offsets((load(block.u), load(block.v), load(block.w)), compact[0][1], _rows(box, _UNIT))
+    radius2 = -most_negative_lane(multiply(_squared(x, y, z, 0.0), -1.0))
+    error = box.error + _EXPANSION_ERROR * (5 * radius2 + 6)
+    farthest = _among_centres(x, y, z, np.float32(-1 - error), compact[2], other_type, block)
+    store(block.base, _squared(x, y, z, np.float32(-1 - error)))
+    for lane in range(compact[2]):
+        a, b, c = multiply(block.x[lane], -2.0), multiply(block.y[lane], -2.0), multiply(block.z[lane], -2.0)
+        base, counts, nearest = spread(block.base[lane]), spread(0), spread(block.nearest[lane])
+        for at in range(0, listed, LANES):
+            excess = multiply_add(load(zs, at), c, add(load(squares, at), base))
+            excess = multiply_add(load(xs, at), a, multiply_add(load(ys, at), b, excess))
+            counts, nearest = count_negatives(counts, excess), most_negative(nearest, excess)
+            farthest = least_negative(farthest, excess)
+        block.count[lane] += sum_of_lanes(counts)
+        block.nearest[lane] = most_negative_lane(nearest)
+    settled = not negative_above(farthest, np.float32(-2 * error))
+    for lane in range(LANES):
+        settled &= not _may_set_a_record(block, lane, other_type, least, box, out)
+    return settled
+
+
+@step
+def _among_centres(x: Any, y: Any, z: Any, limit: Any, size: int, other_type: int, block: Any) -> Any:
+    """Start the block's `count` and `nearest` with its own atoms. Returns the least negative excesses."""
+    store(block.x, x)
+    store(block.y, y)
+    store(block.z, z)
+    own, counts, nearest, farthest = load(block.index), spread(0), spread(1.0), spread(1.0)
+    for lane in range(size):
+        base = limit if block.type[lane] == other_type else np.float32(math.inf)
+        steps = subtract(block.x[lane], x), subtract(block.y[lane], y), subtract(block.z[lane], z)
+        excess = _squared(steps[0], steps[1], steps[2], where_equal(block.index[lane], own, math.inf, base))
         counts, nearest = count_negatives(counts, excess), most_negative(nearest, excess)
         farthest = least_negative(farthest, excess)
     store(block.count, counts)
     store(block.nearest, nearest)
-    settled = not negative_above(farthest, np.float32(-2 * box.error))
-    for lane in range(LANES):
-        settled &= not _may_set_a_record(block, lane, other_type, least, box, out)
-    return settled
+    return farthest
+
+
+@step
+def _squared(x: Any, y: Any, z: Any, base: Any) -> Any:
+    return multiply_add(x, x, multiply_add(y, y, multiply_add(z, z, base)))
 
 
 @step
@@ -191,7 +243,7 @@ def _estimate(listed: int, scratch: Scratch) -> tuple[int, float]:
         x, y, z = _offsets((us[index], vs[index], ws[index]), centres, units)
         base = where_equal(atoms[index], own, math.inf, limit)
         if na * nb * nc == 1:
-            low = high = multiply_add(x, x, multiply_add(y, y, multiply_add(z, z, base)))
+            low = high = _squared(x, y, z, base)
             count = count_negatives(0, low)
         else:
             count, low, high = _over_images(x, y, z, base, halves, (na, nb, nc))

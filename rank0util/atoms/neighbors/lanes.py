@@ -96,6 +96,11 @@ def wrapped_difference(builder: Any, one: Any, other: Any) -> Any:
 
 
 @_operation(_FLOATS)
+def add(builder: Any, one: Any, other: Any) -> Any:
+    return builder.fadd(one, other)
+
+
+@_operation(_FLOATS)
 def subtract(builder: Any, one: Any, other: Any) -> Any:
     return builder.fsub(one, other)
 
@@ -125,6 +130,11 @@ def where_equal(builder: Any, one: Any, other: Any, then: Any, otherwise: Any) -
     return builder.select(builder.icmp_unsigned("==", one, other), then, otherwise)
 
 
+@_operation(_INTEGERS)
+def where_below(builder: Any, one: Any, other: Any, then: Any, otherwise: Any) -> Any:
+    return builder.select(builder.icmp_unsigned("<", one, other), then, otherwise)
+
+
 @_operation(_INTEGERS, types.uint32)
 def lowest_lane(builder: Any, integers: Any) -> Any:
     return _reduced(builder, "umin", integers)
@@ -133,6 +143,11 @@ def lowest_lane(builder: Any, integers: Any) -> Any:
 @_operation(_INTEGERS, types.uint32)
 def highest_lane(builder: Any, integers: Any) -> Any:
     return _reduced(builder, "umax", integers)
+
+
+@_operation(_INTEGERS, types.uint32)
+def sum_of_lanes(builder: Any, integers: Any) -> Any:
+    return _reduced(builder, "add", integers)
 
 
 def _reduced(builder: Any, how: str, lanes: Any) -> Any:

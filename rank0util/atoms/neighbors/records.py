@@ -36,6 +36,8 @@ BIN_RANGE = np.dtype([("first", np.uint32), ("stop", np.uint32)])
 BLOCK = np.dtype(
     [
         *((name, *_INTEGER_LANES) for name in ("u", "v", "w", "index", "type")),
+        *((name, np.float32, (LANES,)) for name in "xyz"),  # in cutoffs from the middle
+        ("base", np.float32, (LANES,)),  # the excess of a centre and the middle
         ("count", *_INTEGER_LANES),  # each centre's neighbors of the type in hand
         ("total", *_INTEGER_LANES),  # and of all types so far
         ("nearest", np.float32, (LANES,)),  # the excess of its nearest neighbor of the type in hand
@@ -86,6 +88,7 @@ class Scratch(NamedTuple):
     starts: NDArray[np.uint32]  # [BINS_PER_ATOM * N + 2], the first point of each type and bin
     points: Points  # [N], the atoms by type and bin
     centres: Points  # [N], in an order that keeps near ones together
+    ranks: NDArray[np.uint32]  # [N + LANES], each point's place among the centres
     block: NDArray[np.void]  # [1]
     ranges: NDArray[np.void]  # [BINS_PER_ATOM * N + 2], the bins near the block
     candidates: Points  # [N], the points of one type in those bins

@@ -103,3 +103,12 @@ def test_no_operator_is_one_that_cuda_compiles_at_run_time():
     used = {event.name.removeprefix("aten::") for event in profile.events()}
     assert "searchsorted" in used
     assert not used & {"prod", "gcd", "lcm", "erfinv", "lgamma", "digamma", "sinc", "exp2"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_large_skewed_frames_with_many_pairs_at_the_cutoff(seed):
+    random = np.random.default_rng(seed)
+    cell = 24 * (np.eye(3) + random.uniform(-0.3, 0.3, (3, 3)))
+    positions = np.round(2 * random.random((1500, 3)) @ cell) / 2 + seed * random.normal(0, 1e-6, (1500, 3))
+    frames = Frames(positions, random.integers(0, 3, 1500), [0, 1500], [cell], None, list("ABC"))
+    assert by_kernel(frames, 4.5) == by_torch(frames, 4.5, "cpu")
