@@ -1,10 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 
 from rank0util import BatchTooLargeError, Rank0Error
+from rank0util.atoms import Frames
 from rank0util.atoms.neighbors import torch_engine
 from tests.atoms.brute_force import CUTOFFS, hard_frames
 from tests.atoms.neighbors.engines import EDGE_CASES, by_kernel, by_torch, liquid
