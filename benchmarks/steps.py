@@ -55,7 +55,7 @@ def in_lightning(folder: Path) -> None:
         return [after - before for before, after in pairwise(module.starts[2:])]
 
     print("A Lightning step that fits, with SplitOnOom against without; CPU time on one thread")
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
     threads, data = torch.get_num_threads(), [(torch.rand(256, 512), torch.rand(256, 512))] * 13
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

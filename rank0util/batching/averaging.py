@@ -8,10 +8,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 _NOT_LINEAR = ("Sqrt", "Log", "Exp", "Pow", "Reciprocal")
+_NO_MEANS = ("MaxBackward1", "MinBackward1", "Amax", "Amin", "Median", "Std", "Var", "LinalgVectorNorm")
 _MEAN, _SUM = 1, 2  # torch's codes for a loss's `reduction`
 _CURVED, _SUMMED = -1.0, 0.0
 _NOTHING = 1e-30
@@ -29,7 +30,7 @@ def flaw_in(parts: Sequence[list[tuple[float, float]]], *, strict: bool) -> str 
     for reduction in zip(*parts, strict=True) if len(set(map(len, parts))) == 1 else ():
         counts = [count for count, _ in reduction]
         if _CURVED in counts:
-            return "it is a root or another function of a mean"
+            return "it is a root, an extreme or another function that does not average"
         if _SUMMED in counts:
             if strict:
                 return "it is a sum, not a mean"
@@ -52,7 +53,11 @@ def _counts(root: Any) -> list[float]:
             continue
         seen.add(node)
         name, children = node.name(), [child for child, _ in node.next_functions]
-        if (count := _reduced_by(node, name)) is not None:
+        if _is_regulariser(node):
+            continue
+        if name.startswith(_NO_MEANS):
+            counts.append(_CURVED)
+        elif (count := _reduced_by(node, name)) is not None:
             counts.append(count * (divisor or 1) if count else divisor or _SUMMED)
         elif name.startswith(_NOT_LINEAR) and _counts(children[0]):
             counts.append(_CURVED)
@@ -61,6 +66,15 @@ def _counts(root: Any) -> list[float]:
         else:
             pending += [(child, divisor) for child in children]
     return counts
+
+
+def _is_regulariser(reduction: Any) -> bool:
+    """Whether it reduces an elementwise function of one parameter."""
+    node, sizes = reduction, set()
+    while len(children := [child for child, _ in node.next_functions if child is not None]) == 1:
+        (node,) = children
+        sizes.add(math.prod(node._input_metadata[0].shape))
+    return isinstance(getattr(node, "variable", None), nn.Parameter) and len(sizes) == 1 and sizes != {1}
 
 
 def _reduced_by(node: Any, name: str) -> float | None:

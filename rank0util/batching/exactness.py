@@ -46,6 +46,7 @@ class Whole:
 
     report: Report
     changes: list[tuple[Change, Any]]
+    was_compared: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,17 @@ class _Rounding:
     """Of gradients. Beyond this the losses must agree."""
     most: float
     """Of gradients, where a ReLU or a maximum has tipped the other way."""
+    loss: float
     value: float
-    """Of losses and other values."""
+    """Of buffers and reported values."""
 
     @classmethod
     def at(cls, epsilon: float) -> "_Rounding":
         if epsilon < 1e-10:
-            return cls(1e-9, 1e-5, 1e-3, 1e-7)
-        return cls(3e-5, 1e-3, max(2e-2, 0.7 * math.sqrt(epsilon)), max(1e-4, 2 * epsilon))
+            return cls(1e-9, 1e-7, 1e-3, 1e-12, 1e-6)
+        return cls(
+            3e-5, 1e-4, max(2e-2, 0.7 * math.sqrt(epsilon)), max(1e-6, 2 * epsilon), max(1e-4, 4 * epsilon)
+        )
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class _Evidence:
     compared: list[Run]
     """Partitions with random numbers held still, the first like `counted`. Empty if no other fits."""
     again: Run | None = None
-    """The last of them once more, which shows the noise."""
+    """The last of them once more, shaken, which shows the noise."""
 
     @property
     def runs(self) -> list[Run]:
@@ -95,7 +99,8 @@ def whole_of(task: Task, prober: Prober, spans: Sequence[range], real: Run | Non
         except Inexact:
             if not evidence.compared:
                 raise
-        # Not every kernel repeats itself, and a model may draw numbers in ways that cannot be held still.
+        # The cause may be rounding that the model magnifies, or random numbers that cannot be held still.
+        prober.randomness.shaken = True
         again = prober.run([each.span for each in evidence.compared[-1].outcomes])
         return _judge(task, replace(evidence, again=again), prober.randomness.epsilon)
     except PartFailed as failure:
@@ -125,7 +130,7 @@ def _is_sparse(run: Run) -> bool:
 
 def _judge(task: Task, evidence: _Evidence, epsilon: float) -> Whole:
     rounding = _Rounding.at(epsilon)
-    merger = Merger(10 * rounding.value if task.exact else math.inf, task.hints, evidence.again is not None)
+    merger = Merger(rounding.value if task.exact else math.inf, task.hints, evidence.again is not None)
     # Where random numbers cannot be held still, a comparison shows nothing.
     is_noisy = any(noise > rounding.most for noise in evidence.noise)
     telling = _Evidence(evidence.counted, []) if is_noisy else evidence
@@ -139,7 +144,11 @@ def _judge(task: Task, evidence: _Evidence, epsilon: float) -> Whole:
     if task.exact and any(run.losses for run in evidence.runs):
         _check_step(telling, rounding, weighted=task.weight is not None)
     try:
-        return Whole(merger.merged([_reports(run, task.hints) for run in evidence.runs], ""), changes)
+        return Whole(
+            merger.merged([_reports(run, task.hints) for run in evidence.runs], ""),
+            changes,
+            bool(telling.compared),
+        )
     except Unmergeable as error:
         raise Inexact(
             f"the value of {error} would change: it is no mean, sum or extreme of its parts' values. Pass "
@@ -169,9 +178,11 @@ def _change(evidence: _Evidence, other: Run, rounding: _Rounding, *, suspect: bo
     gradient_noise, loss_noise = (_NOISE_MARGIN * noise for noise in evidence.noise)
     if loss == math.inf:
         return "loss to NaN"
-    loss_differs = loss > rounding.value + loss_noise
+    loss_differs = loss > rounding.loss + loss_noise
     if math.isnan(gradient):
-        return f"loss by {_percent(loss)}" if loss_differs else "loss" if suspect else None
+        return (
+            f"loss by {_percent(loss)}" if loss > rounding.value + loss_noise else "loss" if suspect else None
+        )
     limit = rounding.negligible if suspect else rounding.usual if loss_differs else rounding.most
     return f"gradient by {_percent(gradient)}" if gradient > limit + gradient_noise else None
 

@@ -1,5 +1,6 @@
 """Hold a model's random numbers still, so that a row gives one result whichever rows come with it."""
 
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -24,6 +25,11 @@ _CONSTANTS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "random": lambda given: given.get("from", 0),
 }
 """What each of torch's samplers gives in place of a draw, from its arguments."""
+_PRODUCTS = ("convolution", "mm", "addmm", "bmm", "baddbmm")
+_SUMS = (*_PRODUCTS, "index_add", "scatter_add")
+"""Operators whose rounding depends on the size of the batch."""
+_ULPS = 8
+_OTHER_SEED = 1_000_003
 _TF32_EPSILON = 2**-10
 
 
@@ -33,12 +39,17 @@ class HeldRandomness(TorchDispatchMode):
     It works on operators, so it also reaches functional dropout, attention kernels and TorchScript.
     """
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.drew = False
         """Whether the work has asked for a random number."""
         self.epsilon = 0.0
         """Of the coarsest type of float that the work has computed in."""
+        self.shaken = False
+        """Whether to vary what cannot be held: the generators' states, and the last bits of each long sum."""
+        self._ends: set[int] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -48,7 +59,7 @@ class HeldRandomness(TorchDispatchMode):
     @contextmanager
     def held(self) -> Iterator[None]:
         """Every generator is left as it was, so Python's and NumPy's give each block the same numbers."""
-        python, numpy = random.getstate(), np.random.get_state()
+        python, numpy, start = random.getstate(), np.random.get_state(), _position()
         with ExitStack() as stack:
             stack.callback(random.setstate, python)
             stack.callback(np.random.set_state, numpy)
@@ -59,12 +70,18 @@ class HeldRandomness(TorchDispatchMode):
             # Compiled code draws inside its own kernels.
             if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if self.shaken:
+                # Draws for a whole batch are alike in all parts. Draws for each row are not.
+                for seed in (_seed_torch, *(random.seed, np.random.seed) * (len(self._ends) > 1)):
+                    seed(_OTHER_SEED)
             with self:
                 yield
-            same = random.getstate() == python and all(map(np.array_equal, np.random.get_state(), numpy))
-            self.drew |= not same
+            self._ends.add(end := _position())
+            self.drew |= end != start
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(func, "overloadpacket"):  # Such as flex_attention.
+            return func(*args, **kwargs or {})
         name = func.overloadpacket.__name__
         names = [argument.name for argument in func._schema.arguments]
         given = {**dict(zip(names, args, strict=False)), **(kwargs or {})}
@@ -83,7 +100,24 @@ class HeldRandomness(TorchDispatchMode):
             _replace_draw(name, given, result)
         if isinstance(result, Tensor) and result.is_floating_point() and result.numel() > 1:
             self.epsilon = max(self.epsilon, _epsilon(name, result))
+        if self.shaken and name.rstrip("_") in _SUMS and result.dtype in (torch.float32, torch.float64):
+            result.mul_(
+                torch.empty_like(result).uniform_(-1, 1).mul_(_ULPS * torch.finfo(result.dtype).eps).add_(1)
+            )
         return result
+
+
+def _position() -> int:
+    """Of Python's and NumPy's generators."""
+    return hash((random.getstate(), pickle.dumps(np.random.get_state())))
+
+
+def _seed_torch(seed: int) -> None:
+    """Unlike `torch.manual_seed`, only the generators that `held` puts back."""
+    torch.default_generator.manual_seed(seed)
+    for backend in active_backends(None):
+        for device in devices_in_use(backend):
+            backend.default_generators[device].manual_seed(seed)
 
 
 def _replace_draw(name: str, given: dict[str, Any], result: Tensor) -> None:
@@ -95,6 +129,6 @@ def _replace_draw(name: str, given: dict[str, Any], result: Tensor) -> None:
 
 
 def _epsilon(name: str, result: Tensor) -> float:
-    if result.is_cuda and result.dtype == torch.float32 and name in ("convolution", "mm", "addmm", "bmm"):
+    if result.is_cuda and result.dtype == torch.float32 and name in _PRODUCTS:
         return _TF32_EPSILON  # torch allows it for convolutions by default, and many trainers for products.
     return float(torch.finfo(result.dtype).eps)

@@ -45,6 +45,8 @@ class StepSearch(SizeSearch):
     def __init__(self, start: float, max_size: float, device: str | None) -> None:
         super().__init__(start, max_size, device)
         self.rehearsed = False
+        self.refusal: str | None = None
+        """Why an earlier batch could not be split."""
         self.volatile: set[str] = set()
         """See `Snapshot`."""
         self._failures_in_a_row = 0

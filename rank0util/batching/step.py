@@ -173,7 +173,10 @@ class _Step:
         try:
             prober = Prober(passes, parameters, self._trial.device)
             whole = whole_of(self._task, prober, spans, Run(outcomes, [sketch.bins]))
+            if self._task.exact and self._search.refusal and not whole.was_compared:
+                raise Inexact(self._search.refusal)
         except Inexact as error:
+            self._search.refusal = str(error)
             raise InexactSplitError(
                 f"a batch of {len(self._rows)} has to be split into {len(spans)} parts, but {error}"
             ) from error.__cause__
@@ -198,6 +201,7 @@ class _Step:
             passes = self._passes(spans, after.with_batch_of(self._start))
             whole_of(self._task, Prober(passes, self._parameters(), self._trial.device), spans, None)
         except (Inexact, InexactSplitError) as error:
+            self._search.refusal = str(error)
             self._search.warn_once(f"running out of memory would end this run, because {error}")
         finally:
             after.restore()

@@ -186,6 +186,8 @@ RANDOM = {
     "drop path": lambda x: x * (0.8 + torch.rand(len(x), 1)).floor(),
     "noise": lambda x: x + torch.randn_like(x) * torch.randint(1, 9, (len(x), 1)),
     "python": lambda x: x * random.random() * np.random.rand(),
+    "numpy, by row": lambda x: x * torch.tensor(np.random.rand(len(x), 1)).float(),
+    "not held": lambda x: functional.rrelu(x, 0, 1, training=True),
     "own generator": lambda x: x * torch.tensor(GENERATOR.random(x.shape)).float(),
 }
 
@@ -198,6 +200,34 @@ def test_randomness_is_allowed_and_hides_no_batch_norm(noise, caplog):
     assert "would end" not in caplog.text
     with pytest.raises(InexactSplitError):
         executor.accumulate(network(Noisy(RANDOM[noise]), nn.BatchNorm1d(6)), limited(squared, 8), pairs())
+
+
+def test_one_draw_for_the_whole_batch_hides_no_contrastive_loss():
+    with pytest.raises(InexactSplitError):
+        BatchExecutor().accumulate(
+            network(Noisy(lambda x: x * random.random())), limited(contrastive, 4), pairs()
+        )
+
+
+def test_a_small_auxiliary_loss_that_couples_rows_is_noticed():
+    def loss_fn(model, part):
+        return squared(model, part) + 0.01 * model(part[0]).mean(0).square().mean()
+
+    with pytest.raises(InexactSplitError):
+        BatchExecutor().accumulate(network(), limited(loss_fn, 4), pairs())
+
+
+def test_single_rows_allow_a_regulariser_and_remember_what_the_first_step_showed():
+    def regularised(model, part):
+        return squared(model, part) + sum(each.square().sum().sqrt() for each in model.parameters())
+
+    def normalised(model, part):
+        return squared(model, (part[0], part[1] / part[1].std()))
+
+    assert_exact(network(), regularised, pairs(), 1)
+    (executor := BatchExecutor()).accumulate(network(), normalised, pairs())
+    with pytest.raises(InexactSplitError):
+        executor.accumulate(network(), limited(normalised, 1), pairs())
 
 
 def test_the_step_that_counts_has_its_dropout():

@@ -46,7 +46,7 @@ def outcome(side, arguments):
     def train(**options):
         limit_memory(*limit.partition(":"))
         options["logger"].log = lambda row: found["logged"].append(
-            {k: v for k, v in row.items() if k not in ("time", "mode", "head")}
+            {k: v for k, v in row.items() if k not in ("time", "mode", "head", "epoch")}
         )
         return stock_train(**options)
 
