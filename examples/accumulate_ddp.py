@@ -38,7 +38,7 @@ for step, frames in enumerate([8, 8, 512, 512]):
     optimizer.zero_grad()
     loss = executor.accumulate(model, force_loss, springs(frames))
     optimizer.step()
-    print(f"rank {rank}, step {step}: loss {loss:.3f}, at most {executor.size} frames at once")
+    print(f"rank {rank}, step {step}: loss {loss:.3f}, at most {min(frames, executor.size)} frames at once")
 
 print(f"rank {rank}: sum of weights {sum(weight.sum().item() for weight in model.parameters()):.6f}")
 dist.destroy_process_group()

@@ -29,6 +29,13 @@ Column = list[Piece]
 """The pieces of one partition."""
 Rule = Callable[[list[Tensor], Column], Tensor]
 
+_SCALES: list[tuple[Callable[[Tensor], Tensor], Callable[[Any], Tensor]]] = [
+    (torch.clone, torch.clone),
+    (torch.square, torch.sqrt),
+    (torch.log, torch.exp),
+    (lambda decibels: 10 ** (-decibels / 10), lambda error: -10 * torch.log10(error)),
+]
+"""Where a value may be a mean, and the way back: its own, then an RMSE's, a perplexity's and a PSNR's."""
 _EXACT = 1e-6
 """A rule that fits this well is not given up for a later one."""
 _NOISE_MARGIN = 10
@@ -133,20 +140,23 @@ def _rules(
     }
     if first := totals.get("sum" if hint == "count" else hint):
         yield first
-    for power in (1, 2):
-        yield from (_mean(over, power) for over in columns[0][0].weights)
-        yield from totals.values() if power == 1 else ()
+    for at, scale in enumerate(_SCALES):
+        yield from (_mean(over, *scale) for over in columns[0][0].weights)
+        yield from () if at else totals.values()
 
 
-def _mean(over: Any, power: int) -> Rule:
-    """With a power of 2, the root mean square."""
-
+def _mean(over: Any, to_scale: Callable[[Tensor], Tensor], back: Callable[[Any], Tensor]) -> Rule:
     def rule(values: list[Tensor], column: Column) -> Tensor:
         weighted = [(value, piece.weights.get(over, 0)) for value, piece in zip(values, column, strict=True)]
         if all(torch.equal(value, values[0]) for value in values) or not any(w for _, w in weighted):
             return values[0]
-        mean: Any = sum(value**power * w for value, w in weighted if w) / sum(w for _, w in weighted)
-        return torch.as_tensor(mean ** (1 / power))
+        mean = back(sum(to_scale(value) * w for value, w in weighted if w) / sum(w for _, w in weighted))
+        # NaN would agree with NaN, so a value outside the scale's range gets the plain mean.
+        return (
+            mean
+            if to_scale is torch.clone or mean.isfinite().all()
+            else _mean(over, *_SCALES[0])(values, column)
+        )
 
     return rule
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,9 @@ class Task:
     weight: Weight | None = None
     exact: bool = True
     reports: bool = False
+    """Whether a part with no weight must still run, for its report."""
+    context: Callable[[], AbstractContextManager[object]] = nullcontext
+    """What `forward` runs in, such as a default dtype. Metrics are updated in it too."""
     hints: dict[str, str] = field(default_factory=dict)
     """See `Merger.hints`. A value with the hint "count" is a sum, and other values may be means over it."""
 
@@ -83,7 +87,6 @@ class Passes:
     start: State
 
     def has_weight(self, span: range) -> bool:
-        """A part with none is skipped, unless its report is needed."""
         return self.task.reports or any(self.shares.of(span).values())
 
     def run(self, span: range, gradients: StepGradients | None) -> Outcome:

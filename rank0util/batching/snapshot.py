@@ -1,7 +1,7 @@
 """What a forward pass can change in a model and in its batch, saved so that it can be put back.
 
-That is the buffers and plain attributes of every module, with the lists and dicts among them. Parameters, and
-whatever lies outside the model and the batch, are not covered.
+That is the buffers and plain attributes of every module, with the lists, dicts and small records. Parameters,
+and whatever lies outside the model and the batch, are not covered.
 """
 
 from collections import deque
@@ -26,6 +26,7 @@ _SAMPLES = 509
 _LONGEST_COPIED = 1024
 """Longer lists are taken to change only by growing, and larger dicts not at all."""
 _DEPTH = 6
+_MOST_ATTRIBUTES = 16
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -137,7 +138,7 @@ class Snapshot:
                 self._add_dict(value, f"{name}.", depth, objects)
         elif isinstance(value, list | deque | tuple):
             self._add_sequence(value, name, depth, objects)
-        elif objects and isinstance(getattr(value, "__dict__", None), dict):
+        elif _holds_plain_data(value) or (objects and _is_container(value)):
             self._add_dict(vars(value), f"{name}.", depth, objects)
 
     def _add_dict(self, mapping: Any, prefix: str, depth: int, objects: bool) -> None:
@@ -206,6 +207,23 @@ class _SavedTensor:
         tensor = self.tensor.detach()
         flat = tensor.view(-1) if tensor.is_contiguous() else tensor[(0,) * (tensor.ndim - 1)]
         return 0 if tensor.is_inference() else tensor._version, flat[:: len(flat) // _SAMPLES + 1].clone()
+
+
+def _holds_plain_data(value: object) -> bool:
+    """As a meter of the average loss does. A trainer, a logger or a dataset is no part of the step."""
+    attributes = getattr(value, "__dict__", None)
+    if not isinstance(attributes, dict) or callable(value) or len(attributes) > _MOST_ATTRIBUTES:
+        return False
+    return all(
+        type(each) in _PLAIN or isinstance(each, Tensor | np.ndarray | np.generic)
+        for each in attributes.values()
+    )
+
+
+def _is_container(value: object) -> bool:
+    """A dataclass, a graph or a mapping of the batch."""
+    is_record = is_dataclass(value) or hasattr(type(value), "keys")
+    return is_record and isinstance(getattr(value, "__dict__", None), dict)
 
 
 def mapped(value: Any, function: Callable[[Any], Any]) -> Any:

@@ -184,7 +184,8 @@ class _Step:
         for change, value in whole.changes:
             change.assign(value)
         self._start.metrics.restore()
-        return replay(self._start.metric_objects, whole.report)
+        with self._task.context():
+            return replay(self._start.metric_objects, whole.report)
 
     def _rehearse(self) -> bool:
         """Warn now if a batch that does not fit could not be split. False if this batch cannot show it."""

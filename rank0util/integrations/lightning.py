@@ -76,20 +76,14 @@ class SplitOnOom(lightning.pytorch.Callback, pytorch_lightning.Callback):  # typ
 
     def _step(self, trainer: Any, name: str, stock: Any, search: StepSearch, batch: Any, *rest: Any) -> Any:
         step = _Step(lambda part: stock(part, *rest), batch, self.weight, training=name == "training_step")
-        backward = partial(_backward, trainer)
-        task = Task(
-            trainer.strategy.model,
-            step.forward,
-            backward,
-            self.cost,
-            self.weight,
-            self.exact,
-            True,
-            step.hints,
-        )
+        context = trainer.precision_plugin.forward_context
+        options: dict[str, Any] = {"cost": self.cost, "weight": self.weight, "exact": self.exact}
+        options |= {"reports": True, "context": context, "hints": step.hints}
+        task = Task(trainer.strategy.model, step.forward, partial(_backward, trainer), **options)
         with step.logs_held(trainer.lightning_module):
             result = train(search, task, lambda: batch) if step.training else evaluate(search, task, batch)
-        return step.finish(result.loss, result.report)
+        with context():  # It sets the type of a logged Python number.
+            return step.finish(result.loss, result.report)
 
 
 class _Step:

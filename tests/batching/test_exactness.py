@@ -3,6 +3,7 @@
 import copy
 import gc
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -292,12 +293,13 @@ def test_a_loss_may_change_its_input(change):
 class Counting(nn.Module):
     def __init__(self):
         super().__init__()
-        self.steps, self.means = 0, []
+        self.steps, self.means, self.meter = 0, [], SimpleNamespace(rows=0)
         for name in ("calls", "rows", "largest", "average"):
             self.register_buffer(name, torch.ones(()))
 
     def forward(self, x):
         self.steps += 1
+        self.meter.rows += len(x)
         self.calls += 1
         self.rows += len(x)
         self.largest = self.largest.maximum(x.detach().max())
@@ -310,6 +312,7 @@ class Counting(nn.Module):
 def test_buffers_and_attributes_end_as_the_whole_batch_leaves_them(most):
     model = network(Counting(), nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)))
     plain = assert_exact(model, squared, pairs(), most)
+    assert model[1].meter.rows == 16
     assert (model[1].steps, model[1].means) == (1, pytest.approx(plain[1].means, abs=1e-6))
 
 

@@ -51,7 +51,7 @@ class Steps:
         hidden = self.first(x)
         if len(y) > self.most and hidden.requires_grad:
             hidden.register_hook(run_out)
-        logits = self.rest(hidden).view(len(y), -1, 3).mean(1).float()
+        logits = self.rest(hidden).view(len(y), -1, 3).mean(1).to(self.first.weight.dtype)
         return logits, y, functional.cross_entropy(logits, y)
 
     def training_step(self, batch, index):
@@ -59,7 +59,10 @@ class Steps:
         self.mean_loss(loss)
         self.log("mean_loss", self.mean_loss, on_step=False, on_epoch=True)
         self.log("f1", self.f1(logits, y), on_epoch=True, sync_dist=True)
-        self.log_dict({"loss": loss, "rows": len(y), "worst": logits.max().item()}, sync_dist=True)
+        self.log_dict(
+            {"loss": loss, "perplexity": loss.exp(), "rows": len(y), "worst": logits.max().item()},
+            sync_dist=True,
+        )
         return {"loss": loss, "logits": logits.detach()}
 
     def validation_step(self, batch, index):
@@ -115,10 +118,11 @@ def scaled():
         (99, dict, 0),
         (4, dict, 1e-5),
         (3, lambda: {"accumulate_grad_batches": 2, "gradient_clip_val": 0.05}, 1e-5),
+        (4, lambda: {"precision": "64-true"}, 1e-12),
         (4, lambda: {"precision": "bf16-mixed"}, 2e-2),
         (4, lambda: {**scaled(), "gradient_clip_val": 0.05}, 2e-2),
     ],
-    ids=["fits", "split", "accumulated and clipped", "bfloat16", "scaled float16"],
+    ids=["fits", "split", "accumulated and clipped", "float64", "bfloat16", "scaled float16"],
 )
 def test_weights_logs_and_outputs_are_a_plain_runs(most, options, tolerance, caplog):
     plain = fitted(Classifier(), [], **options())
