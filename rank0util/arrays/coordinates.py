@@ -13,6 +13,7 @@ from rank0util.base.extras import require
 Labels = NDArray[Any]
 Bounds = tuple[str, str]
 """The first label and the last, as text. An empty one is open."""
+_ISO_TIME = re.compile(r"(\d{4}(-\d\d(-\d\d([T ]\d\d(:\d\d){0,2})?)?)?)?")
 
 
 def positions(wanted: Labels, available: Labels) -> Sequence[int] | None:
@@ -108,6 +109,13 @@ def _between(labels: Labels, first: str, last: str) -> list[int]:
         ends = np.array([first or "-inf", last or "inf"], labels.dtype if labels.dtype.kind == "f" else float)
         chosen = (labels >= ends.min()) & (labels <= ends.max())
         return np.flatnonzero(chosen).tolist()
+    if labels.dtype.kind == "M" and _ISO_TIME.fullmatch(first) and _ISO_TIME.fullmatch(last):
+        # Importing pandas for this would take as long as scanning a gigabyte. "2001" + 1 is 2002.
+        times = labels.astype("M8[us]")
+        start, stop = np.datetime64(first or "-9999"), np.datetime64(last or "9999")
+        return np.flatnonzero(
+            (times >= start) & (times < stop + np.timedelta64(1, np.datetime_data(stop.dtype)[0]))
+        ).tolist()
     if labels.dtype.kind in "Mm" or hasattr(labels[:1].tolist()[0], "calendar"):
         # The index knows that "2001" means all of that year.
         order = np.argsort(labels, kind="stable")

@@ -3,6 +3,7 @@
 import itertools
 import numbers
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -134,6 +135,8 @@ def scan_files(
     """Other ranks take part if there is a cache, or with `distributed` or `together`."""
     if threads is not None and (not isinstance(threads, numbers.Integral) or threads < 1):
         raise Rank0Error(f"threads must be a whole number of at least 1, not {threads!r}")
+    if twice := [path for path, count in Counter(map(os.path.realpath, paths)).items() if count > 1]:
+        raise DatasetError(f"{twice[0]} is given twice, and would count twice")
     local = not (cache or distributed or together)
     share = (os.cpu_count() or 1) // ranks_on_node() if local or distributed else usable_cpus()
     workers = int(threads or max(1, min(usable_cpus(), share)))

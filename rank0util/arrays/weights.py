@@ -119,7 +119,10 @@ def check_regular_grid(array: Field) -> None:
     if latitude is None:
         return
     rings, cells = np.unique(latitude.values.round(6), return_counts=True)
-    regular = _is_even(np.diff(rings)) and np.ptp(cells) == 0
+    steps = np.diff(rings)
+    if len(rings) > 3 and min(-rings[0], rings[-1]) > np.radians(85):  # Some models halve the polar cells.
+        steps = steps[1:-1]
+    regular = _is_even(steps) and np.ptp(cells) == 0
     if longitude is not None:
         meridians = np.unique((longitude.values % (2 * np.pi)).round(6))
         gaps = np.sort(np.diff(meridians, append=meridians[0] + 2 * np.pi))[:-1]  # One lies outside a region.

@@ -20,7 +20,7 @@ _HEAP = b"GCOL\x01"
 @contextlib.contextmanager
 def open_checked(path: str) -> Iterator[Any]:
     """An `h5py.File` that raises ValueError at damage. It does not clash with a trainer's open file."""
-    with _CheckedFile(path) as raw:
+    with _CheckedFile(io.FileIO(path)) as raw:
         _check_length(raw)
         with sys.modules["h5py"].File(raw, "r") as file:
             yield file
@@ -47,11 +47,11 @@ def _check_strings(path: str, *version: int) -> None:
         file.visititems(read)
 
 
-class _CheckedFile(io.FileIO):
+class _CheckedFile(io.BufferedReader):
     """Looks at each heap of strings as the library loads it. An object of length 0 would hold it for ever."""
 
     def readinto(self, buffer: Any) -> int:
-        size = super().readinto(buffer) or 0
+        size = super().readinto(buffer)
         if bytes(memoryview(buffer)[:5]) == _HEAP and not self._heap_is_sound(self.tell() - size):
             raise ValueError("it is damaged: part of a heap of its strings is zeros")
         return size
@@ -71,7 +71,7 @@ class _CheckedFile(io.FileIO):
         return True
 
 
-def _check_length(file: io.FileIO) -> None:
+def _check_length(file: io.BufferedReader) -> None:
     """The superblock says where the file ends."""
     head = file.read(OFFSETS[-1] + 64)
     start = next((offset for offset in OFFSETS if head.startswith(MAGIC, offset)), None)

@@ -2,25 +2,15 @@
 
 import re
 import sys
-from dataclasses import dataclass
 
-import yaml
-
-
-@dataclass(frozen=True)
-class Export:
-    text: str
-    """What the trainer reads."""
-    instructions: str
-    """How to pass it, and any warnings."""
-
-
-class _Dumper(yaml.SafeDumper):
-    """Also quotes the text that only OmegaConf and YAML 1.2 take for a number, such as 1e3."""
-
-
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d][.\d_]*[eE][-+]?\d+$"), None)
+_EXPONENT = re.compile(r"[-+.\d][.\d_]*[eE][-+]?\d+$")
 
 
 def as_yaml(value: object, *, inline: bool = False) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, default_flow_style=inline, width=sys.maxsize)
+    import yaml  # Most commands write none, and it is slow to import.
+
+    class Dumper(yaml.SafeDumper):
+        """Also quotes the text that only OmegaConf and YAML 1.2 take for a number, such as 1e3."""
+
+    Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, None)
+    return yaml.dump(value, Dumper=Dumper, sort_keys=False, default_flow_style=inline, width=sys.maxsize)

@@ -206,3 +206,20 @@ def test_an_export_goes_to_stdout_or_to_the_output_file_with_its_instructions(co
     assert (tmp_path / "mace.json").read_text() == printed
     assert table.index("Neighbors within 4") < table.index(str(tmp_path / "mace.json"))
     assert "would both be printed" in command(*words, "--json")[2]
+
+
+def test_control_characters_in_names_stay_text(tmp_path, capsys):
+    path = tmp_path / "\x1b[31ma\nb.xyz"
+    for text, status in ("2\n\nH 0 0 0\nH 0 0 0\n", 0), ("2\n", 1):
+        path.write_text(text)
+        assert main(["stats", str(path), "--cutoff", "3"]) == status
+        printed = "".join(capsys.readouterr())
+        assert r"\x1b[31ma\nb.xyz" in printed and "\x1b" not in printed
+
+
+def test_the_flags_that_settle_a_file(tmp_path, capsys):
+    (tmp_path / "a.xyz").write_text("2\nAtoms. Timestep: 0\n1 0 0 0\n1 0 0 0.9\n")
+    (tmp_path / "b.cif").touch()
+    flags = ["--cell", "1", "1", "1", "--units", "length=nm", "--exclude", "*.cif", "--unfinished", "--json"]
+    assert main(["stats", str(tmp_path), "--cutoff", "3", *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["neighbors"][0]["min_distance"] == pytest.approx(1)

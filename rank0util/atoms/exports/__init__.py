@@ -1,10 +1,9 @@
 """A report in the form that one trainer reads, and how to pass it. See `docs/trainers.md`."""
 
 from rank0util.atoms.exports.figures import Figures
-from rank0util.atoms.exports.trainers import WRITERS
+from rank0util.atoms.exports.trainers import WRITERS, Export
 from rank0util.atoms.report import DatasetStats
 from rank0util.base.errors import DatasetError
-from rank0util.scan.output import Export
 
 __all__ = ["TRAINERS", "Export", "export"]
 

@@ -3,11 +3,20 @@
 import json
 import shlex
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from rank0util.atoms.exports.figures import Figures
-from rank0util.scan.output import Export, as_yaml
+from rank0util.scan.output import as_yaml
 
 _FAIRCHEM_ELEMENTS = 100
+
+
+@dataclass(frozen=True)
+class Export:
+    text: str
+    """What the trainer reads."""
+    instructions: str
+    """How to pass it, and any warnings."""
 
 
 def _deepmd(figures: Figures, path: str | None) -> Export:

@@ -10,8 +10,30 @@ from rank0util.base.text import decode_text
 _ASE_JSON = re.compile(rb'\s*\{\s*"\d+"\s*:\s*\{.*"positions"', re.DOTALL)
 
 
-def table_kind(path: str) -> str | None:
-    """What sort of structures a Parquet, JSON or XML file holds. None for a log or for settings."""
+_MARKS = {".cfg": rb"BEGIN_CFG|Number of particles", ".res": rb"(?m)^CELL\b"}
+"""For suffixes that settings and results have too."""
+
+
+def kind_of(entry: os.DirEntry[str]) -> str | None:
+    """What sort of structures a table or a simulation's own file holds. None for a log or for settings."""
+    kind = names.structure_kind(entry.name)
+    if names.table_suffix(entry.name):
+        return _table_kind(entry.path) if entry.is_file() else kind or _lost_table(entry.name)
+    if (
+        kind in _MARKS
+        and entry.is_file()
+        and not re.search(_MARKS[kind], next(text.stored_bytes(entry.path), b""))
+    ):
+        return None
+    return kind
+
+
+def _lost_table(name: str) -> str | None:
+    """A link to nothing may have been data, unless it is named like settings."""
+    return None if (suffix := names.table_suffix(name)) in (".json", ".xml") else suffix
+
+
+def _table_kind(path: str) -> str | None:
     suffix = names.table_suffix(path)
     if suffix in (".parquet", ".pq"):
         if text.is_compressed(path):
@@ -19,13 +41,14 @@ def table_kind(path: str) -> str | None:
         from rank0util.atoms.readers.parquet import holds_structures
 
         return "Parquet" if holds_structures(path) else None
-    head = decode_text(next(text.stored_bytes(path), b"")).encode()
+    stored = next(text.stored_bytes(path), b"")
+    head = decode_text(stored).encode()
     if suffix == ".xml":
         return "vasprun" if b"<modeling>" in head[:4096] else None
     is_data = (
         FORMATS["pymatgen"].matches(head)
         or _ASE_JSON.match(head)
-        or head.startswith(tuple(names.KNOWN_STARTS))
+        or stored.startswith(tuple(names.KNOWN_STARTS))
     )
     return str(suffix) if is_data else None
 

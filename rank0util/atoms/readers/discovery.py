@@ -15,7 +15,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from rank0util.atoms.readers import names
-from rank0util.atoms.readers.contents import is_packed_copy, table_kind
+from rank0util.atoms.readers.contents import is_packed_copy, kind_of
 from rank0util.atoms.readers.deepmd import may_be_read
 from rank0util.atoms.readers.formats import dataset_format
 from rank0util.atoms.readers.options import ReadOptions
@@ -158,14 +158,14 @@ class _Finder:
             if name != "lock.mdb":
                 self._leave_out(entry.path, "not in a format that is read from folders")
             return False
-        kind = table_kind(_regular(entry)) if names.table_suffix(name) else names.structure_kind(name)
+        kind = kind_of(entry)
         is_dataset = not names.table_suffix(name) and dataset_format(name)
         if not (kind or is_dataset):
             if names.holds_unread_structures(name):
                 raise _undecided(
                     entry.path, "seems to hold structures, but is not read from a folder. Name it"
                 )
-            if entry.is_symlink() and not os.path.exists(entry.path) and "." not in name:
+            if entry.is_symlink() and not os.path.exists(entry.path) and names.may_be_a_data_folder(name):
                 raise _undecided(entry.path, "is a link to nothing, and may be a folder of data. Mend it")
             return False
         if plain != name and plain in entries:

@@ -13,16 +13,19 @@ _SIDECARS = re.compile(r"metadata\.npz|thumbs\.db", re.IGNORECASE)
 """fairchem's index of the databases beside it, and Windows' previews."""
 
 _STRUCTURE_FILE = re.compile(
-    r"(OUTCAR|POSCAR|CONTCAR|XDATCAR|vasprun(?=.*\.xml)|^input\.data$|^dump(?=\.(?!py|sh|log|txt|json)))"
+    r"(OUTCAR|POSCAR|CONTCAR|XDATCAR|vasprun(?=.*\.xml)|^input\.data$|^dump(?=\.(?!txt)))"
     r"|(?i:\.(cif|vasp|poscar|pdb|gen|xsf|res|cell|castep|pwo|gro|sdf|mol|lammpstrj|dump|cfg|lmp|geom|g96|car|con|magres|xsd))$"
 )
 _UNREAD_DATA = re.compile(
-    r"\.(mol2|gsd|dcd|xtc|trr|arrow|feather)$"
-    r"|\.(ext)?xyz[._-](?!(.*\.)?(bak|backup|orig|old|tmp|swp|idx|index|md5|sha\d*|log|out|txt|png|pdf|py|sh|npy|pkl|pt|tar|zip|dvc|lock|yaml|md)$)",
-    re.IGNORECASE,
+    r"\.(mol2|gsd|dcd|xtc|trr|arrow|feather)$|\.(ext)?xyz[._-](?!.*txt$)", re.IGNORECASE
 )
 """Structures in a format that is not read, or under a name such as a.xyz.2."""
-_STRAYS = re.compile(r"\.(npy|mdb|pkl|pickle|pt|zip|tar|tgz|bak|orig|old)$", re.IGNORECASE)
+_NO_DATA = re.compile(
+    r"(?i)\.(pyc?|ipynb|sh|slurm|log|out|err|md|png|pdf|svg|csv|json|ya?ml"
+    r"|idx|index|md5|sha\d*|dvc|lock|tmp|swp)$"
+)
+"""Scripts, plots and indices, which are often named after the data."""
+_STRAYS = re.compile(r"\.(npy|mdb|pkl|pickle|pt|zip|tar|tgz|bak|backup|orig|old)$", re.IGNORECASE)
 _CP2K_POSITIONS = re.compile(r"(.*)-pos(-\d+)\.xyz")
 _VASP_FILES = ("POSCAR", "CONTCAR", "OUTCAR", ".vasp", ".poscar")
 _CP2K_VECTORS = re.compile(r"-(frc|vel)-\d+\.xyz$")
@@ -84,6 +87,8 @@ def is_sidecar(name: str) -> bool:
 def structure_kind(name: str) -> str | None:
     """The kind of a simulation's own input or output file. One run leaves the same structure in several."""
     match = _STRUCTURE_FILE.search(without_compression(name))
+    if _NO_DATA.search(without_compression(name)):
+        return None
     return match and (match[1] or "." + match[2].lower())
 
 
@@ -93,7 +98,13 @@ def table_suffix(name: str) -> str | None:
 
 
 def holds_unread_structures(name: str) -> bool:
-    return bool(_UNREAD_DATA.search(without_compression(name)))
+    plain = without_compression(name)
+    return bool(_UNREAD_DATA.search(plain)) and not _NO_DATA.search(plain)
+
+
+def may_be_a_data_folder(name: str) -> bool:
+    """Loggers leave links to their latest run behind."""
+    return "." not in name and not name.startswith(("latest", "last", "best"))
 
 
 def is_stray(name: str) -> bool:

@@ -73,7 +73,7 @@ def test_a_stray_file_is_passed_over_with_a_warning(tmp_path, caplog, name):
 )
 def test_structures_are_not_left_out_unless_they_are_excluded(tmp_path, name):
     write(tmp_path, "npy", IMAGES)
-    touch(tmp_path, "a.xyz", "input.json")
+    touch(tmp_path, "a.xyz", "input.json", "setup.cfg", "plot_OUTCAR.py", "a.xyz.idx")
     (tmp_path / name).write_text('{"sites": [{' if name == "b.json" else "<modeling>")
     with pytest.raises(DatasetError, match=f"--exclude {os.path.basename(name)}"):
         relatives(tmp_path)
