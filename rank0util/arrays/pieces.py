@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rank0util.arrays.blocks import BLOCK_BYTES, Index, Region, broadcast_part, narrowed, regions
+from rank0util.arrays.blocks import Index, Region, broadcast_part, narrowed, regions
 from rank0util.arrays.fields import Field
 from rank0util.arrays.moments import Moments
+from rank0util.scan.memory import keep_freed_blocks
 
 _HELD_BYTES = 64 << 20
 """Of earlier blocks. Beyond it, a long lag reads them again."""
@@ -65,8 +66,7 @@ def measure(piece: Piece, field_of: Callable[[Part], Field]) -> list[Moments]:
     results = [Moments(piece.axes) for _ in piece.is_lag]
     for moments in results:
         moments._state_for(tuple(len(index[each]) for each in piece.axes) or (1,))
-    # Once glibc has freed this much, it keeps the blocks' memory. Faulting it in again would double the time.
-    np.empty(3 * BLOCK_BYTES, np.uint8)
+    keep_freed_blocks()
     recent = _Recent(piece, field_of)
     for region in _regions(field, index, piece.diff):
         block, first = field.take(narrowed(index, region)), [region[each].start for each in piece.axes]

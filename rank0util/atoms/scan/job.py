@@ -10,6 +10,7 @@ from rank0util.atoms.readers import Chunk, ReadOptions
 from rank0util.atoms.summary import Summary
 from rank0util.base.errors import DatasetError
 from rank0util.base.progress import Progress
+from rank0util.scan.memory import keep_freed_blocks
 
 VERSION = 3
 """Part of every key. Raise it when a fix changes any result, so that no wrong number is served again."""
@@ -24,6 +25,7 @@ class Job:
         self, chunks: Iterable[Chunk], names: Sequence[str] | None, engine: Engine, *, progress: bool
     ) -> Iterator[Summary]:
         """One for each of `chunks`, whose sources have these `names`."""
+        keep_freed_blocks()
         for chunk in _with_progress(chunks) if progress else chunks:
             try:
                 yield Summary.of(chunk, self.cutoffs, engine)

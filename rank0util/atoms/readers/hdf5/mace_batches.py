@@ -42,12 +42,13 @@ def _structure(config: Group) -> Structure:
         raise DatasetError(f"{config.where} lacks its atomic_numbers or its positions")
     nested = "properties" in config.names  # in later versions of MACE
     labels = config.at("properties") if nested else config
-    weights = config.at("property_weights") if "property_weights" in config.names else config
     values: dict[str, Any] = {}
     for key in labels.names:
         if key in _TENSORS or looks_like("energy", key) or looks_like("forces", key):
             value = labels.numbers(key)
-            if value is not None and weights.numbers(key if nested else f"{key}_weight") != 0:
+            if value is not None and not config.is_zero(
+                f"property_weights/{key}" if nested else f"{key}_weight"
+            ):
                 values[key] = value
     if len(numbers) == 1 and "config_type" in config.names:
         values["config_type"] = config.array("config_type", "SO")[:][0].decode()

@@ -6,7 +6,7 @@ They wrap h5py's low-level objects: its `Group` and `Dataset` take longer to ope
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from typing import Any
 
@@ -21,6 +21,7 @@ from rank0util.scan.hdf5 import open_checked, unwritten
 
 h5py = require("h5py", extra="formats", purpose="Reading HDF5")
 _number_type = cache(h5py.h5t.py_create)
+_ONE_NUMBER = h5py.h5s.create(h5py.h5s.SCALAR)
 _NUMBERED = re.compile(r"(config_(?:batch_)?)(\d+)")
 
 
@@ -153,6 +154,14 @@ class Group(Node):
         except (OSError, TypeError):
             return None if array.dtype.kind in "SO" else array[:].astype(np.float64)
         return values
+
+    def is_zero(self, path: str) -> bool:
+        """Whether there is a number at `path`, and it is 0; in a third of the time of `numbers`."""
+        value = np.ones(1)
+        with suppress(KeyError, OSError, TypeError):  # It may be absent, the word None, or one for each atom.
+            array = h5py.h5d.open(self.handle, path.encode(errors="surrogateescape"))
+            array.read(_ONE_NUMBER, h5py.h5s.ALL, value, h5py.h5t.NATIVE_DOUBLE)
+        return not value[0]
 
     @property
     def address(self) -> tuple[int, int]:
