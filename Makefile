@@ -4,10 +4,11 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+NATIVE := rank0util/observe/native
 
 .PHONY: demo lint test test-integration test-trainers test-gpu test-chaos bench bench-gpu
 
-$(READY): setup.cfg
+$(READY): setup.cfg setup.py $(wildcard $(NATIVE)/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
 	touch $@
@@ -25,6 +26,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(CC) -O2 -Wall -Wextra -Werror -shared -fPIC $(NATIVE)/*.c -o /dev/null
 
 # The tests start hundreds of interpreters, and many of them wait for other processes.
 test: $(READY)

@@ -15,10 +15,11 @@ from rank0util.base.errors import (
 )
 from rank0util.batching import BalancedBatchSampler, BatchExecutor, adaptive_batch_size
 from rank0util.call import on_rank0, on_shards, unsharded
+from rank0util.observe import depends_on
 from rank0util.oom import OomMatch, OomRule, classify_oom, is_oom, register_oom_rule
 from rank0util.processes import pinned_device
 from rank0util.ranks import world
-from rank0util.state import by_content, depends_on, register_key
+from rank0util.state import by_content, register_key
 
 __version__ = "0.2.0"
 

@@ -1,6 +1,7 @@
 """The package's layers: a module imports only from its own layer and from those listed before it."""
 
 import ast
+import graphlib
 import importlib
 import subprocess
 import sys
@@ -13,8 +14,9 @@ LAYERS = [
     "base",
     "codec",
     "ranks",
-    "state",
     "cache",
+    "state",
+    "observe",
     "scan",
     "processes",
     "oom",
@@ -49,6 +51,27 @@ def test_imports_point_one_way():
         assert LAYERS.index("call" if imported in rank0util.__all__ else imported) <= LAYERS.index(layer), (
             path
         )
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports for type checkers count. One inside a function, which is there to be late, does not."""
+    graph = {}
+    for path in PACKAGE.rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        nodes = [inner for node in tree.body for inner in (node.body if isinstance(node, ast.If) else [node])]
+        names = [
+            (node.module, alias.name)
+            for node in nodes
+            if isinstance(node, ast.ImportFrom)
+            for alias in node.names
+        ]
+        graph[path] = {file_of(f"{module}.{name}") or file_of(module) for module, name in names} - {None}
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def file_of(module):
+    stem = PACKAGE.parent.joinpath(*module.split("."))
+    return next((path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()), None)
 
 
 def test_no_module_lies_loose():

@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from rank0util import codec
-from rank0util.base import cache_dir
 from rank0util.base.files import open_without_waiting
-from rank0util.cache.store import read_bytes
+from rank0util.cache.directory import ENTRY, LEASE, MEMO, MEMO_FOLDER, TEMPORARY
+from rank0util.ranks import MAP_FROM_BYTES, map_file
 
 _ABANDONED_SECONDS = 600
 """A running job touches its lease, and writes to its temporary file, far more often than this."""
@@ -44,32 +44,50 @@ class ListedEntry(OwnFile):
 
 
 def entries(directory: Path, *, verify: bool = False, prefix: str = "") -> list[ListedEntry]:
-    """Newest first. Only headers are read, unless to `verify` checksums. No value is ever rebuilt."""
-    files = [file for file in _own_files(directory, cache_dir.ENTRY) if file.path.name.startswith(prefix)]
+    """Most recently used first.
+
+    Only headers are read, unless to `verify` checksums. No value is ever rebuilt.
+    """
+    files = [file for file in _own_files(directory, ENTRY) if file.path.name.startswith(prefix)]
     return [_inspect(file, verify) for file in sorted(files, key=lambda file: -file.status.st_mtime_ns)]
 
 
+def beyond(directory: Path, size: float) -> Iterator[OwnFile]:
+    """The least recently used entries, without which the rest take at most `size` bytes."""
+    for file in sorted(_own_files(directory, ENTRY), key=lambda file: -file.status.st_mtime_ns):
+        if (size := size - file.status.st_size) < 0:
+            yield file
+
+
+def read_bytes(file: IO[bytes], size: int) -> bytearray | memoryview:
+    """A private, writable image of a whole file."""
+    if size >= MAP_FROM_BYTES:
+        return map_file(file)
+    file.seek(0)
+    return bytearray(file.read(size))
+
+
 def memos(directory: Path) -> list[OwnFile]:
-    return list(_own_files(_memo_folder(directory), cache_dir.MEMO))
+    return list(_own_files(_memo_folder(directory), MEMO))
 
 
 def leftovers(directory: Path) -> list[OwnFile]:
     """The leases and temporary files of jobs that were killed."""
     files = [
-        *_own_files(directory, cache_dir.LEASE),
-        *_own_files(directory, cache_dir.TEMPORARY),
-        *_own_files(_memo_folder(directory), cache_dir.TEMPORARY),
+        *_own_files(directory, LEASE),
+        *_own_files(directory, TEMPORARY),
+        *_own_files(_memo_folder(directory), TEMPORARY),
     ]
     return [file for file in files if file.age > _ABANDONED_SECONDS]
 
 
 def remove_empty_folder(directory: Path) -> None:
     with contextlib.suppress(OSError):
-        (directory / cache_dir.MEMO_FOLDER).rmdir()
+        (directory / MEMO_FOLDER).rmdir()
 
 
 def _memo_folder(directory: Path) -> Path | None:
-    folder = directory / cache_dir.MEMO_FOLDER
+    folder = directory / MEMO_FOLDER
     return folder if folder.is_dir() and not folder.is_symlink() else None
 
 

@@ -177,6 +177,13 @@ def definition_of(decorated: object) -> Definition | None:
 
 
 def _decorate(options: Options, function: Any) -> Any:
+    if (
+        inspect.ismethod(function)
+        and inspect.isfunction(function.__func__)
+        and _names_its_object(function.__func__)
+    ):
+        options = dataclasses.replace(options, position=1, is_bound=True)
+        return _BoundMethod(_wrap(function.__func__, options), function.__self__)
     if isinstance(function, staticmethod):
         return staticmethod(_wrap(function.__func__, options))
     if isinstance(function, classmethod):
@@ -187,6 +194,11 @@ def _decorate(options: Options, function: Any) -> Any:
     # Under @staticmethod it cannot be told from a method, but for the name of its first parameter.
     takes_self = next(iter(inspect.signature(function).parameters), None) in ("self", "cls")
     return _Method(_wrap(function, dataclasses.replace(options, position=int(takes_self))))
+
+
+def _names_its_object(function: Callable[..., Any]) -> bool:
+    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+    return bool(kinds) and kinds[0] <= inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 
 def _wrap(function: Callable[..., Any], options: Options) -> Any:
@@ -238,4 +250,6 @@ class _BoundMethod:
         return self.__func__(self.__self__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.__func__.__rank0__.options.is_bound:
+            return _decorate, (self.__func__.__rank0__.options, self.__wrapped__)  # type: ignore[attr-defined]
         return getattr, (self.__self__, self.__func__.__name__)

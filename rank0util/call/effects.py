@@ -1,250 +1,266 @@
-"""What the work does besides returning a value, and a hit will therefore not repeat."""
+"""What a call does besides returning a value: stored with it, and repeated on every rank and every hit.
 
-import collections
+The encoded value is then a triple: the value, a marker, and the steps. Objects that existed before the call
+are stored as numbers in a table of paths, which is in the header under "effects".
+"""
+
 import contextlib
-import functools
-import itertools
-import random
-import sys
-import types
-from collections.abc import Callable, Collection, Iterator, Mapping
-from pathlib import Path
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from rank0util.codec import per_class, slots_of
-from rank0util.state import (
-    class_names,
-    is_library_class,
-    known_identity,
-    no_effect,
-    without_cached_properties,
-)
+from rank0util import codec
+from rank0util.base.errors import ComputeError
+from rank0util.observe import draws
+from rank0util.state import Invocation, shapes
+from rank0util.state.arguments import variable_of
+from rank0util.state.changes import WAYS, Change, is_generator
+from rank0util.state.introspection import set_torch_modes
+from rank0util.state.shapes import Shape, shape_of
+from rank0util.state.snapshot import Seen, Snapshot, child_at
+from rank0util.state.variables import Variable
+from rank0util.state.walk import Walk
 
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
-_NAMED = 4
-# Of a library's private attributes, those that hold its user's data. The others are mostly caches.
-_HOLD_DATA = ("_parameters", "_buffers", "_modules", "_content", "_val", "_store", "_mapping", "_hparams")
-_NOT_DATA = (
-    "rank0util",
-    "tqdm",
-    "threading",
-    "queue",
-    "multiprocessing",
-    "concurrent",
-    "tokenizers",
-    "transformers",
-)
-_LAZY = {
-    "polars LazyFrame",
-    "pyarrow Dataset",
-    "pyarrow Scanner",
-    "datasets IterableDataset",
-    "zarr Array",
-    "torch DataLoader",
-    "builtins map",
-    "builtins filter",
-}
+_NOT_HERE = object()
+"""In place of an object that this rank was given None for."""
 
 
-class ArgumentWatch:
-    """The arguments' state before the work, nearest objects first, up to `budget` objects."""
+class Step(NamedTuple):
+    how: str
+    """As in `Change`, or one of the process's own settings."""
+    target: Any
+    """An object's number, a variable's label, or a setting's name."""
+    name: Any
+    payload: Any
+    label: str = ""
 
-    def __init__(self, arguments: Mapping[str, Any], budget: int) -> None:
-        self._budget = budget
-        self._before: list[tuple[str, Any, dict[str, Any]]] = []
-        self._restorers: list[Callable[[], object]] = []
-        pending = collections.deque(arguments.items())
-        seen: set[int] = set()
-        while pending and len(seen) < budget:
-            label, value = pending.popleft()
-            if type(value) in _SCALARS or id(value) in seen:
-                continue
-            seen.add(id(value))
-            if restore := _restorer(value):
-                self._restorers.append(restore)
-            elif (state := self._state(value)) is not None:
-                self._before.append((label, value, state))
-                if len(pending) < budget:
-                    pending += [
-                        (label + name, item) for name, item in state.items() if type(item) not in _SCALARS
-                    ]
 
-    def restore_generators(self) -> None:
-        """Leave them where a hit would, as the global ones are."""
-        for restore in self._restorers:
-            restore()
+class Recording:
+    """Encodes a value with the changes since `snapshot`. `referents` are then the objects in its table."""
 
-    def note(self, ignored: Collection[str]) -> str | None:
-        changed = [
-            label + name
-            for label, value, before in self._before
-            for now in [self._state(value) or {}]
-            for name in before | now
-            if name not in before or name not in now or not _is_same(before[name], now[name])
-        ]
-        prefixes = tuple(name + end for name in ignored if name != "self" for end in ".[")
-        labels = list(dict.fromkeys(label for label in changed if not f"{label}.".startswith(prefixes)))
-        if not labels:
+    def __init__(self, title: str, snapshot: Snapshot, changes: Sequence[Change]) -> None:
+        self._title, self._snapshot, self._changes = title, snapshot, changes
+        self.referents: list[Any] = []
+        self._paths: list[tuple[int, Any, str]] = []
+        self._numbers: dict[int, int] = {}
+        self._used: dict[int, bool] = {}
+        """The numbers that stand in the value or in a step, each with whether the ranks compare the
+        object."""
+        self._marker: list[None] = []
+        self._in_value = True
+        self._changed = {
+            id(seen) for change in changes if change.how != "assign" for seen in change.target.ancestry()
+        }
+
+    def encode(
+        self, value: Any, settings: Sequence[Step], home: Any
+    ) -> tuple[codec.Body, dict[str, Any] | None]:
+        """The body, and what the header must hold under "effects"."""
+        steps = [*map(self._step, self._changes), *map(tuple, settings)]
+        self._whole = (value, self._marker, steps) if steps else value
+        try:
+            body = codec.Body(self._whole, home, self._refer if self._snapshot.seen else None)
+        except Exception as error:
+            for change, step in zip(self._changes, steps, strict=False):
+                with self._blaming(change):
+                    codec.Body(step, home, self._refer)
+            raise error
+        if not steps and not self._used:
+            return body, None
+        compared = [number for number, compares in self._used.items() if compares]
+        on_objects = bool(self._changes or self._used)
+        return body, {
+            "paths": self._paths,
+            "used": list(self._used),
+            "compared": compared,
+            "steps": bool(steps),
+            "on_objects": on_objects,
+        }
+
+    def _step(self, change: Change) -> tuple[Any, ...]:
+        with self._blaming(change):
+            if change.how != "assign" and not change.target.has_path:
+                raise TypeError("it lies in a set, or is a dict's key")
+            target = change.target if change.how == "assign" else self._number(change.target)
+            return change.how, target, change.name, change.payload(), change.label
+
+    @contextlib.contextmanager
+    def _blaming(self, change: Change) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            field = change.label.partition("[")[0]
+            raise ComputeError(
+                f"{self._title} changed {change.label}, and that cannot be repeated on the other ranks or on "
+                f"a cache hit ({error}). Make that change outside the function. If only the process that "
+                f"computes needs it, pass key={{{field!r}: None}}."
+            ) from error
+
+    def _refer(self, value: Any) -> int | None:
+        if value is self._whole or value is self._marker:
+            self._in_value = value is self._whole
+        seen = self._snapshot.seen.get(id(value))
+        if seen is None or seen.cls in shapes.HOLDERS or not seen.has_path:
             return None
-        listed = ", ".join(labels[:_NAMED]) + " and more" * (len(labels) > _NAMED)
-        return (
-            f"the work changed {listed}. That happens neither on a hit nor on the other ranks: "
-            "return the new value, and assign it outside the function."
+        if issubclass(seen.cls, tuple | frozenset) and self._snapshot.seen.keys().isdisjoint(map(id, value)):
+            return None
+        shape = shape_of(seen.cls)
+        is_data = shape is Shape.SEALED or (
+            shape is Shape.ARRAY and not getattr(value, "requires_grad", False)
         )
-
-    def _state(self, value: Any) -> dict[str, Any] | None:
-        """What it holds, by the text that follows its label. "" is for what has no name of its own."""
-        cls, np, torch = type(value), sys.modules.get("numpy"), sys.modules.get("torch")
-        if np and issubclass(cls, np.ndarray):
-            if (
-                cls is not np.ndarray
-                or not value.flags.writeable
-                or (not value.flags.owndata and _is_mapped(value))
-            ):
-                return None
-            return {"": hash(value.flat[:: value.size // (32 * self._budget) | 1].tobytes())}
-        if torch and issubclass(cls, torch.Tensor):
-            with contextlib.suppress(RuntimeError, ValueError):  # Inference and lazy tensors have no version.
-                return {"": value._version, ".grad": value.grad if value.is_leaf else None}
-            return None
-        if issubclass(cls, dict):
-            items = itertools.islice(dict.items(value), self._budget)
-            named = {
-                f"[{name!r}]" if type(name) in _SCALARS else f"[{id(name)}]": item for name, item in items
-            }
-            return named if len(value) <= self._budget else {"": len(value), **named}
-        if issubclass(cls, list | tuple):
-            first = enumerate(itertools.islice(value, self._budget))
-            return {"": len(value), **{f"[{index}]": item for index, item in first}}
-        if issubclass(cls, set | collections.deque | bytearray):
-            return {"": len(value)}
-        if cls.__module__.startswith("pandas") and hasattr(cls, "columns"):
-            return {"": len(value), ".columns": str(list(value.columns))}
-        attributes = _attributes(value)
-        return attributes if attributes is None else {f".{name}": item for name, item in attributes.items()}
-
-
-def _is_mapped(array: Any) -> bool:
-    """Whether looking at its elements might read a file."""
-    while type(base := getattr(array, "base", None)) is type(array):
-        array = base
-    return base is not None
-
-
-def _is_same(before: Any, now: Any) -> bool:
-    return before is now or (type(before) is type(now) and type(now) in (int, str) and before == now)
-
-
-def _attributes(value: Any) -> dict[str, Any] | None:
-    cls = type(value)
-    if (
-        issubclass(cls, type | types.ModuleType | types.FunctionType | Path)
-        or known_identity(cls) is no_effect
-    ):
-        return None
-    if cls.__module__.partition(".")[0] in _NOT_DATA or (cls.__name__ == "Trainer" and is_library_class(cls)):
-        return None
-    attributes: dict[str, Any] = {}
-    with contextlib.suppress(AttributeError):
-        attributes = without_cached_properties(cls, object.__getattribute__(value, "__dict__"))
-    for name, slot in slots_of(cls).items():
-        with contextlib.suppress(AttributeError):
-            attributes[name] = slot.__get__(value)
-    if is_library_class(cls):
-        return {name: item for name, item in attributes.items() if name[:1] != "_" or name in _HOLD_DATA}
-    return attributes
-
-
-def _restorer(value: Any) -> Callable[[], object] | None:
-    """If it is a random generator, what puts it back to its present state."""
-    cls, np, torch = type(value), sys.modules.get("numpy.random"), sys.modules.get("torch")
-    if issubclass(cls, random.Random) and not issubclass(cls, random.SystemRandom):
-        return functools.partial(value.setstate, value.getstate())
-    if torch and issubclass(cls, torch.Generator):
-        return functools.partial(value.set_state, value.get_state())
-    if np and issubclass(cls, np.RandomState):
-        return functools.partial(value.set_state, value.get_state(legacy=False))
-    if np and issubclass(cls, np.Generator | np.BitGenerator):
-        bits = getattr(value, "bit_generator", value)
-        return functools.partial(setattr, bits, "state", bits.state)
-    return None
-
-
-class RandomWatch:
-    """The global random generators on the CPU, before the work."""
-
-    def __init__(self) -> None:
-        self._before = _random_states()
-
-    def note(self, seeded: Collection[str], loader_seeds: int) -> str | None:
-        now = _random_states()
-        drawn = [name for name, state in self._before.items() if name not in seeded and now[name] != state]
-        if "torch" in drawn and now["torch"] in self._after_loader_seeds(loader_seeds):
-            drawn.remove("torch")
-        if not drawn:
-            return None
-        return (
-            f"the work drew from the global random generator of {' and '.join(drawn)}, whose seed is not in "
-            "the key: every seed gets this one result. Pass a seed or a generator as an argument."
+        is_returned = self._in_value and shape is Shape.OPEN and seen.step != "self"
+        number = self._number(seen)
+        self._used[number] = self._used.get(number) or (
+            (is_data or is_returned) and id(seen) not in self._changed
         )
+        return number
 
-    def _after_loader_seeds(self, count: int) -> Iterator[bytes]:
-        """torch's states after each of the seeds that a DataLoader and its sampler draw."""
-        torch = sys.modules["torch"]
-        generator = torch.Generator("cpu")
-        generator.set_state(torch.frombuffer(bytearray(self._before["torch"]), dtype=torch.uint8))
-        for _ in range(count):
-            torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
-            yield generator.get_state().numpy().tobytes()
-
-
-def _random_states() -> dict[str, Any]:
-    states: dict[str, Any] = {"random": random.getstate()}
-    if numpy_random := sys.modules.get("numpy.random"):
-        state = numpy_random.get_state(legacy=False)
-        states["numpy"] = [
-            item.tobytes() if hasattr(item, "tobytes") else item for item in state["state"].values()
-        ]
-    if torch := sys.modules.get("torch"):
-        states["torch"] = torch.get_rng_state().numpy().tobytes()
-    return states
-
-
-def survey_result(result: Any, written: Collection[str] = ()) -> tuple[list[str], str | None]:
-    """The paths in a result, with text that names a file in `written`, and a note if part of it is lazy."""
-    paths, note, pending, seen = [], None, [result], set()
-    while pending:
-        value = pending.pop()
-        cls = type(value)
-        if cls is str and value in written:
-            paths.append(value)
-        if cls in _SCALARS or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if issubclass(cls, Path):
-            paths.append(str(value))
-        elif issubclass(cls, dict):
-            pending += [*dict.keys(value), *dict.values(value)]
-        elif issubclass(cls, list | tuple | set | frozenset | collections.deque):
-            pending += value
-        elif _is_lazy(value):
-            note = (
-                f"it returned a lazy {cls.__module__.partition('.')[0]} {cls.__name__}. Only the recipe is "
-                "cached, so every rank does the work again. Compute or load it before returning."
+    def _number(self, seen: Seen) -> int:
+        unnumbered = (
+            []
+            if id(seen) in self._numbers
+            else [one for one in seen.ancestry() if id(one) not in self._numbers]
+        )
+        for one in reversed(unnumbered):
+            self._numbers[id(one)] = len(self._paths)
+            self._paths.append(
+                (self._numbers[id(one.parent)] if one.parent else -1, one.step, one.cls.__name__)
             )
-        elif not is_library_class(cls) or cls.__module__ in ("types", "argparse"):
-            pending += (_attributes(value) or {}).values()
-    return paths, note
+            self.referents.append(one.value)
+        return self._numbers[id(seen)]
 
 
-def _is_lazy(value: Any) -> bool:
-    cls = type(value)
-    if cls.__module__.startswith("xarray") and (hasattr(cls, "variables") or hasattr(cls, "variable")):
-        variables = value.variables.values() if hasattr(cls, "variables") else [value.variable]
-        return not all(getattr(variable, "_in_memory", True) for variable in variables)
-    return _is_lazy_class(cls)
+class Replay:
+    """Finds this process's own objects for a table of paths. Raises `ComputeError` if it has none for one."""
+
+    def __init__(
+        self, title: str, call: Invocation, effects: Mapping[str, Any], referents: list[Any] | None = None
+    ) -> None:
+        self._title, self._call, self._effects = title, call, effects
+        self._borrowed: set[int] = set()
+        self.referents = [] if referents is None else referents
+        for parent, step, cls in effects["paths"] if referents is None else ():
+            self.referents.append(self._find(parent, step, cls))
+
+    def digests(self) -> list[str]:
+        """Of the objects that the call hands back unchanged, which must be the same on all ranks."""
+        walk = Walk(between_ranks=True)
+        return [walk.token(self.referents[number]).hex() for number in self._effects["compared"]]
+
+    def borrow(self, digests: Sequence[str], ask: Callable[[list[int]], Iterable[Any]] | None) -> None:
+        """Get copies of the first rank's objects, where this rank has none or has other data."""
+        pairs = zip(self._effects["compared"], self.digests(), digests, strict=False)
+        wanted = {number for number, own, first in pairs if own != first}
+        self._borrowed = wanted | {
+            number for number in self._effects["used"] if self.referents[number] is _NOT_HERE
+        }
+        if self._borrowed and ask is None:
+            raise self._differs(min(self._borrowed))
+        if self._borrowed and ask is not None:
+            for number, copy in zip(sorted(self._borrowed), ask(sorted(self._borrowed)), strict=True):
+                self.referents[number] = copy
+
+    def is_whole(self) -> bool:
+        return all(referent is not _NOT_HERE for referent in self.referents)
+
+    def apply(
+        self, decoded: Any, generators: Mapping[str, str] | None = None, *, has_run: bool = False
+    ) -> Any:
+        """Take the steps, and return the value. `generators` are the first rank's, on any other rank.
+
+        Where the work `has_run`, only its new objects are replaced, by those that the value shares.
+        """
+        if not self._effects["steps"]:
+            return decoded
+        own = draws.digests()
+        for step in map(Step._make, decoded[2]):
+            if has_run and step.how not in ("assign", "attribute", "item", "items", "order"):
+                continue
+            if (
+                step.how in ("generator", "loader seeds")
+                and generators
+                and own.get(step.target) != generators.get(step.target)
+            ):
+                continue  # This rank has a seed of its own.
+            try:
+                self._take(step, is_first=generators is None)
+            except Exception as error:
+                raise ComputeError(
+                    f"{self._title} changed {step.label}, and that cannot be repeated here ({error})"
+                ) from error
+        return decoded[0]
+
+    def _take(self, step: Step, *, is_first: bool) -> None:
+        if step.how in _SETTINGS:
+            _SETTINGS[step.how](step.target, step.name, step.payload)
+        elif step.how == "assign":
+            self._reached[step.target].assign(step.payload, step.name)
+        elif (target := self.referents[step.target]) is not _NOT_HERE and step.target not in self._borrowed:
+            has_own_seed = not is_first and step.how == "restore" and is_generator(target)
+            if not (has_own_seed and Walk().content(target).hex() != step.name):
+                WAYS[step.how](target, step.name, step.payload)
+
+    def _find(self, parent: int, step: Any, cls: str) -> Any:
+        holder = self.referents[parent] if parent >= 0 else None
+        try:
+            found = (
+                _NOT_HERE
+                if holder is _NOT_HERE
+                else child_at(holder, step)
+                if parent >= 0
+                else self._root(step)
+            )
+        except LookupError:
+            raise self._differs(len(self.referents)) from None
+        if found is None or found is _NOT_HERE:
+            return _NOT_HERE
+        if type(found).__name__ != cls:
+            raise self._differs(len(self.referents))
+        return found
+
+    def _root(self, label: str) -> Any:
+        if label in self._arguments:
+            return self._arguments[label]
+        holders = (
+            value for other, value in self._arguments.items() if label.startswith((f"{other}.", f"{other}["))
+        )
+        return None if any(holder is None for holder in holders) else self._reached[label].value
+
+    @cached_property
+    def _arguments(self) -> dict[str, Any]:
+        return {label: variable_of(value).value for label, value in self._call.fields()}
+
+    @cached_property
+    def _reached(self) -> dict[str, Variable]:
+        return self._call.reach(skim=True).variables
+
+    def _differs(self, number: int) -> ComputeError:
+        label = path_labels(self._effects)[number]
+        return ComputeError(
+            f"{self._title} changed or returned {label}, and this rank has no such object. Give every rank "
+            "the same. If only the process that computes needs it, pass "
+            f"key={{{label.partition('[')[0]!r}: None}}."
+        )
 
 
-@per_class
-def _is_lazy_class(cls: type) -> bool:
-    return hasattr(cls, "__dask_graph__") or not _LAZY.isdisjoint(class_names(cls))
+def path_labels(effects: Mapping[str, Any]) -> list[str]:
+    labels: list[str] = []
+    for parent, step, _ in effects["paths"]:
+        labels.append(
+            step if parent < 0 else labels[parent] + (f"[{step}]" if type(step) is int else f".{step[1:]}")
+        )
+    return labels
+
+
+_SETTINGS: dict[str, Callable[[Any, Any, Any], object]] = {
+    "generator": lambda name, seeded, state: draws.set_state(name, state, seeded),
+    "loader seeds": lambda name, _, count: draws.set_state(
+        name, draws.after_loader_seeds(draws.states()[name], count)
+    ),
+    "variable": lambda name, _, text: (
+        os.environ.pop(name, None) if text is None else os.environ.update({name: text})
+    ),
+    "folder": lambda _, __, path: os.chdir(path),
+    "modes": lambda _, __, modes: set_torch_modes({"torch's default dtype": None, **modes}),
+}

@@ -1,151 +1,83 @@
-"""One result under one key, for a whole call or for a shard: finding it, producing it and storing it."""
+"""The entries under one key, for a whole call or for a shard: finding one that holds, and storing one."""
 
 import contextlib
-import functools
 import os
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from rank0util import codec
-from rank0util import state as keys
-from rank0util.base.log import logger
+from rank0util.base.context import unobserved
 from rank0util.cache import Cache, Entry
-from rank0util.call.carried import Carried
-from rank0util.call.effects import ArgumentWatch, RandomWatch, survey_result
-from rank0util.call.guards import guarded
-from rank0util.processes import pinned, settings_note
-from rank0util.state import CallKey, Record, Scope
-
-WATCHED_IN_A_CALL, WATCHED_IN_A_SHARD = 5000, 50
-"""How many objects among the arguments are watched for changes."""
-
-
-class Work(NamedTuple):
-    """One call of the user's function. It may be pickled, to run in a child process."""
-
-    title: str
-    function: Callable[..., Any]
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    header: Mapping[str, Any] | None
-    """Of the entry that the result becomes. None without a cache. With a `scope`, the work is observed."""
-    home: Callable[..., Any] | None = None
-    """The user's function, if `function` only merges its results."""
-    started: float | None = None
-    """When those began, by `time.monotonic`."""
-    separate_results: float = 1
-    """As `Coordinator.separate_results`."""
-    journals: Mapping[str, str] = {}
-    """Of the enclosing calls, which depend on what this one reads."""
-    ignored: Collection[str] = ()
-    """The arguments that `key` leaves out."""
-    watched: int = WATCHED_IN_A_CALL
-    inherited: Record | None = None
-    """What the shards read, if this merges them."""
-    carried: Carried | None = None
-    """What the earlier shards of this process read and kept, if this is a shard."""
-
-    @contextlib.contextmanager
-    def scope(self, device: str) -> Iterator[None]:
-        """Pin and guard a block. Within one such block, another costs little."""
-        with pinned(device, self.title), guarded(self.title, self.separate_results):
-            yield
-
-    def produce(self, device: str, finished: Callable[[], object] = lambda: None) -> codec.Encoded:
-        """Run on `device` and encode the result. `finished` is called between the two."""
-        start = self.started or time.monotonic()
-        keys.reporting_to(self.journals)
-        with self.scope(device):
-            value, header = self._run(dict(self.header or {}), finished)
-            try:
-                header = {**header, "seconds": time.monotonic() - start} if header else {}
-                return codec.encode(value, header, home=self.home or self.function)
-            finally:
-                del value
-
-    def _run(self, header: dict[str, Any], finished: Callable[[], object]) -> tuple[Any, dict[str, Any]]:
-        """The value, and the header with the record of what was read and notes on what else was done."""
-        arguments = ArgumentWatch(keys.named(self.function, self.args, self.kwargs), self.watched)
-        with contextlib.ExitStack() as afterwards:
-            afterwards.callback(arguments.restore_generators)
-            if "scope" not in header:
-                _warn_once(self.title, settings_note())
-                value = self.function(*self.args, **self.kwargs)
-                finished()
-                return value, header
-            scope, generators = Scope(*header.pop("scope")), RandomWatch()
-            if self.carried is not None:
-                self.carried.before([self.function, *self.args, *self.kwargs.values()])
-            with keys.observing(keys.package_of(self.home or self.function)) as observer:
-                value = self.function(*self.args, **self.kwargs)
-                finished()
-                keys.note_untouched(observer, scope.in_globals)
-        paths, lazy = survey_result(value, set(observer.names("written", "made")))
-        record = Record.of(observer, scope, paths)
-        if self.inherited is not None:
-            record.include(self.inherited)
-        if self.carried is not None:
-            self.carried.after(record)
-        notes = [
-            *header.get("notes", ()),
-            arguments.note(self.ignored),
-            generators.note(scope.seeds, observer.loader_seeds),
-            lazy,
-            settings_note(),
-            self.carried and self.carried.note,
-            _program_note(observer),
-        ]
-        return value, header | {"inputs": record.to_json(), "notes": list(dict.fromkeys(filter(None, notes)))}
+from rank0util.observe import Present, Record
+from rank0util.observe.journal import addresses
+from rank0util.state import CallKey
+from rank0util.state.files import outwait_timestamps
 
 
 class Lookup(NamedTuple):
     entry: Entry | None = None
-    record: Record | None = None
-    """None for an entry of the first release, or of work that is not observed."""
     changed: str | None = None
-    """Why the entry under this key no longer holds."""
+    """Why the latest entry under this key no longer holds."""
 
 
-def look_up(cache: Cache, key: CallKey, function: Callable[..., Any]) -> Lookup:
-    """The entry, if it is there and still holds."""
-    entry = cache.load(key.digest, home=function)
-    if entry is None:
-        return Lookup()
-    if "inputs" not in entry.header:
-        gone = [path for path in survey_result(entry.value)[0] if not os.path.lexists(path)]
-        return Lookup(changed=f"result's path {gone[0]}") if gone else Lookup(entry)
-    record = Record.from_json(entry.header["inputs"])
-    changed = record.changed(cache.directory, key.scope)
-    return Lookup(changed=changed) if changed else Lookup(entry, record)
+def look_up(cache: Cache, key: CallKey, present: Present | None) -> Lookup:
+    """Without `present`, the key holds all inputs, and its one entry has no record."""
+    changed = None
+    with unobserved():
+        for name, header in cache.headers(key.digest) if present else [(key.digest, {})]:
+            change = _first_change(present, header, key) if present else None
+            if not change and (entry := cache.open(name)) and (not present or entry.header == header):
+                break
+            changed = changed or change
+        else:
+            return Lookup(changed=changed)
+    if present and addresses():  # The work that this call is part of must see what it depends on.
+        _first_change(Present(cache.directory), header, key)
+    return Lookup(entry)
+
+
+def _first_change(present: Present, header: Mapping[str, Any], key: CallKey) -> str | None:
+    with contextlib.suppress(Exception):  # The header is not verified yet.
+        return present.first_change(Record.from_json(header["record"]), key.scope)
+    return "the record of its inputs, which cannot be read"
+
+
+def beside_outputs(changed: Sequence[str], written_in: Sequence[str]) -> list[str]:
+    """Those of the `changed` paths that do not lie where the work wrote."""
+    roots = set(written_in) if changed else set()
+    return [path for path in changed if roots.isdisjoint([path, *map(str, PurePath(path).parents)])]
+
+
+def why_not_stored(encoded: codec.Encoded, changed: Sequence[str]) -> str | None:
+    """`changed` are the files that the key was made from, and that have changed since."""
+    for path in beside_outputs(changed, encoded.header.get("written_in", ())):
+        return f"{path} changed during the work, or cannot be examined"
+    problem: str | None = encoded.header.get("record", {}).get("problem")
+    return problem
 
 
 def store(
-    cache: Cache, key: CallKey, encoded: codec.Encoded, changed: Sequence[str], *, sync: bool = True
+    cache: Cache, key: CallKey, encoded: codec.Encoded, present: Present | None, *, sync: bool = True
 ) -> Path | None:
-    """Store what `Work.produce` made, unless inputs have `changed` meanwhile. Returns the entry's path."""
-    if changed:
-        problem = (
-            f"{changed[0]} changed during the work, or cannot be examined. "
-            "If that is an output, list its argument in key="
+    """A result with a record goes beside the key's others. It replaces those that hold for `present`."""
+    with unobserved():
+        names = (
+            [name for name, header in cache.headers(key.digest) if not _first_change(present, header, key)]
+            if present
+            else []
         )
-    elif not (problem := encoded.header.get("inputs", {}).get("problem")):
-        return cache.store(key.digest, encoded, sync=sync)
-    logger.warning("%s: the result is not cached, because %s.", key.name, problem)
-    return None
+        name = (
+            names[0] if names else cache.free_name(key.digest) if "record" in encoded.header else key.digest
+        )
+        for other in names[1:]:
+            cache.store(other, encoded, sync=sync)
+        return cache.store(name, encoded, sync=sync)
 
 
-@functools.lru_cache(maxsize=16)
-def _warn_once(title: str, note: str | None) -> None:
-    if note:
-        logger.warning("%s: %s", title, note)
-
-
-def _program_note(observer: keys.Observer) -> str | None:
-    if not (programs := observer.names("program")) or observer.names("declared"):
-        return None
-    return (
-        f"the work ran {', '.join(programs[:3])}, and what another program reads cannot be seen. "
-        "Name its inputs with rank0util.depends_on(...), or call that with none."
-    )
+def outwait_outputs(encoded: codec.Encoded) -> None:
+    """So that whatever the program does to an output after the call changes its stamp."""
+    if encoded.header.get("record", {}).get("outputs"):
+        with unobserved(), contextlib.suppress(OSError):
+            outputs = Record.from_json(encoded.header["record"]).outputs
+            outwait_timestamps([os.stat(path).st_ctime_ns for path in outputs])

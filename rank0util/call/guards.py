@@ -5,8 +5,9 @@ import sys
 from collections.abc import Iterator
 
 from rank0util.base.errors import ComputeError
-from rank0util.call.loaders import dividing_sampler
-from rank0util.ranks import Hooks, check_before, forbid_collectives
+from rank0util.base.patches import Patches, check_before
+from rank0util.call.loaders import dividing_sampler, is_out_of_reach
+from rank0util.ranks import forbid_collectives, world
 
 _ADVICE = (
     "Pass unsharded(loader) to read all the data here, or divide the work among the ranks with @on_shards."
@@ -24,7 +25,7 @@ def guarded(title: str, separate_results: float) -> Iterator[None]:
             f"of an FSDP model. {_ADVICE}"
         )
 
-    with forbid_collectives(refusal), _hooks.active((title, separate_results)):
+    with forbid_collectives(refusal), _patches.active((title, separate_results)):
         yield
 
 
@@ -33,11 +34,21 @@ def _install(removal: contextlib.ExitStack) -> None:
     for name in ("DataLoader", "DistributedSampler"):
         if hasattr(data, name):
             check_before(getattr(data, name), "__iter__", _check_sampler, removal)
+    streams = [data.IterableDataset] if data and hasattr(data, "IterableDataset") and world().size > 1 else []
+    for cls in streams:
+        streams += [inner for inner in type.__subclasses__(cls) if inner not in streams]
+        if not cls.__module__.startswith("torch."):
+            check_before(cls, "__iter__", _check_sampler, removal)
 
 
 def _check_sampler(source: object) -> None:
     sampler, replicas = dividing_sampler(source)
-    for title, separate_results in _hooks.values():
+    for title, separate_results in _patches.values():
+        if is_out_of_reach(source) and world().size > separate_results:
+            raise ComputeError(
+                f"{title} iterated an IterableDataset in workers that are older than the call. If it divides "
+                f"itself by rank, every rank would get the result of one part. {_ADVICE}"
+            )
         if replicas > separate_results:
             raise ComputeError(
                 f"{title} iterated a {type(sampler).__name__} over {replicas} replicas. It yields only one "
@@ -45,4 +56,4 @@ def _check_sampler(source: object) -> None:
             )
 
 
-_hooks: Hooks[tuple[str, float]] = Hooks(_install)
+_patches: Patches[tuple[str, float]] = Patches(_install)

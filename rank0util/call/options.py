@@ -33,6 +33,8 @@ class Options:
     workers: int = 1
     position: int = 0
     """Of the parameter that takes a shard: 1 in a method."""
+    is_bound: bool = False
+    """As in `Invocation`."""
 
     def __post_init__(self) -> None:
         if not (self.sharded and self.device == LOCAL):
@@ -85,7 +87,9 @@ class Options:
         parameters = inspect.signature(function).parameters
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             return
-        if unknown := [name for name in self.key if name.partition(".")[0] not in parameters]:
+        if unknown := [
+            name for name in self.key if name.partition(".")[0] not in parameters and " " not in name
+        ]:
             raise ValueError(
                 f"key names {unknown[0]!r}, but the parameters of {title_of(function)} are: "
                 f"{', '.join(parameters) or 'none'}"

@@ -1,10 +1,12 @@
 """The pipeline of every call: agree, key, look up, lease, execute, store, share.
 
-The rank that computes returns a value decoded from the same bytes as everyone else's. So every rank holds
-equal values of the same types, on a hit as on a miss, and a node holds one copy of a large one.
+Every rank, on a hit as on a miss, decodes the same bytes and takes the same steps. So all hold equal values
+of the same types, and a node holds one copy of a large one.
 """
 
 import contextlib
+import functools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,21 +14,32 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from rank0util import codec
-from rank0util.base.errors import CacheKeyError
+from rank0util.base.context import unobserved
+from rank0util.base.errors import ComputeError
 from rank0util.base.log import logger
-from rank0util.cache import Cache, cache_directory
+from rank0util.cache import Cache, Entry, cache_directory, size_limit
 from rank0util.call import entries
+from rank0util.call.effects import Replay
 from rank0util.call.options import Options, title_of
-from rank0util.processes import require_device, run_isolated
-from rank0util.ranks import MAP_FROM_BYTES, Coordinator, SharedBuffer, coordinate, node, overdue
-from rank0util.state import CallKey, argument_digests, call_key, digest_of, journals
+from rank0util.call.verify import Verification, is_verifying
+from rank0util.call.work import Produced, Work
+from rank0util.observe import Present, Reporting, draws
+from rank0util.processes import Child, Job, mask_for, require_device
+from rank0util.ranks import (
+    JOB_VARIABLES,
+    MAP_FROM_BYTES,
+    Coordinator,
+    SharedBuffer,
+    coordinate,
+    node,
+    overdue,
+    world,
+)
+from rank0util.state import CallKey, Invocation, digest_of, key_of
+from rank0util.state.comparison import argument_digests
 
 _SLOW_KEY_SECONDS = 1.0
 _PROGRESS_SECONDS = 3.0
-_NO_RECORD = (
-    "the entry is from release 0.1 and has no record of what the work read. If an input has changed that no "
-    "argument names, call the function's .refresh(...) once."
-)
 
 
 class Outcome(NamedTuple):
@@ -39,7 +52,9 @@ class Outcome(NamedTuple):
 class _Result(NamedTuple):
     value: Any
     shared: SharedBuffer
+    header: Mapping[str, Any]
     cached: bool
+    replay: Replay | None
 
 
 class Call:
@@ -52,7 +67,7 @@ class Call:
     around: ClassVar[Callable[["Call"], contextlib.AbstractContextManager[object]]] = contextlib.nullcontext
     """Entered around every call. `precompute` replaces it, and reads `entry`, `stored` and `seconds`."""
     observed = True
-    """False if the key holds all inputs, by their content. The entry then has no record."""
+    """False if the key holds all inputs, by their content. The work is then our own, and is not watched."""
     reuses_whole = True
     """False if `execute` is needed for more than its value. Stored shards are still used."""
 
@@ -78,7 +93,14 @@ class Call:
         self.seconds = 0.0
         """That the work took, now or when it was stored."""
         self._agree = agree or {}
-        self._notes: Sequence[str] = ()
+        self._separate_results: float = 1
+        self._size_limit = size_limit() if self.cache else None
+
+    @property
+    def invocation(self) -> Invocation:
+        return Invocation(
+            self.function, self.args, self.kwargs, self.options.key or {}, self.options.is_bound
+        )
 
     def run(self, *, local: bool = False, refresh: bool = False) -> Outcome:
         self.refresh = refresh
@@ -95,29 +117,20 @@ class Call:
                 local=local,
             ) as coordinator,
         ):
-            if coordinator.computes:
-                with coordinator.alarm.armed():
-                    result = self._obtain(coordinator)
-                with contextlib.closing(result.shared):
-                    self._warn_of(self._notes)
-                    sent = {"cached": result.cached, "call": self.metadata, "notes": self._notes}
-                    coordinator.share(result.shared, sent)
-                return Outcome(result.value, result.cached, self.metadata)
-            shared, metadata = self.receive(coordinator)
-        self._warn_of(metadata["notes"])
-        return Outcome(self.decode(shared.buffer), metadata["cached"], metadata["call"])
+            self._separate_results = 1 if self.options.sharded else coordinator.separate_results
+            if not coordinator.computes:
+                return self._received(coordinator, *self.receive(coordinator))
+            generators = draws.digests() if coordinator.size > 1 else {}
+            with coordinator.alarm.armed():
+                result = self._obtain(coordinator)
+            with contextlib.closing(result.shared):
+                self._share(coordinator, result, generators)
+            return Outcome(result.value, result.cached, self.metadata)
 
     def compared(self) -> dict[str, str | None]:
         """Digests that must be equal on all ranks."""
-        digests = argument_digests(self.function, self.args, self.kwargs, key=self.options.key)
-        return digests | {
-            name: "None" if value is None else digest_of(value) for name, value in self._agree.items()
-        }
-
-    @property
-    def ignored(self) -> list[str]:
-        """The arguments and fields that `key` leaves out."""
-        return [name for name, rule in (self.options.key or {}).items() if rule is None]
+        agreed = {name: "None" if value is None else digest_of(value) for name, value in self._agree.items()}
+        return argument_digests(self.invocation) | agreed
 
     def device(self) -> str:
         return require_device(self.options.device)
@@ -127,60 +140,107 @@ class Call:
         return None
 
     def key(self, directory: Path) -> CallKey:
-        return self._call_key(directory, None)
-
-    def _call_key(self, directory: Path, first_release: Sequence[Mapping[str, Any]] | None) -> CallKey:
-        options = self.options
         # Work on one node's disk says nothing about another's, even where the nodes share the cache.
-        extra = {"node": node()} if options.per_node else {}
-        return call_key(
-            self.function,
-            self.args,
-            self.kwargs,
-            key=options.key,
-            version=options.version,
-            directory=directory,
-            extra=extra,
-            first_release=first_release,
-        )
+        extra = {"node": node()} if self.options.per_node else {}
+        return key_of(self.invocation, self.options.version, directory, extra if self.observed else None)
 
-    def look_up(self, key: CallKey) -> entries.Lookup:
+    def header(self, key: CallKey) -> dict[str, Any]:
+        """With which work is started whose result will be stored under `key`."""
+        return key.header(0) | ({"scope": list(key.scope)} if self.observed else {})
+
+    def present(self) -> Present | None:
+        """For `entries.look_up`."""
         assert self.cache is not None
-        if not self.observed:
-            return entries.Lookup(self.cache.load(key.digest, home=self.function))
-        return entries.look_up(self.cache, key, self.function)
+        return (
+            Present(self.cache.directory, isolated=self.options.isolate, wants_all=self._wants_all)
+            if self.observed
+            else None
+        )
 
     def changed_inputs(self, key: CallKey) -> list[str]:
         """The input files that have changed since `key` was made."""
         return key.changed_inputs()
 
+    def work(self, header: Mapping[str, Any] | None) -> Work:
+        return Work(
+            self.title, self.invocation, header, self._separate_results, self._wants_all, not self.observed
+        )
+
     def execute(
         self, coordinator: Coordinator, header: Mapping[str, Any] | None, finished: Callable[[], None]
-    ) -> codec.Encoded:
+    ) -> Produced:
         """Do the work, in this process or in an isolated child. `finished` stops the clock of `timeout`."""
-        work = entries.Work(
-            self.title,
-            self.function,
-            self.args,
-            self.kwargs,
-            header,
-            separate_results=coordinator.separate_results,
-            journals=journals() if self.options.isolate else {},
-            ignored=self.ignored,
-        )
+        work = self.work(header)
         if not self.options.isolate:
             return work.produce(self.device(), finished)
-        encoded = run_isolated(work.produce, self.function, self.device(), self.title)
+        mask, device = mask_for(self.device(), os.environ)
+        environment = {name: value for name, value in os.environ.items() if name not in JOB_VARIABLES} | mask
+        work = work._replace(reporting=Reporting(is_new=True))
+        job = Job(functools.partial(_produce, work), work.call, f"{self.title}: isolate=True", device)
+        name = f"the isolated process of {self.title}"
+        with contextlib.closing(Child(job, name, environment, patience=self.options.join_timeout)) as child:
+            child.submit(device)
+            answer = child.result()
+            child.close(at_once=False)
         finished()
-        return encoded
+        with contextlib.closing(answer):
+            return Produced(codec.Encoded.of(answer.buffer))
 
     def receive(self, coordinator: Coordinator) -> tuple[SharedBuffer, dict[str, Any]]:
         """What a rank does that does not compute."""
         return coordinator.receive(self._fetch)
 
-    def decode(self, buffer: codec.Buffer) -> Any:
+    def encode(self, value: object) -> bytearray:
+        """For a message between this job's processes."""
+        return codec.encode(value, home=self.function).joined()
+
+    def decode(self, buffer: codec.Buffer, referents: Sequence[Any] = ()) -> Any:
         """The bytes come from a process of this job, which has just made them or checked them."""
-        return codec.decode(buffer, allow_pickle=True, verify=False, home=self.function).value
+        return codec.decode(
+            buffer, allow_pickle=True, verify=False, home=self.function, referents=referents
+        ).value
+
+    def ask(self, coordinator: Coordinator, *request: Any) -> Any:
+        """The first rank's answer."""
+        with contextlib.closing(coordinator.request(self.encode(request))) as reply:
+            return self.decode(reply.buffer)
+
+    @property
+    def _wants_all(self) -> bool:
+        return self._separate_results == 1 or self._separate_results < world().size
+
+    def _share(self, coordinator: Coordinator, result: _Result, generators: Mapping[str, str]) -> None:
+        """If the call has changed or returned the ranks' own objects, all must confirm that they have
+        followed."""
+        self._warn_of(notes := result.header.get("notes", ()))
+        sent = {"cached": result.cached, "call": self.metadata, "notes": notes, "generators": generators}
+        replay, effects = result.replay, result.header.get("effects")
+        if coordinator.size == 1 or replay is None or effects is None or not effects["on_objects"]:
+            return coordinator.share(result.shared, sent | {"has_effects": effects is not None})
+        sent |= {"has_effects": True, "digests": replay.digests(), "confirm": not self.options.per_node}
+        if self.options.per_node:
+            return coordinator.share(result.shared, sent)
+        coordinator.serve(
+            lambda request: self.encode([replay.referents[at] for at in self.decode(request.buffer)[0]])
+        )
+        coordinator.share(result.shared, sent)
+        coordinator.arrive()
+        coordinator.share(SharedBuffer(bytearray()), {})
+
+    def _received(self, coordinator: Coordinator, shared: SharedBuffer, sent: Mapping[str, Any]) -> Outcome:
+        """The other side of `_share`."""
+        self._warn_of(sent["notes"])
+        if not sent["has_effects"]:
+            return Outcome(self.decode(shared.buffer), sent["cached"], sent["call"])
+        replay = Replay(self.title, self.invocation, codec.summary_of(shared.buffer).header["effects"])
+        replay.borrow(
+            sent.get("digests", ()), functools.partial(self.ask, coordinator) if sent.get("confirm") else None
+        )
+        value = replay.apply(self.decode(shared.buffer, replay.referents), sent["generators"])
+        if sent.get("confirm"):
+            coordinator.arrive()
+            coordinator.receive()
+        return Outcome(value, sent["cached"], sent["call"])
 
     def _obtain(self, coordinator: Coordinator) -> _Result:
         self.device()
@@ -193,15 +253,14 @@ class Call:
                     "after init_process_group.",
                     self.title,
                 )
-            with self._executed(coordinator, None) as encoded:
-                return self._in_memory(encoded)
+            with self._executed(coordinator, None) as produced:
+                return self._result(produced, SharedBuffer.of(produced.encoded))
 
         start = time.monotonic()
         with self._saying_if_slow(), codec.without_collections():
             key = self.key(cache.directory)
         key_seconds = time.monotonic() - start
-        found = self._look_up_whole(key)
-        result = self._hit(key, found) or self._miss(coordinator, cache, key, outdated=bool(found.changed))
+        result = self._hit(self._look_up(key)) or self._miss(coordinator, cache, key)
         if self.observed and key_seconds > max(_SLOW_KEY_SECONDS, self.seconds):
             logger.warning(
                 "%s: making the cache key took %.1f s, longer than the work (%.2g s). Identify large "
@@ -223,55 +282,61 @@ class Call:
             timer.cancel()
             timer.join()
 
-    def _miss(self, coordinator: Coordinator, cache: Cache, key: CallKey, *, outdated: bool) -> _Result:
-        relatives = [] if outdated or self.refresh else cache.relatives(key)
-        if result := self._from_first_release(cache, [old.parts for old in relatives if not old.has_record]):
-            return result
+    def _miss(self, coordinator: Coordinator, cache: Cache, key: CallKey) -> _Result:
         coordinator.begin("get its turn at the cache entry")
-        with cache.lease(key.digest, name=self.title, check=coordinator.check):
-            if result := self._hit(key, found := self._look_up_whole(key)):
+        with cache.lease(key.digest, str(key.scope.facts), name=self.title, check=coordinator.check):
+            if result := self._hit(found := self._look_up(key)):
                 return result
-            why = (
-                f"changed: {found.changed}"
-                if found.changed
-                else key.explain_miss([old.parts for old in relatives])
+            check = (
+                Verification(self.title, found.entry, self.function)
+                if found.entry and is_verifying()
+                else None
             )
-            logger.info(
-                "%s: computing (%s)", self.title, "asked to refresh" if self.refresh else f"cache miss, {why}"
-            )
-            with self._executed(coordinator, key.header(0, observed=self.observed)) as encoded:
-                self._notes = encoded.header.get("notes", ())
-                return self._stored(cache, key, encoded) or self._in_memory(encoded)
+            if self.refresh or check:
+                why = "asked to refresh" if self.refresh else "to verify the cached result"
+            elif found.changed:
+                why = f"cache miss, changed: {found.changed}"
+            else:
+                with unobserved():
+                    why = f"cache miss, {key.explain_miss(cache.entries_of_function(key.digest))}"
+            logger.info("%s: computing (%s)", self.title, why)
+            with self._executed(coordinator, self.header(key)) as produced:
+                if check:
+                    check.compare(produced.encoded)
+                return self._result(produced, self._stored(cache, key, produced.encoded))
 
-    def _from_first_release(self, cache: Cache, earlier: Sequence[Mapping[str, Any]]) -> _Result | None:
-        """Its keys held all of each argument, and the files in globals."""
-        if earlier and self.observed and not self.refresh:
-            with contextlib.suppress(LookupError, CacheKeyError):
-                key = self._call_key(cache.directory, earlier)
-                return self._hit(key, self._look_up_whole(key))
-        return None
+    def _look_up(self, key: CallKey) -> entries.Lookup:
+        assert self.cache is not None
+        wanted = self.reuses_whole and not self.refresh
+        return entries.look_up(self.cache, key, self.present()) if wanted else entries.Lookup()
 
-    def _look_up_whole(self, key: CallKey) -> entries.Lookup:
-        return self.look_up(key) if self.reuses_whole and not self.refresh else entries.Lookup()
-
-    def _hit(self, key: CallKey, found: entries.Lookup) -> _Result | None:
-        if (entry := found.entry) is None:
+    def _hit(self, found: entries.Lookup) -> _Result | None:
+        if (entry := found.entry) is None or (self.observed and is_verifying()):
+            return None
+        effects, replay = entry.header.get("effects"), None
+        with contextlib.suppress(ComputeError):  # These objects are equal to those, but are built otherwise.
+            replay = effects and Replay(self.title, self.invocation, effects)
+        if effects and not (replay and replay.is_whole()):
+            return None
+        assert self.cache is not None
+        if not (decoded := self.cache.decoded(entry, self.function, replay.referents if replay else ())):
             return None
         self.entry, self.seconds = entry.path, entry.header.get("seconds", 0)
-        self._notes = entry.header.get("notes", ())
         logger.info("%s: cache hit, saving %.3g s", self.title, self.seconds)
-        if self.observed and found.record is None:
-            self._notes = [_NO_RECORD]
-        return _Result(entry.value, entry.shared(key.digest), cached=True)
+        return _Result(
+            replay.apply(decoded.value) if replay else decoded.value,
+            entry.shared(),
+            entry.header,
+            True,
+            replay,
+        )
 
     def _warn_of(self, notes: Sequence[str]) -> None:
         for note in notes:
             logger.warning("%s: %s", self.title, note)
 
     @contextlib.contextmanager
-    def _executed(
-        self, coordinator: Coordinator, header: Mapping[str, Any] | None
-    ) -> Iterator[codec.Encoded]:
+    def _executed(self, coordinator: Coordinator, header: Mapping[str, Any] | None) -> Iterator[Produced]:
         """A result that comes too late is still handed to the block, which may store it."""
         timeout = self.options.timeout and float(self.options.timeout)
         late = overdue(self.title, coordinator.rank, timeout or 0)
@@ -290,21 +355,41 @@ class Call:
         if timeout and self.seconds > timeout:
             raise late.error()
 
-    def _stored(self, cache: Cache, key: CallKey, encoded: codec.Encoded) -> _Result | None:
-        """Store the result. A large one is then returned as a mapping of its entry."""
-        self.entry = entries.store(cache, key, encoded, self.changed_inputs(key))
+    def _stored(self, cache: Cache, key: CallKey, encoded: codec.Encoded) -> SharedBuffer:
+        """Store the result. A large one is then shared as a mapping of its entry."""
+        if problem := entries.why_not_stored(encoded, self.changed_inputs(key)):
+            logger.warning("%s: the result is not cached, because %s.", self.title, problem)
+            return SharedBuffer.of(encoded)
+        entries.outwait_outputs(encoded)
+        replaces = self.refresh or is_verifying()
+        self.entry = entries.store(cache, key, encoded, self.present() if replaces else None)
         self.stored = self.entry is not None
-        if self.stored and encoded.nbytes >= MAP_FROM_BYTES:
-            entry = cache.load(key.digest, home=self.function)
-            # Another job, whose work read other files, may have stored its result under the same key.
+        if self.entry is not None:
+            cache.shrink(self._size_limit, sparing=self.entry)
+            entry: Entry | None = (
+                cache.open(cache.name_of(self.entry)) if encoded.nbytes >= MAP_FROM_BYTES else None
+            )
+            # Another job may have stored its result under the same name.
             if entry is not None and codec.checksum_of(entry.buffer) == encoded.checksum:
-                return _Result(entry.value, entry.shared(key.digest), cached=not self.computed)
-        return None
+                return entry.shared()
+        return SharedBuffer.of(encoded)
 
-    def _in_memory(self, encoded: codec.Encoded) -> _Result:
-        shared = SharedBuffer.of(encoded)
-        return _Result(self.decode(shared.buffer), shared, cached=not self.computed)
+    def _result(self, produced: Produced, shared: SharedBuffer) -> _Result:
+        header, referents = produced.encoded.header, produced.referents
+        replay = (
+            Replay(self.title, self.invocation, header["effects"], referents) if "effects" in header else None
+        )
+        if produced.original:
+            (value,) = produced.original
+        else:
+            value = self.decode(shared.buffer, replay.referents if replay else ())
+            value = replay.apply(value, has_run=referents is not None) if replay else value
+        return _Result(value, shared, header, not self.computed, replay)
 
-    def _fetch(self, digest: str) -> SharedBuffer | None:
-        entry = self.cache and self.cache.load(digest, home=self.function)
-        return entry.shared(digest) if entry else None
+    def _fetch(self, name: str) -> SharedBuffer | None:
+        entry = self.cache and self.cache.open(name)
+        return entry.shared() if entry else None
+
+
+def _produce(work: Work, device: str) -> codec.Encoded:
+    return work.produce(device).encoded

@@ -4,15 +4,11 @@ import collections
 import threading
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from rank0util import codec
 from rank0util.base.progress import Progress
 from rank0util.call.shard_results import ShardResults
-from rank0util.call.shard_runner import Batch, Finished, Task
-
-if TYPE_CHECKING:
-    from rank0util.call.shards import ShardedCall
+from rank0util.call.shard_runner import Batch, Finished
 
 _BATCH_SECONDS = 0.02
 _LEAST_BATCHES = 500
@@ -20,12 +16,12 @@ _LEAST_BATCHES = 500
 
 
 class ShardQueue:
-    def __init__(self, call: "ShardedCall", results: ShardResults, pending: Sequence[int]) -> None:
-        self._call, self._results = call, results
+    def __init__(self, title: str, results: ShardResults, pending: Sequence[int]) -> None:
+        self._results = results
         self._waiting = collections.deque(pending)
         self._running: dict[int, float] = {}
         self._seconds_a_shard = _BATCH_SECONDS
-        self._progress = Progress(call.title, len(pending), "shards")
+        self._progress = Progress(title, len(pending), "shards")
         self._lock = threading.Lock()
 
     def exchange(self, finished: Finished, wanted: int, failed: Sequence[int]) -> tuple[list[Batch], int]:
@@ -56,5 +52,4 @@ class ShardQueue:
         )
         indices = [self._waiting.popleft() for _ in range(max(1, size))]
         self._running.update(dict.fromkeys(indices, time.monotonic()))
-        shards = self._call.shards
-        return [Task(i, self._call.name_of(shards[i]), shards[i], self._results.header(i)) for i in indices]
+        return list(map(self._results.task, indices))

@@ -1,20 +1,19 @@
 """One rank's part in a sharded call: ask for shards, run them here or in workers, and hand the results in."""
 
 import contextlib
-import multiprocessing
+import os
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from rank0util import codec
 from rank0util.base.errors import ComputeError, also_a
-from rank0util.call.entries import Work
-from rank0util.processes import Worker, WorkerOptions
+from rank0util.call.work import Work
+from rank0util.observe import Reporting, hooks_held
+from rank0util.processes import Child, Job, WorkerOptions, wait
 from rank0util.ranks import Coordinator
-from rank0util.state import ready_to_observe
 
-_WAKE_SECONDS = 0.1
 _DRAIN_SECONDS = 3.0
 """After a failure, how long the shards that are still running get to finish and be stored."""
 
@@ -27,7 +26,7 @@ class Task(NamedTuple):
 
 
 Batch: TypeAlias = list[Task]
-Finished: TypeAlias = list[tuple[int, bytearray]]
+Finished: TypeAlias = list[tuple[int, bytes | bytearray]]
 """Each shard's position, and its encoded result."""
 Exchange: TypeAlias = Callable[[Finished, int, Sequence[int]], tuple[list[Batch], int]]
 """`ShardQueue.exchange`, on this rank or another."""
@@ -39,21 +38,39 @@ class ShardWork(NamedTuple):
     work: Work
     position: int
     device: str
-    observed: bool
     workers: WorkerOptions
+    patience: float
+    """As for `Child`."""
+    is_worker: bool = False
 
-    def prepared(self) -> contextlib.AbstractContextManager[None]:
-        return ready_to_observe() if self.observed else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def in_this_process(self) -> Iterator[None]:
+        """Around all the shards that a rank takes itself."""
+        try:
+            with hooks_held():
+                yield
+        finally:
+            if self.work.carried is not None:
+                self.work.carried.undo()
 
     def produce(self, shard: Any, header: Mapping[str, Any] | None) -> codec.Encoded:
-        args = list(self.work.args)
+        args = list(self.work.call.args)
         args[self.position] = shard
-        return self.work._replace(args=args, header=header).produce(self.device)
+        if self.work.carried is not None:
+            self.work.carried.before_shard(shard, undoes=not self.is_worker)
+        return (
+            self.work._replace(call=self.work.call._replace(args=args), header=header)
+            .produce(self.device)
+            .encoded
+        )
+
+    def run_in_worker(self, batch: Batch) -> codec.Encoded:
+        return codec.encode(self._replace(is_worker=True).run(batch))
 
     def run(self, batch: Batch) -> Finished:
         """Stops before a failing shard, unless that is the first. So an error is always the first shard's."""
         finished: Finished = []
-        with self.work.scope(self.device), self.prepared():
+        with self.work.scope(self.device), hooks_held():
             for task in batch:
                 try:
                     finished.append((task.position, self.produce(task.shard, task.header).joined()))
@@ -62,24 +79,6 @@ class ShardWork(NamedTuple):
                         raise
                     break
         return finished
-
-
-class _ThisProcess:
-    """Stands in for a `Worker`."""
-
-    def __init__(self, work: ShardWork) -> None:
-        self._work = work
-
-    def submit(self, batch: Batch) -> Future[Finished]:
-        future: Future[Finished] = Future()
-        try:
-            future.set_result(self._work.run(batch))
-        except Exception as error:
-            future.set_exception(error)
-        return future
-
-    def result(self, future: Future[Finished]) -> Finished:
-        return future.result()
 
 
 class ShardRunner:
@@ -92,17 +91,17 @@ class ShardRunner:
         self_explanatory: tuple[type[Exception], ...],
     ) -> None:
         self._work, self._coordinator, self._exchange = work, coordinator, exchange
-        # A daemonic process, such as a DataLoader's worker, may not have children.
-        self._workers = 1 if multiprocessing.current_process().daemon else workers
+        self._workers = workers if os.name == "posix" else 1
         self._self_explanatory = self_explanatory
-        self._idle: list[Worker | _ThisProcess] = []
-        self._running: dict[Future[Finished], tuple[Worker | _ThisProcess, Batch]] = {}
+        self._idle: list[Child | None] = []
+        self._running: dict[Child | None, Batch] = {}
+        """None stands for this process."""
         self._unfinished: list[Batch] = []
         self._error: BaseException | None = None
         self._give_up_at = float("inf")
 
     def run(self) -> None:
-        with contextlib.ExitStack() as workers, self._work.prepared():
+        with contextlib.ExitStack() as workers, self._work.in_this_process():
             new_worker = self._worker_factory(workers)
             finished: Finished = []
             failed: list[int] = []
@@ -116,49 +115,61 @@ class ShardRunner:
                     return
                 finished, failed = self._collect()
 
-    def _worker_factory(self, afterwards: contextlib.ExitStack) -> Callable[[], Worker | _ThisProcess]:
+    def _worker_factory(self, afterwards: contextlib.ExitStack) -> Callable[[], Child | None]:
         if self._workers == 1:
-            return lambda: _ThisProcess(self._work)
-        work = self._work.work
-        start = Worker.factory(
-            self._work.run,
-            work.function,
-            f"{work.title}: workers={self._workers}",
-            self._work.workers,
-        )
-        return lambda: afterwards.enter_context(contextlib.closing(start()))
+            return lambda: None
+        work, options = self._work.work._replace(reporting=Reporting(is_new=True)), self._work.workers
+        run = self._work._replace(work=work).run_in_worker
+        job = Job(run, work.call, f"{work.title}: workers={self._workers}", lean=options.lean)
+        environment = os.environ | ({"OPENBLAS_NUM_THREADS": "1"} if options.lean else {})
+        forks = options.may_fork and sys.platform == "linux" and "torch" not in sys.modules
 
-    def _start(self, batches: list[Batch], new_worker: Callable[[], Worker | _ThisProcess]) -> None:
+        def start() -> Child:
+            child = Child(job, "its worker", environment, patience=self._work.patience, forks=forks)
+            return afterwards.enter_context(contextlib.closing(child))
+
+        return start
+
+    def _start(self, batches: list[Batch], new_worker: Callable[[], Child | None]) -> None:
         self._unfinished = []
-        self._coordinator.report(
-            " and ".join(map(_name, [*(b for _, b in self._running.values()), *batches]))
-        )
+        self._coordinator.report(" and ".join(map(_name, [*self._running.values(), *batches])))
         self._idle += [new_worker() for _ in range(len(batches) - len(self._idle))]
         for batch in batches:
             self._coordinator.check()
-            worker = self._idle.pop()
-            self._running[worker.submit(batch)] = worker, batch
+            self._running[worker := self._idle.pop()] = batch
+            if worker is not None:
+                worker.submit(batch)
 
     def _collect(self) -> tuple[Finished, list[int]]:
         """Wait for at least one batch; after a failure, only for a moment."""
-        if not self._running:
-            time.sleep(_WAKE_SECONDS)
-        while not (done := wait(self._running, _WAKE_SECONDS, FIRST_COMPLETED).done) and self._error is None:
-            self._coordinator.check()
         finished: Finished = []
         failed: list[int] = []
-        for future in done:
-            worker, batch = self._running.pop(future)
-            try:
-                finished += (results := worker.result(future))
-            except Exception as error:
-                failed += [task.position for task in batch]
-                self._fail(error, batch)
-                continue
-            self._idle.append(worker)
-            if rest := batch[len(results) :]:
-                self._unfinished.append(rest)
-        return finished, failed
+        while True:
+            if None not in self._running:
+                wait([worker for worker in self._running if worker is not None])
+            for worker, batch in list(self._running.items()):
+                try:
+                    if (results := self._results(worker, batch)) is None:
+                        continue
+                except Exception as error:
+                    failed += [task.position for task in self._running.pop(worker)]
+                    self._fail(error, batch)
+                    continue
+                finished += results
+                self._idle.append(worker)
+                self._unfinished += filter(None, [self._running.pop(worker)[len(results) :]])
+            if finished or failed or self._error is not None:
+                return finished, failed
+            self._coordinator.check()
+
+    def _results(self, worker: Child | None, batch: Batch) -> Finished | None:
+        if worker is None:
+            return self._work.run(batch)
+        if (answer := worker.poll()) is None:
+            return None
+        with contextlib.closing(answer):
+            results: Finished = codec.decode(answer.buffer, allow_pickle=False, verify=False).value
+        return results
 
     def _fail(self, error: Exception, batch: Batch) -> None:
         if self._error is not None:

@@ -10,14 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rank0util import codec
+from rank0util.base.errors import CoordinationError
 from rank0util.base.log import logger
+from rank0util.call import entries
 from rank0util.call.carried import Carried
-from rank0util.call.entries import WATCHED_IN_A_SHARD, Work
 from rank0util.call.pipeline import Call
 from rank0util.call.shard_queue import ShardQueue
 from rank0util.call.shard_results import ShardResults
 from rank0util.call.shard_runner import Exchange, ShardRunner, ShardWork
+from rank0util.call.work import Produced
 from rank0util.processes import (
     LOCAL,
     WorkerOptions,
@@ -27,7 +28,9 @@ from rank0util.processes import (
     require_device,
 )
 from rank0util.ranks import Coordinator, SharedBuffer
-from rank0util.state import CallKey, Reach, call_key, digest_of, journals, shard_keys, short_repr, whole_key
+from rank0util.state import CallKey, Invocation, digest_of, key_of
+from rank0util.state.shards import shard_keys, whole_key
+from rank0util.state.short_repr import short_repr
 
 _SWITCH_SECONDS = 0.0005
 
@@ -76,34 +79,21 @@ class ShardedCall(Call):
 
     def key(self, directory: Path) -> CallKey:
         return whole_key(
-            self.function, self.common_key, self._parameter, self.shards, self.keys, self.options.merge
+            self.invocation, self.common_key, self._parameter, self.shards, self.keys, self.options.merge
         )
 
     @cached_property
     def common_key(self) -> CallKey:
         """Of the code and the other arguments."""
         assert self.cache is not None
-        ignored = {**(self.options.key or {}), self._parameter: None}
-        return call_key(
-            self.function,
-            self.args,
-            self.kwargs,
-            key=ignored,
-            version=self.options.version,
-            directory=self.cache.directory,
-        )
+        extra: dict[str, str] | None = {} if self.observed else None
+        return key_of(self._without_shard(), self.options.version, self.cache.directory, extra)
 
     @cached_property
     def keys(self) -> list[CallKey]:
         assert self.cache is not None
         return shard_keys(
-            self.function,
-            self.common_key,
-            self._parameter,
-            self.shards,
-            key=self.options.key or {},
-            version=self.options.version,
-            directory=self.cache.directory,
+            self.invocation, self.common_key, self._parameter, self.shards, self.cache.directory
         )
 
     def changed_inputs(self, key: CallKey) -> list[str]:
@@ -145,11 +135,14 @@ class ShardedCall(Call):
         return merged
 
     def is_cached(self) -> bool:
-        return self.cache is not None and all(self.look_up(key).entry for key in self.keys)
+        cache = self.cache
+        return cache is not None and all(
+            entries.look_up(cache, key, self.present()).entry for key in self.keys
+        )
 
     def execute(
         self, coordinator: Coordinator, header: Mapping[str, Any] | None, finished: Callable[[], None]
-    ) -> codec.Encoded:
+    ) -> Produced:
         if coordinator.peers_unreachable and self.all_ranks_work:
             logger.warning(
                 "%s: the ranks cannot reach each other, so the work is not divided. "
@@ -159,7 +152,7 @@ class ShardedCall(Call):
         with contextlib.closing(ShardResults(self)) as results:
             self.computed = bool(pending := results.pending())
             if pending:
-                with contextlib.closing(ShardQueue(self, results, pending)) as queue:
+                with contextlib.closing(ShardQueue(self.title, results, pending)) as queue:
                     self._share_out(
                         coordinator, queue, self.useful_workers([self.shards[i] for i in pending])
                     )
@@ -171,35 +164,27 @@ class ShardedCall(Call):
         shared, metadata = super().receive(coordinator)
         if "workers" not in metadata:
             return shared, metadata
-        own = self._plain_globals()
-        if labels := [
-            label for label, digest in metadata["globals"].items() if own.get(label, digest) != digest
-        ]:
-            logger.warning(
-                "%s: the %s differs from the first rank's, under whose key all shards are stored. If the "
-                "result depends on it, make it equal on all ranks and call .refresh(...).",
-                self.title,
-                labels[0],
+        own = self._state_digests() if metadata["state"] else {}
+        for label in (
+            label for label, digest in metadata["state"].items() if own.get(label, digest) != digest
+        ):
+            name = label.removeprefix("argument ")
+            raise CoordinationError(
+                f"{self.title}: the {label} differs from the first rank's, so a shard's result would depend "
+                f"on who takes it. Make it equal on all ranks, or pass key={{{name!r}: None}} if it does not "
+                "matter."
             )
-
-        def exchange(*request: Any) -> Any:
-            with contextlib.closing(coordinator.request(self._encode(request))) as reply:
-                return self.decode(reply.buffer)
-
         with coordinator.alarm.armed():
-            self._take_shards(coordinator, exchange, metadata["workers"])
+            self._take_shards(coordinator, functools.partial(self.ask, coordinator), metadata["workers"])
             coordinator.arrive()
         return super().receive(coordinator)
 
     def shard_work(self, workers: int) -> ShardWork:
-        position = self.options.position
-        args = (*self.args[:position], None, *self.args[position + 1 :])
-        work = Work(self.title, self.function, args, self.keywords(workers), None)
-        work = work._replace(
-            journals=journals(), ignored=self.ignored, watched=WATCHED_IN_A_SHARD, carried=Carried()
-        )
+        call = self._without_shard()._replace(kwargs=self.keywords(workers))
+        carried = Carried(self.title, call, self._parameter) if self.observed else None
+        work = self.work(None)._replace(call=call, carried=carried)
         return ShardWork(
-            work, position, self.device(), self.observed and self.cache is not None, self.worker_options
+            work, self.options.position, self.device(), self.worker_options, self.options.join_timeout
         )
 
     def _share_out(self, coordinator: Coordinator, queue: ShardQueue, useful_workers: int) -> None:
@@ -207,8 +192,8 @@ class ShardedCall(Call):
             self._take_shards(coordinator, queue.exchange, useful_workers)
             return
         each = -(-useful_workers // coordinator.size)
-        coordinator.serve(lambda request: self._encode(queue.exchange(*self.decode(request.buffer))))
-        coordinator.share(SharedBuffer(bytearray()), {"workers": each, "globals": self._plain_globals()})
+        coordinator.serve(lambda request: self.encode(queue.exchange(*self.decode(request.buffer))))
+        coordinator.share(SharedBuffer(bytearray()), {"workers": each, "state": self._state_digests()})
         self._take_shards(coordinator, queue.exchange, each)
         coordinator.arrive()
 
@@ -217,11 +202,14 @@ class ShardedCall(Call):
         with _prompt_threads() if coordinator.size > 1 else contextlib.nullcontext():
             ShardRunner(self.shard_work(workers), workers, coordinator, exchange, self.self_explanatory).run()
 
-    def _plain_globals(self) -> dict[str, str]:
-        return Reach(self.function, [self.function]).plain if self.observed else {}
+    def _without_shard(self) -> Invocation:
+        call, position = self.invocation, self.options.position
+        args = (*call.args[:position], None, *call.args[position + 1 :])
+        return call._replace(args=args, key={**call.key, self._parameter: None})
 
-    def _encode(self, value: object) -> bytearray:
-        return codec.encode(value, home=self.function).joined()
+    def _state_digests(self) -> dict[str, str]:
+        """Of all that the work reaches: every rank calls the function with its own arguments and globals."""
+        return self._without_shard().reach(between_ranks=True).digests if self.observed else {}
 
     def _device_name(self) -> str:
         return local_device() if self.options.device == LOCAL else parse_device(self.options.device)

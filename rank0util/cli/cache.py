@@ -1,28 +1,28 @@
 """`rank0util cache`: see what the cache holds, check it, and free its space."""
 
 import argparse
+import base64
 import json
 import math
-import re
+import os
+import pprint
 import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rank0util import codec
 from rank0util.base.errors import Rank0Error
-from rank0util.cache import ListedEntry, OwnFile, cache_directory, inventory
+from rank0util.base.files import user_id
+from rank0util.cache import Cache, ListedEntry, OwnFile, cache_directory, inventory
+from rank0util.cache.directory import BYTES, SIZE_SUFFIXES, quantity
+from rank0util.call.effects import Step, path_labels
 from rank0util.cli.columns import aligned
-from rank0util.state import Record
+from rank0util.observe import Record, Row
 
 _SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86400}
-_BYTES = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
 _AGE_SUFFIXES = {**_SECONDS, "m": 60, "w": 7 * 86400}
-_SIZE_SUFFIXES = {"": 1} | {
-    spelling.lower(): size
-    for unit, size in _BYTES.items()
-    for spelling in (unit, unit[0], unit.replace("i", ""))
-}
 _ID_DIGITS = 12
 _CALL_WIDTH = 90
 _INPUTS_SHOWN = 40
@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parsers[name].add_argument("--cache-dir", metavar="DIR", default=argparse.SUPPRESS, help=where)
         parsers[name].set_defaults(action=action)
     parsers["show"].add_argument("id", metavar="ID", help="an ID from `list`, or its first characters")
+    parsers["show"].add_argument("--value", action="store_true", help="print the stored value instead")
     for name in ("list", "show"):
         parsers[name].add_argument("--json", action="store_true", help="print JSON")
     parsers["prune"].add_argument(
@@ -45,14 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_quantity(_AGE_SUFFIXES, "an age such as 12h or 30d"),
         default=math.inf,
         metavar="AGE",
-        help="also what was stored longer ago than this: 12h, 30d",
+        help="also what was last used longer ago than this: 12h, 30d",
     )
     parsers["prune"].add_argument(
         "--max-size",
-        type=_quantity(_SIZE_SUFFIXES, "a size such as 500M or 20G"),
+        type=_quantity(SIZE_SUFFIXES, "a size such as 500M or 20G"),
         default=math.inf,
         metavar="SIZE",
-        help="also the oldest entries, until the rest fit in this: 500M, 20G",
+        help="also the least recently used entries, until the rest fit in this: 500M, 20G",
     )
     for name in ("prune", "clear"):
         parsers[name].add_argument("--dry-run", action="store_true", help="only say what would be removed")
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _list(directory: Path, args: argparse.Namespace) -> int:
-    """list the entries, newest first, with the time that a hit saves"""
+    """list the entries, most recently used first, with the time that a hit saves"""
     entries = inventory.entries(directory)
     if args.json:
         listed = [_facts(entry) for entry in entries]
@@ -74,8 +75,8 @@ def _list(directory: Path, args: argparse.Namespace) -> int:
     for entry in entries:
         call = _printable(f"({entry.problem})" if entry.problem else _call(entry))
         call = call if len(call) <= _CALL_WIDTH else f"{call[: _CALL_WIDTH - 3]}..."
-        size, age = _in_units(entry.status.st_size, _BYTES), _in_units(entry.age, _SECONDS)
-        rows.append([entry.path.name[:_ID_DIGITS], size, age, _in_units(_seconds(entry), _SECONDS), call])
+        size, age = _in_units(entry.status.st_size, BYTES), _in_units(entry.age, _SECONDS)
+        rows.append([_id(entry), size, age, _in_units(_seconds(entry), _SECONDS), call])
     if entries:
         print(aligned(rows, "<>>><"))
     print(_printable(f"{_entries(len(entries))}, {_total(entries)}, in {directory}"))
@@ -84,16 +85,29 @@ def _list(directory: Path, args: argparse.Namespace) -> int:
 
 def _show(directory: Path, args: argparse.Namespace) -> int:
     """show where one entry came from, the parts of its key, and what its work read"""
-    found = inventory.entries(directory, prefix=Path(args.id).name)
-    if not found:
-        raise Rank0Error(f"no entry in {directory} has the ID {args.id!r}; see `rank0util cache list`")
+    start, dash, number = Path(args.id).name.removesuffix(".r0").partition("-")
+    found = inventory.entries(directory, prefix=start)
     if len({entry.path.name[:32] for entry in found}) > 1:
         raise Rank0Error(f"{len(found)} entries have IDs that start with {args.id!r}; give more characters")
+    wanted = [
+        entry for entry in found if _id(entry)[_ID_DIGITS:] == (dash + number[:1]) * number[:1].isdigit()
+    ]
+    if not (found := wanted or found * (not dash)):
+        raise Rank0Error(f"no entry in {directory} has the ID {args.id!r}; see `rank0util cache list`")
     entry = found[0]
+    if args.value:
+        return _show_value(entry)
+    inputs, outputs = _record(entry)
     if args.json:
         print(
             json.dumps(
-                {"format": 1, **_facts(entry), "parts": _texts(entry, "parts"), "inputs": _inputs(entry)},
+                {
+                    "format": 1,
+                    **_facts(entry),
+                    "parts": _texts(entry, "parts"),
+                    "inputs": inputs,
+                    "outputs": outputs,
+                },
                 indent=2,
             )
         )
@@ -102,7 +116,7 @@ def _show(directory: Path, args: argparse.Namespace) -> int:
     rows = {
         "call": _call(entry),
         "file": str(entry.path),
-        "size": _in_units(entry.status.st_size, _BYTES),
+        "size": _in_units(entry.status.st_size, BYTES),
         "age": _in_units(entry.age, _SECONDS),
         "saves": _in_units(_seconds(entry), _SECONDS),
         "made": "on {}, with Python {} and rank0util {}".format(*made_by),
@@ -115,10 +129,34 @@ def _show(directory: Path, args: argparse.Namespace) -> int:
     print(aligned([[name, _printable(text)] for name, text in rows.items()], "<<"))
     for index, (label, digest) in enumerate(_texts(entry, "parts").items()):
         print(f"{'' if index else 'key':7}{_printable(f'{digest[:_ID_DIGITS]}  {label}')}")
-    inputs = _inputs(entry) or []
-    more = [f"and {len(inputs) - _INPUTS_SHOWN} more; --json lists all"] * (len(inputs) > _INPUTS_SHOWN)
-    for index, line in enumerate(inputs[:_INPUTS_SHOWN] + more):
-        print(f"{'' if index else 'read':7}{_printable(line)}")
+    for title, lines in ("read", inputs or []), ("wrote", outputs):
+        more = [f"and {len(lines) - _INPUTS_SHOWN} more; --json lists all"] * (len(lines) > _INPUTS_SHOWN)
+        for index, line in enumerate(lines[:_INPUTS_SHOWN] + more):
+            print(f"{'' if index else title:7}{_printable(line)}")
+    return 0
+
+
+def _show_value(entry: ListedEntry) -> int:
+    """A class that is not here is made up, and an object that the call was given is shown by its name."""
+    import numpy as np
+
+    is_ours = entry.status.st_uid == user_id() and not (os.name == "posix" and entry.status.st_mode & 0o022)
+    effects = entry.header.get("effects", {"paths": [], "steps": False})
+    referents = [f"<{label}>" for label in path_labels(effects)]
+    value = codec.decode(
+        entry.path.read_bytes(), allow_pickle=is_ours, referents=referents, stand_ins=True
+    ).value
+    value, _, steps = value if effects["steps"] else (value, None, [])
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+        if torch := sys.modules.get("torch"):
+            torch.set_printoptions(profile="full", precision=17)
+        texts = [pprint.pformat(value, sort_dicts=False)]
+        texts += [
+            f"{step.label} = {pprint.pformat(step.payload)}"
+            for step in map(Step._make, steps)
+            if step.how != "generator"
+        ]
+    print("\n".join(map(_printable, "\n".join(texts).split("\n"))))
     return 0
 
 
@@ -163,7 +201,7 @@ def _remove(directory: Path, files: Sequence[OwnFile], dry_run: bool) -> int:
             if not dry_run:
                 file.path.unlink(missing_ok=True)
             elif isinstance(file, ListedEntry):
-                print(_printable(f"{file.path.name[:_ID_DIGITS]}  {_call(file)}"))
+                print(_printable(f"{_id(file)}  {_call(file)}"))
             removed.append(file)
         except OSError as error:
             print(f"rank0util: cannot remove {file.path}: {error.strerror}", file=sys.stderr)
@@ -202,11 +240,25 @@ def _texts(entry: ListedEntry, field: str) -> dict[str, str]:
     return {name: str(text) for name, text in texts.items()} if isinstance(texts, dict) else {}
 
 
-def _inputs(entry: ListedEntry) -> list[str] | None:
+def _record(entry: ListedEntry) -> tuple[list[str] | None, list[str]]:
+    """What its work read, if that is known, and what it wrote."""
     try:
-        return Record.from_json(entry.header["inputs"]).describe()
-    except (KeyError, TypeError, ValueError, AttributeError, zlib.error):
-        return None
+        if "record" in entry.header:
+            return Record.from_json(entry.header["record"]).describe()
+        old = entry.header["inputs"]  # As release 0.2 stored it.
+        paths = (
+            zlib.decompress(base64.b64decode(old["files"])).decode(errors="replace").split("\0")
+            if old["files"]
+            else []
+        )
+        return Record(dict.fromkeys(paths, ""), rows={Row(*row) for row in old["rows"]}).describe()
+    except (LookupError, TypeError, ValueError, AttributeError, zlib.error):
+        return None, []
+
+
+def _id(entry: OwnFile) -> str:
+    """With a number, for each further result under one key."""
+    return entry.path.name[:_ID_DIGITS] + "".join(Cache.name_of(entry.path).partition("-")[1:])
 
 
 def _call(entry: ListedEntry) -> str:
@@ -223,7 +275,7 @@ def _entries(count: int) -> str:
 
 
 def _total(files: Sequence[OwnFile]) -> str:
-    return _in_units(sum(file.status.st_size for file in files), _BYTES)
+    return _in_units(sum(file.status.st_size for file in files), BYTES)
 
 
 def _in_units(amount: float | None, units: Mapping[str, int]) -> str:
@@ -236,9 +288,8 @@ def _in_units(amount: float | None, units: Mapping[str, int]) -> str:
 
 def _quantity(suffixes: Mapping[str, int], expected: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        match = re.fullmatch(r"(\d+\.?\d*) ?([a-z]*)", text.lower())
-        if not match or match[2] not in suffixes:
+        if (amount := quantity(text, suffixes)) is None:
             raise argparse.ArgumentTypeError(f"{text!r} is not {expected}")
-        return float(match[1]) * suffixes[match[2]]
+        return amount
 
     return parse

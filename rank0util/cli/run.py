@@ -20,7 +20,7 @@ from rank0util.base.errors import Rank0Error
 from rank0util.base.log import logger
 from rank0util.call import Definition, definition_of
 from rank0util.cli.conversion import annotation_of, convert
-from rank0util.state import short_repr
+from rank0util.state.short_repr import short_repr
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,10 +1,11 @@
 """A value to checksummed bytes and back. The same bytes go to disk, to other ranks and between processes."""
 
-from rank0util.codec import tensors
-from rank0util.codec.classes import SCRIPT_NAMES, DecodeError, Home, per_class, slots_of
+from rank0util.codec import faithful, tensors
+from rank0util.codec.classes import DecodeError, Home, slots_of
 from rank0util.codec.layout import (
     FORMAT,
     PYTHON,
+    Body,
     Buffer,
     Decoded,
     Encoded,
@@ -15,13 +16,14 @@ from rank0util.codec.layout import (
     decode,
     encode,
     read_summary,
+    summary_of,
     without_collections,
 )
 
 __all__ = [
     "FORMAT",
     "PYTHON",
-    "SCRIPT_NAMES",
+    "Body",
     "Buffer",
     "DecodeError",
     "Decoded",
@@ -33,9 +35,10 @@ __all__ = [
     "checksum_of",
     "decode",
     "encode",
-    "per_class",
+    "faithful",
     "read_summary",
     "slots_of",
+    "summary_of",
     "tensors",
     "without_collections",
 ]

@@ -1,36 +1,58 @@
 """Names for the user's classes that mean the same in a script, in an import of it and in a spawned child."""
 
 import contextlib
-import functools
 import importlib
 import inspect
 import sys
 import types
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from rank0util.base.errors import Rank0Error
+from rank0util.base.origins import SCRIPT_NAMES, per_class
 
-T = TypeVar("T")
 Home = Callable[..., Any] | None
 
 HOME = ""
 """Stands for the module of the function that made the value, whatever that module is called."""
 MAIN = "__main__"
-SCRIPT_NAMES = (MAIN, "__mp_main__")
 
 
 class DecodeError(Rank0Error):
     """The bytes are damaged, or hold something that cannot or may not be rebuilt here."""
 
 
+class StandIn:
+    """Base of the classes that are made up to show a stored value whose own class is not here."""
+
+    def __init__(self, *args: Any) -> None:
+        vars(self).update({"args": args} if args else {})
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state if isinstance(state, dict) else {"state": state})
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={item!r}' for name, item in vars(self).items())})"
+
+
 class Names:
     """Gives a class or function a (module, qualified name) pair, and finds it again by that pair.
 
     What shares a module with the function `home` is looked up from that function, in its globals or closure.
+    Objects that the reader has too are stored as numbers: `refer` gives an object's, and `referents` the
+    object.
     """
 
-    def __init__(self, home: Home, *, may_import: bool = False) -> None:
+    def __init__(
+        self,
+        home: Home,
+        *,
+        may_import: bool = False,
+        refer: Callable[[Any], int | None] | None = None,
+        referents: Sequence[Any] = (),
+        stand_ins: bool = False,
+    ) -> None:
+        self.refer, self.referents, self._stand_ins = refer, referents, stand_ins
         function = inspect.unwrap(home) if home else None
         self._globals: dict[str, Any] = getattr(function, "__globals__", {})
         self._cells = getattr(function, "__closure__", None) or ()
@@ -57,6 +79,8 @@ class Names:
 
     def require(self, module: str, qualname: str) -> Any:
         found = self.find(module, qualname)
+        if found is None and self._stand_ins:
+            return type(qualname, (StandIn,), {})
         if found is None:
             where = f"module {module}" if module else "the function's module"
             raise DecodeError(f"it needs {qualname} from {where}, which is not defined or not imported here")
@@ -79,11 +103,6 @@ class Names:
                 if isinstance(cell.cell_contents, type) and cell.cell_contents.__qualname__ == qualname:
                     return cell.cell_contents
         return None
-
-
-def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    """Remember the function's answer for each class."""
-    return functools.lru_cache(maxsize=4096)(function)
 
 
 @per_class

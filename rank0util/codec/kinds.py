@@ -16,7 +16,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from rank0util.codec import tensors
-from rank0util.codec.classes import Names, slots_of
+from rank0util.codec.classes import Names, StandIn, slots_of
 
 Description = tuple[str, Iterable[Any]]
 
@@ -205,14 +205,14 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def _dataclass(cls: Any, field_names: list[str], *fields: Any) -> Any:
-    if not _is_plain_dataclass(cls) or _field_names(cls) != field_names:
+    if not issubclass(cls, StandIn) and (not _is_plain_dataclass(cls) or _field_names(cls) != field_names):
         raise TypeError(f"{cls!r} is no longer a dataclass with the fields {field_names}")
     return _maker(cls, fields[::2])(fields[1::2])
 
 
 def maker_like(model: Any) -> Callable[[Iterable[Any]], Any]:
     """What makes dataclasses of the class of `model` from values for its attributes."""
-    if not _is_plain_dataclass(type(model)):
+    if not (_is_plain_dataclass(type(model)) or isinstance(model, StandIn)):
         raise TypeError(f"{type(model)!r} is not a dataclass")
     return _maker(type(model), list(attributes_of(model)))
 
@@ -238,13 +238,15 @@ def _maker(cls: type, names: Sequence[str]) -> Callable[[Iterable[Any]], Any]:
 
 
 def _named_tuple(cls: Any, field_names: list[str], *items: Any) -> Any:
+    if issubclass(cls, StandIn):
+        return _maker(cls, field_names)(items)
     if not _is_named_tuple(cls) or list(cls._fields) != field_names:
         raise TypeError(f"{cls!r} is no longer a named tuple with the fields {field_names}")
     return tuple.__new__(cls, items)
 
 
 def _enum(cls: Any, value: Any) -> Any:
-    if not isinstance(cls, enum.EnumMeta):
+    if not issubclass(cls, enum.Enum | StandIn):
         raise TypeError(f"{cls!r} is no longer an enumeration")
     return cls(value)
 

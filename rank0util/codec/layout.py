@@ -9,7 +9,7 @@ import json
 import mmap
 import struct
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, Any
@@ -49,8 +49,7 @@ class Encoded:
         """The bytes that another process encoded. Raises `DecodeError` unless they are whole."""
         view = memoryview(buffer).cast("B")
         check(view)
-        head_bytes, _ = _section_sizes(view, view.nbytes)
-        summary = _parse_header(view[_PREFIX.size : _PREFIX.size + head_bytes])
+        summary = summary_of(view)
         encoded = cls([view[:-_CHECKSUM_BYTES]], summary.header, pickled=summary.pickled_by is not None)
         encoded.checksum = checksum_of(view)
         return encoded
@@ -92,38 +91,59 @@ class Summary:
     """The `PYTHON` that pickled the value, or None for plain data."""
 
 
-def encode(value: Any, header: Mapping[str, Any] | None = None, *, home: Home = None) -> Encoded:
-    """Encode `value` as data if all of it is data, and else as one pickle, which keeps shared parts shared.
+class Body:
+    """A value as data if all of it is data, and else as one pickle, which keeps shared parts shared.
 
-    `header` is any JSON object. `home` is the function that made the value: see `Names`.
+    `objects` are those that it holds. For `home` and `refer`, see `Names`.
     """
-    names = Names(home)
-    try:
-        node, buffers = tree.flatten(value, names)
-        pickled = False
-    except (tree.NotData, RecursionError):
-        node, buffers, pickled = None, pickles.dump(value, names), True
 
-    spans, end = [], 0
-    for buffer in buffers:
-        spans.append((_aligned(end), buffer.nbytes))
-        end = _aligned(end) + buffer.nbytes
-    head = _to_json({"pickled_by": PYTHON if pickled else None, "about": dict(header or {})})
-    body = _to_json({"buffers": spans, "value": node})
-    start = _aligned(_PREFIX.size + len(head) + len(body))
-    prefix = _PREFIX.pack(_MAGIC, FORMAT, len(head), len(body), start + end + _CHECKSUM_BYTES)
+    def __init__(
+        self, value: Any, home: Home = None, refer: Callable[[Any], int | None] | None = None
+    ) -> None:
+        names = Names(home, refer=refer)
+        try:
+            self._node, self._buffers, self.objects = tree.flatten(value, names)
+            self._pickled = False
+        except (tree.NotData, RecursionError):
+            self._node, self._pickled = None, True
+        if self._pickled:
+            self._buffers, self.objects = pickles.dump(value, names)
 
-    pieces, end = [memoryview((prefix + head + body).ljust(start, b"\0"))], 0
-    for (offset, size), buffer in zip(spans, buffers, strict=True):
-        pieces += [memoryview(bytes(offset - end)), buffer]
-        end = offset + size
-    return Encoded([piece for piece in pieces if piece.nbytes], header or {}, pickled=pickled)
+    def encoded(self, header: Mapping[str, Any]) -> Encoded:
+        spans, end = [], 0
+        for buffer in self._buffers:
+            spans.append((_aligned(end), buffer.nbytes))
+            end = _aligned(end) + buffer.nbytes
+        head = _to_json({"pickled_by": PYTHON if self._pickled else None, "about": dict(header)})
+        body = _to_json({"buffers": spans, "value": self._node})
+        start = _aligned(_PREFIX.size + len(head) + len(body))
+        prefix = _PREFIX.pack(_MAGIC, FORMAT, len(head), len(body), start + end + _CHECKSUM_BYTES)
+
+        pieces, end = [memoryview((prefix + head + body).ljust(start, b"\0"))], 0
+        for (offset, size), buffer in zip(spans, self._buffers, strict=True):
+            pieces += [memoryview(bytes(offset - end)), buffer]
+            end = offset + size
+        return Encoded([piece for piece in pieces if piece.nbytes], header, pickled=self._pickled)
 
 
-def decode(buffer: Buffer, *, allow_pickle: bool, verify: bool = True, home: Home = None) -> Decoded:
+def encode(value: Any, header: Mapping[str, Any] | None = None, *, home: Home = None) -> Encoded:
+    """`header` is any JSON object. `home` is the function that made the value: see `Names`."""
+    return Body(value, home).encoded(header or {})
+
+
+def decode(
+    buffer: Buffer,
+    *,
+    allow_pickle: bool,
+    verify: bool = True,
+    home: Home = None,
+    referents: Sequence[Any] = (),
+    stand_ins: bool = False,
+) -> Decoded:
     """Rebuild a value, or raise `DecodeError`. Its arrays and tensors are views of a writable `buffer`.
 
-    Without `allow_pickle` nothing is unpickled, and no module that the bytes name is imported.
+    Without `allow_pickle` nothing is unpickled, and no module that the bytes name is imported. With
+    `stand_ins`, a class that is not here is made up.
     """
     view = memoryview(buffer).cast("B")
     if view.readonly:
@@ -138,7 +158,7 @@ def decode(buffer: Buffer, *, allow_pickle: bool, verify: bool = True, home: Hom
     if summary.pickled_by not in (None, PYTHON):
         raise DecodeError(f"it was pickled by {summary.pickled_by}, and this is {PYTHON}")
 
-    names = Names(home, may_import=allow_pickle)
+    names = Names(home, may_import=allow_pickle, referents=referents, stand_ins=stand_ins)
     data = view[_aligned(body_start + body_bytes) : -_CHECKSUM_BYTES]
     try:
         with without_collections():
@@ -166,6 +186,11 @@ def check(buffer: Buffer) -> None:
     _section_sizes(view, view.nbytes)
     if xxhash.xxh3_128_digest(view[:-_CHECKSUM_BYTES]) != view[-_CHECKSUM_BYTES:]:
         raise DecodeError("its checksum does not match")
+
+
+def summary_of(buffer: Buffer) -> Summary:
+    view = memoryview(buffer).cast("B")
+    return _parse_header(view[_PREFIX.size : _PREFIX.size + _section_sizes(view, view.nbytes)[0]])
 
 
 def read_summary(file: IO[bytes], size: int) -> Summary:

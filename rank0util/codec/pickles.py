@@ -12,18 +12,26 @@ from collections.abc import Sequence
 from typing import Any
 
 from rank0util.base.errors import ComputeError
-from rank0util.codec import tensors
+from rank0util.codec import faithful, tensors
 from rank0util.codec.classes import HOME, MAIN, Names
 
+_MOVED = {"rank0util.errors": "rank0util.base.errors"}
+"""Modules that stored pickles know by an earlier name."""
 
-def dump(value: Any, names: Names) -> list[memoryview]:
-    """The pickle, followed by its buffers."""
+
+def dump(value: Any, names: Names) -> tuple[list[memoryview], list[Any]]:
+    """The pickle followed by its buffers, and the objects in it."""
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, target: Any) -> Any:
-            return _reduce(target, names) or super().reducer_override(target)
+            objects.append(target)
+            return _reduce(target, names) or faithful.reduce(target) or super().reducer_override(target)
 
+        if names.refer is not None:
+            persistent_id = staticmethod(names.refer)
+
+    objects: list[Any] = []
     stream = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     try:
@@ -35,14 +43,20 @@ def dump(value: Any, names: Names) -> list[memoryview]:
             "the result is nested too deeply to be stored and shared. Return a flatter one, such as a list "
             "of nodes that refer to each other by index."
         ) from None
-    return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)], objects
 
 
 def load(buffers: Sequence[memoryview], names: Names) -> Any:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            found = super().find_class(module, name)
+            try:
+                found = super().find_class(_MOVED.get(module, module), name)
+            except (ImportError, AttributeError):
+                return names.require(module, name)
             return functools.partial(_find, names) if found is _find else found
+
+        def persistent_load(self, number: int) -> Any:
+            return names.referents[number]
 
     return Unpickler(io.BytesIO(buffers[0]), buffers=buffers[1:]).load()
 

@@ -4,6 +4,7 @@ None, booleans, strings, 64-bit integers and finite floats stand for themselves.
 name of its kind, then its fields, which are nodes again. Finished values are numbered, and `["same", n]`
 repeats one, so what was one object stays one object. Rebuilding calls no constructor of the user's.
 `["like", n, ...]` is a dataclass with the class and attribute names of value n, and lists only its values.
+`["reference", n]` is an object that the reader has.
 """
 
 import math
@@ -19,10 +20,13 @@ _DEEPEST = 100
 """Reading a tree takes several frames of the stack for each level. Reading a pickle takes none."""
 
 
-def flatten(value: Any, names: Names) -> tuple[Any, list[memoryview]]:
-    """The tree and its buffers. Raises `NotData` if a part is not data, holds itself or lies too deep."""
+def flatten(value: Any, names: Names) -> tuple[Any, list[memoryview], list[Any]]:
+    """The tree, its buffers, and the objects in it.
+
+    Raises `NotData` if a part is not data, holds itself or lies too deep.
+    """
     flattener = _Flattener(names)
-    return flattener.visit(value), flattener.buffers
+    return flattener.visit(value), flattener.buffers, [item for _, item in flattener._finished.values()]
 
 
 class _Flattener:
@@ -49,6 +53,8 @@ class _Flattener:
             return ["buffer", len(self.buffers) - 1]
         if cls is ClassName:
             return ["class", value.module, value.qualname]
+        if self._names.refer and (number := self._names.refer(value)) is not None:
+            return ["reference", number]
         if id(value) in self._finished:
             return ["same", self._finished[id(value)][0]]
         if id(value) in self._unfinished or len(self._unfinished) > _DEEPEST:
@@ -81,6 +87,8 @@ class _Builder:
         kind = node[0]
         if kind == "same":
             return self._finished[node[1]]
+        if kind == "reference":
+            return self._names.referents[node[1]]
         if kind == "buffer":
             return self._buffers[node[1]]
         if kind == "class":

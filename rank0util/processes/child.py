@@ -1,97 +1,221 @@
-"""Inside a child process: the isolated one, which `isolation.run_isolated` starts, or a worker."""
+"""A child process that takes tasks: the isolated one, or a worker for shards.
+
+It is a new interpreter that does not import the script, which therefore needs no main guard.
+"""
 
 import contextlib
-import ctypes
+import math
 import os
 import pickle
+import select
 import signal
+import socket
+import subprocess
 import sys
-import threading
 import time
-import traceback
-from typing import IO, Any, NamedTuple
-
-import cloudpickle
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from rank0util import codec
+from rank0util.base import limits
+from rank0util.base.context import unobserved
 from rank0util.base.errors import ComputeError
-from rank0util.codec import SCRIPT_NAMES
-from rank0util.processes.settings import restore
-from rank0util.ranks import summarise
+from rank0util.processes import inside
+from rank0util.processes.job import Job
+from rank0util.ranks import SharedBuffer
 
-_PR_SET_PDEATHSIG = 1
+_WAKE_SECONDS = 0.1
 _SECONDS_TO_EXIT = 5.0
+# The parent's search path comes first, so that the child finds this package and the user's where we did.
+_BOOTSTRAP = """
+import json, sys
+sys.path[:], sys.argv[:], *given = json.loads(sys.argv[1])
+from rank0util.processes.inside import serve
+serve(*given)
+"""
 
 
-class RemoteError(NamedTuple):
-    """An exception on its way from a child process to the parent."""
+class WorkerOptions(NamedTuple):
+    lean: bool = False
+    """For our own scans, which need neither BLAS threads nor the state of the user's modules."""
+    may_fork: bool = False
+    """For our own command, whose process has no library's threads or devices unless it has loaded torch.
 
-    pickled: bytes
-    traceback: str
+    A forked worker imports nothing again, which from a shared file system takes long.
+    """
 
-    @classmethod
-    def of(cls, error: BaseException) -> "RemoteError":
-        pickled = b""
-        with contextlib.suppress(Exception):
-            pickled = cloudpickle.dumps(error)
-        return cls(pickled, f"{summarise(error)}\n\n{''.join(traceback.format_exception(error))}")
 
-    def rebuilt(self, where: str) -> BaseException:
-        remote = ComputeError(f"{where}: {self.traceback}")
+class Child:
+    """One task at a time, so that a death points to one task. `name` is what messages call the process.
+
+    One that is suspended for `patience` seconds is given up. `check` is called while it is waited for.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        name: str,
+        environment: Mapping[str, str],
+        *,
+        patience: float = math.inf,
+        check: Callable[[], object] = lambda: None,
+        forks: bool = False,
+    ) -> None:
+        import json
+
+        import psutil
+
+        self._job: Job | None = job
+        self._name, self._patience, self._check = name, patience, check
+        self._kills_before, self._running_at = limits.oom_kill_count(), time.monotonic()
+        self._task: Any = None
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            given = theirs.fileno(), os.getpid()
+            if forks:
+                self._process = psutil.Process(os.fork() or inside.serve(*given))
+            else:
+                words = [
+                    *["-O"] * sys.flags.optimize,
+                    "-c",
+                    _BOOTSTRAP,
+                    json.dumps([list(map(str, sys.path)), sys.argv, *given]),
+                ]
+                with unobserved():
+                    self._process = psutil.Popen(
+                        [sys.executable, "-u", *words],
+                        env=environment,
+                        stdin=subprocess.DEVNULL,
+                        pass_fds=given[:1],
+                    )
+        self._socket.setblocking(False)
+        # If memory runs out, the kernel should take the child, which can be reported, and not a rank.
+        with contextlib.suppress(OSError):
+            Path(f"/proc/{self._process.pid}/oom_score_adj").write_text("1000")
+
+    def submit(self, task: object) -> None:
+        """Returns at once, so that children start side by side. `poll` does the rest."""
+        self._task = (task,)
+        if self._job is None:
+            self._send(self._task)
+
+    def poll(self) -> SharedBuffer | None:
+        """The task's encoded result, if it has come.
+
+        Raises what the task raised, or how the process ended.
+        """
+        while select.select([self._socket], [], [], 0)[0] or self._look_after():
+            size = int.from_bytes(self._fill(bytearray(8)), "little")
+            answer = SharedBuffer.filled(size, self._fill)  # type: ignore[arg-type]
+            if not (request := codec.summary_of(answer.buffer).header.get(inside.REQUEST)):
+                return answer
+            content = codec.decode(answer.buffer, allow_pickle=False).value
+            if request == "failed":
+                raise inside.RemoteError(*content).rebuilt(f"the work failed in {self._name}")
+            assert self._job is not None
+            if request == "ready":
+                self._job = None
+                self._send(self._task)
+            else:
+                self._send(self._job.pickled if request == "job" else self._job.values_of(content))
+        return None
+
+    def result(self) -> SharedBuffer:
+        while (answer := self.poll()) is None:
+            wait([self])
+        return answer
+
+    def close(self, *, at_once: bool = True) -> None:
+        """Unless `at_once`, it has a moment to flush its files."""
+        import psutil
+
+        self._socket.close()
+        with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.TimeoutExpired):
+                self._process.wait(0 if at_once else _SECONDS_TO_EXIT)
+            descendants = self._process.children(recursive=True)
+            for process in self._process, *descendants:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        self._process.wait()
+
+    def _look_after(self) -> bool:
+        """Raise if the process has ended or stays suspended. Its own children may keep the socket open."""
+        import psutil
+
+        self._check()
         try:
-            error: BaseException = pickle.loads(self.pickled)
-        except Exception:
-            return remote
-        error.__cause__ = remote
-        return error
+            with unobserved():
+                status = self._process.status()
+        except psutil.NoSuchProcess:
+            status = psutil.STATUS_ZOMBIE
+        if status == psutil.STATUS_ZOMBIE and not select.select([self._socket], [], [], 0)[0]:
+            raise self._ended()
+        if status != psutil.STATUS_STOPPED:
+            self._running_at = time.monotonic()
+        elif time.monotonic() - self._running_at > self._patience:
+            raise ComputeError(
+                f"{self._name} (process {self._process.pid}) was suspended, and did not resume within "
+                f"join_timeout={self._patience:g} s"
+            )
+        return False
+
+    def _ended(self) -> ComputeError:
+        return ComputeError(
+            f"{self._name} {_describe_exit(int(self._process.wait() or 0), self._kills_before)}"
+        )
+
+    def _send(self, message: object) -> None:
+        payload = message if type(message) is bytes else self._pickled(message)
+        for piece in len(payload).to_bytes(8, "little"), payload:
+            self._move(memoryview(piece), self._socket.send)
+
+    @staticmethod
+    def _pickled(message: object) -> bytes:
+        import cloudpickle
+
+        return bytes(cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def _fill(self, buffer: bytearray | memoryview) -> bytearray | memoryview:
+        self._move(memoryview(buffer), self._socket.recv_into)
+        return buffer
+
+    def _move(self, view: memoryview, step: Callable[[memoryview], int]) -> None:
+        while view:
+            try:
+                if not (size := step(view)):
+                    raise ConnectionError
+                view = view[size:]
+            except BlockingIOError:
+                own, sends = [self._socket], step == self._socket.send
+                if not any(select.select(*(([], own) if sends else (own, [])), [], _WAKE_SECONDS)):
+                    self._look_after()
+            except ConnectionError:
+                raise self._ended() from None
 
 
-def main(job: IO[bytes]) -> None:
-    parent, descriptor, device = pickle.load(job)
-    die_with(parent)
-    os.set_inheritable(descriptor, False)
-    try:
-        with job:
-            work = load_work(job)
-            os.ftruncate(job.fileno(), 0)  # The parent still has the file open, and it is in memory.
-        encoded = work(device)
-    except BaseException as error:
-        encoded = codec.encode(list(RemoteError.of(error)), {"traceback": True})
-    with open(descriptor, "wb", buffering=0) as answer:
-        encoded.write_to(answer)
-    # Python waits at exit for any thread or process that the work left running.
-    deadline = threading.Timer(_SECONDS_TO_EXIT, os._exit, (0,))
-    deadline.daemon = True
-    deadline.start()
+def wait(children: Sequence[Child]) -> None:
+    """Until one of them has something to say, or for a moment."""
+    select.select([child._socket for child in children], [], [], _WAKE_SECONDS)
 
 
-def load_work(file: IO[bytes]) -> Any:
-    dtype, home, work = pickle.load(file)
-    if dtype is not None:
-        sys.modules["torch"].set_default_dtype(dtype)
-    _stand_in_for_the_script(home)
-    if (settings := pickle.load(file)).variables:
-        restore(home, settings)
-    return work
-
-
-def _stand_in_for_the_script(function: object) -> None:
-    """Let pickle find the script's helpers by name, as a pool of workers inside the function needs."""
-    if getattr(function, "__module__", None) in SCRIPT_NAMES:
-        script = sys.modules["__mp_main__"] = sys.modules["__main__"]
-        vars(script).update(getattr(function, "__globals__", {}), __name__="__main__", __spec__=None)
-
-
-def die_with(parent: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    else:
-        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def _watch(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
+def _describe_exit(code: int, kills_before: int | None) -> str:
+    if code >= 0:
+        return f"exited with code {code} and no result. Its own output may say why."
+    names = {member.value: member.name for member in signal.Signals}
+    killed = f"was killed by {names.get(-code, f'signal {-code}')}"
+    if code != -signal.SIGKILL:
+        return f"{killed}. Memory is an unlikely cause: the kernel uses SIGKILL for that."
+    advice = "Give the job more memory, or process less at a time."
+    kills = limits.oom_kill_count()
+    if kills is None or kills_before is None:
+        return f"{killed}. Running out of memory is the usual cause, but this system does not say. {advice}"
+    if kills > kills_before:
+        return (
+            f"{killed}. It most likely ran out of memory: the kernel counted an OOM kill meanwhile. {advice}"
+        )
+    return (
+        f"{killed}. Memory is an unlikely cause: the kernel counted no OOM kill. "
+        "Look for a person, a scheduler or a memory watchdog that sent the signal."
+    )

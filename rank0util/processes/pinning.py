@@ -11,7 +11,6 @@ from rank0util.base import context
 from rank0util.base.errors import Rank0Error
 from rank0util.base.log import logger
 from rank0util.processes.names import split_device
-from rank0util.processes.random_states import random_states_restored
 
 if TYPE_CHECKING:
     import torch
@@ -38,7 +37,6 @@ def pinned(device: str, title: str) -> Iterator[None]:
             afterwards.enter_context(_accelerator(device, release=outermost))
         elif outermost:
             afterwards.enter_context(_warning_if_cuda_starts(title))
-        afterwards.enter_context(random_states_restored())
         if "torch" in sys.modules:
             from rank0util.processes.default_device import default_device
 

@@ -3,13 +3,14 @@
 import functools
 import io
 import sys
-import types
+from collections.abc import Callable, Mapping
 from typing import IO, Any
 
 import cloudpickle
 
-from rank0util.codec import SCRIPT_NAMES
-from rank0util.state import LRU_CACHE
+from rank0util.base.origins import SCRIPT_NAMES
+from rank0util.codec import faithful
+from rank0util.state.walk import LRU_CACHE
 
 _EVERYWHERE = ("cpu", "meta")
 
@@ -17,15 +18,16 @@ _EVERYWHERE = ("cpu", "meta")
 class RelocatingPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Whatever is on an accelerator here is loaded onto `device`, if one is given. The rest stays put."""
 
-    def __init__(self, file: IO[bytes], device: str | None) -> None:
+    def __init__(
+        self, file: IO[bytes], device: str | None, same: Mapping[int, Any], find: Callable[[Any], Any]
+    ) -> None:
+        """`same` has, by id, the objects that the child gets from `find`, each with the argument for that."""
         super().__init__(file, protocol=5)
-        self._device = device
-        self.definitions: list[object] = []
-        """The functions, classes and modules that it has met."""
+        self._device, self._same, self._find = device, same, find
 
     def reducer_override(self, value: Any) -> Any:
-        if issubclass(type(value), type | types.FunctionType | types.ModuleType):
-            self.definitions.append(value)
+        if id(value) in self._same:
+            return self._find, (self._same[id(value)],)
         # cloudpickle copies the script's functions and classes, but not these two. They start empty.
         if type(value) is functools.cached_property:
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
@@ -38,7 +40,7 @@ class RelocatingPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if torch and isinstance(value, torch.TypedStorage | torch.UntypedStorage):
             _, (saved,) = value.__reduce__()
             return _load_storage, (saved, self._device)
-        return super().reducer_override(value)
+        return faithful.reduce(value) or super().reducer_override(value)
 
 
 def _lru_cached(function: Any, parameters: dict[str, Any]) -> Any:

@@ -9,19 +9,17 @@ these in order.
 from rank0util.ranks.collectives import forbid_collectives
 from rank0util.ranks.coordinator import Coordinator, coordinate
 from rank0util.ranks.failure import overdue, summarise
-from rank0util.ranks.hooks import Hooks, check_before
 from rank0util.ranks.identity import World, node, ranks_on_node, world
-from rank0util.ranks.launchers import JOB_VARIABLES
+from rank0util.ranks.launchers import JOB_VARIABLES, LAUNCHERS
 from rank0util.ranks.shared_buffer import MAP_FROM_BYTES, SharedBuffer, map_file, nameless_file
 
 __all__ = [
     "JOB_VARIABLES",
+    "LAUNCHERS",
     "MAP_FROM_BYTES",
     "Coordinator",
-    "Hooks",
     "SharedBuffer",
     "World",
-    "check_before",
     "coordinate",
     "forbid_collectives",
     "map_file",

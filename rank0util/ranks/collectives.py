@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from rank0util.ranks.hooks import Hooks, check_before
+from rank0util.base.patches import Patches, check_before
 from rank0util.ranks.identity import world
 
 _PARALLEL_CODE = ("torch.distributed.", "torch.nn.parallel.")
@@ -16,7 +16,7 @@ _PARALLEL_CODE = ("torch.distributed.", "torch.nn.parallel.")
 
 def forbid_collectives(error: Callable[[str], Exception]) -> contextlib.AbstractContextManager[None]:
     """In this block, whatever would wait for another rank raises `error(name)`. A group of one rank works."""
-    return _hooks.active(error)
+    return _patches.active(error)
 
 
 def _install(removal: contextlib.ExitStack) -> None:
@@ -36,7 +36,7 @@ def _install(removal: contextlib.ExitStack) -> None:
             )
 
 
-_hooks: Hooks[Callable[[str], Exception]] = Hooks(_install)
+_patches: Patches[Callable[[str], Exception]] = Patches(_install)
 
 
 @functools.cache
@@ -65,7 +65,7 @@ def _check_new_group(ranks: Any = None, *_: Any, **__: Any) -> None:
 
 
 def _check_init(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> None:
-    if _hooks.values() and world().size > 1 and world_size in (-1, world().size):
+    if _patches.values() and world().size > 1 and world_size in (-1, world().size):
         # torch has already counted the group, and would name the next one differently on this rank.
         sys.modules["torch.distributed.distributed_c10d"]._world.group_count = 0
         _refuse("init_process_group")
@@ -73,7 +73,7 @@ def _check_init(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Non
 
 def _refuse(name: str) -> None:
     """The name also gets that of the function of torch which the user's code called, if that is another."""
-    for error in _hooks.values():
+    for error in _patches.values():
         callers = [
             getattr(frame.f_code, "co_qualname", frame.f_code.co_name)
             for frame, _ in traceback.walk_stack(sys._getframe())

@@ -1,34 +1,56 @@
-"""The key of a call: its code, its arguments and the files that they name.
+"""The key of a call: its code and its arguments. What the files hold is for the record to say.
 
 A miss costs time, and a stale hit costs a wrong model. When in doubt, miss.
 """
 
+import collections
 import inspect
 import os
 import pathlib
-import platform
 import sys
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from rank0util.base.errors import CacheKeyError
-from rank0util.state.arguments import bind, counted
+from rank0util.base.origins import module_name
+from rank0util.cache import provenance
+from rank0util.state.arguments import Invocation
 from rank0util.state.code import Parts
-from rank0util.state.fields import Identities
+from rank0util.state.fields import Identities, all_fields
 from rank0util.state.files import MISSING, FileSet, Root
-from rank0util.state.introspection import closure_values
-from rank0util.state.objects import Unhashable
-from rank0util.state.observed import Scope
-from rank0util.state.origins import module_name
-from rank0util.state.paths import Named, absolute
-from rank0util.state.references import assigned_cells
+from rank0util.state.introspection import closure_values, torch_modes
+from rank0util.state.paths import Named, Prober, absolute
+from rank0util.state.references import stored_names
 from rank0util.state.short_repr import short_repr
-from rank0util.state.values import digest_of, parts_digest
+from rank0util.state.source import source_of
+from rank0util.state.tokens import combine, hex_digest, parts_digest
+from rank0util.state.walk import digest_of
 
-_NAME_DIGITS = 8
+NAME_DIGITS = 8
+SHARING = "which objects are the same"
 _NAMED_IN_A_MESSAGE = 5
+_DETAILS = 300
+"""How many nested fields get a digest of their own, only so that a miss can name one."""
+
+
+class Scope(NamedTuple):
+    """What the key tells the record. It goes with the work, as JSON."""
+
+    named: Sequence[Sequence[str]] = ()
+    """The paths in the arguments: each one's absolute name, its place, and the argument's label."""
+    by_content: Sequence[str] = ()
+    in_globals: Sequence[str] = ()
+    ignored: Mapping[str, Sequence[str]] = {}
+    """The texts in each argument that `key` leaves out. They count after all if they name an output."""
+    facts: Mapping[str, str] = {}
+    """Digests that the record may take in: of each place in `named`, and as in `Parts`."""
+    libraries: Sequence[str] = ()
+    mentions: Sequence[str] = ()
+    """As in `FunctionText`, of all the user's code."""
+    doubts: Sequence[str] = ()
+    is_vouched: bool = False
+    """By `version`, which stands for the code."""
+    directory: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,51 +66,31 @@ class CallKey:
     _files: FileSet = field(repr=False, compare=False)
     _indices: Sequence[int] = field(repr=False, compare=False)
     """Which of `_files` are this key's."""
-    _absent: set[str] = field(repr=False, compare=False)
+    details: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
 
-    def header(self, seconds: float, *, observed: bool = False) -> dict[str, Any]:
-        """The header of this call's entry, for work that took `seconds`.
-
-        The `scope` of work that is to be `observed` is replaced by its record before the entry is stored.
-        """
-        return {
-            **provenance(self.digest, self.name, seconds),
-            "arguments": self.arguments,
-            "parts": self.parts,
-            **({"scope": list(self.scope)} if observed else {}),
-        }
+    def header(self, seconds: float) -> dict[str, Any]:
+        """The header of this call's entry, for work that took `seconds`."""
+        described = {"arguments": self.arguments, "parts": self.parts, "details": self.details}
+        return provenance(self.digest, self.name, seconds) | described
 
     def changed_inputs(self) -> list[str]:
-        """The paths that have changed or appeared since the key was made. If any has, store nothing."""
-        return self._files.changed(self._indices) + [
-            text for text in sorted(self._absent) if os.path.exists(absolute(text))
-        ]
-
-    def is_relative(self, digest: str) -> bool:
-        """Whether `digest` is the key of a function with the same name."""
-        return digest.endswith(self.digest[-_NAME_DIGITS:])
+        """The paths in the arguments that have changed since the key was made."""
+        return self._files.changed(self._indices)
 
     def explain_miss(self, earlier: Sequence[Mapping[str, Any]]) -> str:
-        """How this key differs from the most similar of the `earlier` keys' parts."""
+        """How this key differs from the most similar of the `earlier` entries, given by their headers."""
         if not earlier:
             return "no earlier result"
-        return _describe_difference(
-            min(earlier, key=lambda parts: len(_differing(parts, self.parts))), self.parts
-        )
-
-
-def provenance(digest: str, name: str, seconds: float) -> dict[str, Any]:
-    from rank0util import __version__  # The package imports this module before it has a version.
-
-    return {
-        "key": digest,
-        "name": name,
-        "seconds": seconds,
-        "created": time.time(),
-        "host": platform.node(),
-        "python": platform.python_version(),
-        "rank0util": __version__,
-    }
+        nearest = min(earlier, key=lambda header: len(_differing(header["parts"], self.parts)))
+        before = nearest["parts"]
+        if not (labels := _differing(before, self.parts)):
+            return "the earlier result cannot be used"
+        # What an edit brings into reach, or takes out of it, is only a consequence of that edit.
+        labels = [label for label in labels if label in before and label in self.parts] or labels
+        inner = _differing(nearest["details"], self.details) if type(nearest.get("details")) is dict else []
+        labels = [deepest for label in labels for deepest in _deepest(label, inner)]
+        more = len(labels) - _NAMED_IN_A_MESSAGE
+        return "changed: " + ", ".join(labels[:_NAMED_IN_A_MESSAGE]) + f" and {more} more" * (more > 0)
 
 
 def call_key(
@@ -99,43 +101,39 @@ def call_key(
     key: Identities | None = None,
     version: object = None,
     directory: pathlib.Path | None = None,
-    extra: Mapping[str, str] | None = None,
-    first_release: Sequence[Mapping[str, Any]] | None = None,
 ) -> CallKey:
-    """The key of `function(*args, **kwargs)`. File digests are memoised in the cache `directory`.
+    """The key of `function(*args, **kwargs)`. File digests are memoised in the cache `directory`."""
+    return key_of(Invocation(function, args, kwargs, key or {}), version, directory)
 
-    `extra` holds further parts, by label. `first_release` holds the parts of entries that release 0.1 stored,
-    and asks for the key that it would have made. `LookupError` says that this is none of theirs.
-    """
-    key = key or {}
-    root = inspect.unwrap(function)
-    name = _name_of(function)
-    arguments = bind(function, args, kwargs, key)
-    parts = Parts(root, follow_classes=version is None, ignored=key, first_release=first_release is not None)
-    try:
+
+def key_of(
+    call: Invocation, version: object, directory: pathlib.Path | None, extra: Mapping[str, str] | None = None
+) -> CallKey:
+    """`extra` holds further parts. With them come torch's modes, if the work may be affected by those."""
+    parts = Parts(call.origins(), call.root, call.key, Prober(), follows_code=version is None)
+    arguments = call.arguments()
+    with call.within_depth():
+        call.add_to(parts, arguments, strict=True)
         if version is None:
-            parts.add_variable("function", "", function)
-            if parts.release is not None:
-                parts.digests["release of its library"] = digest_of(parts.release)
+            parts.add_reached("function", "", call.function)
+            if (release := call.origins().release) is not None:
+                parts.digests["release of its library"] = digest_of(release)
         else:
-            _add_version(parts, function, name, version)
-        for parameter, value in arguments.items():
-            add_argument(parts, function, parameter, value, key)
+            _add_version(parts, call, version)
         parts.finish()
-    except RecursionError:
-        raise CacheKeyError(
-            f"{name}: something that it uses is nested too deeply for a cache key. Give that object a "
-            "__rank0_key__ method, or list the argument in key=."
-        ) from None
-
-    parts.digests |= {label: digest_of(text) for label, text in (extra or {}).items()}
-    if first_release is not None and not any(parts.digests.items() <= old.items() for old in first_release):
-        raise LookupError(name)
-    return keys_of(name, [(parts, arguments)], directory)[0]
+    if extra is not None:
+        modes = torch_modes() if "torch" in parts.libraries or version is not None else {}
+        parts.digests |= {label: digest_of(value) for label, value in {**extra, **modes}.items()}
+    (key,) = keys_of(call, call.name, [(parts, arguments)], directory)
+    key.details.update(_details(parts))
+    return key
 
 
 def keys_of(
-    name: str, calls: Sequence[tuple[Parts, Mapping[str, Any]]], directory: pathlib.Path | None
+    call: Invocation,
+    name: str,
+    each: Sequence[tuple[Parts, Mapping[str, Any]]],
+    directory: pathlib.Path | None,
 ) -> list[CallKey]:
     """A key for each (parts, arguments). Their files are digested together."""
     indices: dict[Root, int] = {}
@@ -143,113 +141,115 @@ def keys_of(
     def numbered(paths: Iterable[Root]) -> set[int]:
         return {indices.setdefault(path, len(indices)) for path in paths}
 
-    located = [
-        numbered(path for named in parts.paths.values() for path in named.roots()) for parts, _ in calls
-    ]
-    read = [numbered(path for named in parts.paths.values() for path in named.contents) for parts, _ in calls]
+    roots = [_roots(parts) for parts, _ in each]
+    named = [numbered(root for root, *_ in own) for own in roots]
+    read = [numbered(path for one in parts.paths.values() for path in one.contents) for parts, _ in each]
     always_read = set().union(*read)
-    limited = [
-        own - always_read for own, (parts, _) in zip(located, calls, strict=True) if not parts.first_release
-    ]
-    files = FileSet(list(indices), directory, limited)
+    files = FileSet(list(indices), directory, [own - always_read for own in named])
     contents = dict(zip(indices, files.digests, strict=True))
-    keys, suffix = [], digest_of(name)[:_NAME_DIGITS]
-    for (parts, arguments), *own in zip(calls, located, read, strict=True):
+    keys, suffix = [], digest_of(name)[:NAME_DIGITS]
+    for (parts, arguments), own, *numbers in zip(each, roots, named, read, strict=True):
         digests = dict(parts.digests)
-        for label, named in parts.paths.items():
-            if named.located or named.contents or named.lists:
-                digests[f"files of {label}"] = _files_digest(named, contents)
-        digest = parts_digest(name, digests) + suffix
-        absent = {text for named in parts.paths.values() for text in named.absent}
+        for label, one in parts.paths.items():
+            if one.contents:  # What is not there, such as a URL, is known only by its name.
+                found = [path if contents[path] == MISSING else contents[path] for path in one.contents]
+                digests[f"files of {label}"] = digest_of(found)
         shown = {
             word: short_repr(value) for word, value in arguments.items() if f"argument {word}" in digests
         }
-        keys.append(
-            CallKey(name, digest, digests, shown, _scope(parts), files, sorted(own[0] | own[1]), absent)
-        )
+        scope = _scope(call, parts, own, contents, directory)
+        digest = parts_digest(name, digests) + suffix
+        keys.append(CallKey(name, digest, digests, shown, scope, files, sorted(numbers[0] | numbers[1])))
     return keys
 
 
-def _scope(parts: Parts) -> Scope:
-    named = parts.paths.values()
+def _roots(parts: Parts) -> list[tuple[Root, str, str]]:
+    """As `Scope.named`. A long list of paths is one root, which has no place but a name of its own."""
+    roots: list[tuple[Root, str, str]] = []
+    for label, one in parts.paths.items():
+        if label.startswith("argument "):
+            roots += [
+                (str(pathlib.PurePath(absolute(path))), place, label) for path, place in one.located.items()
+            ]
+            roots += [
+                (paths, f"the paths of {label} {hex_digest(ascii(paths).encode())}", label)
+                for paths in one.lists
+            ]
+    return roots
+
+
+def _scope(
+    call: Invocation,
+    parts: Parts,
+    roots: Sequence[tuple[Root, str, str]],
+    contents: Mapping[Root, str],
+    directory: pathlib.Path | None,
+) -> Scope:
+    reached = [one for label, one in parts.paths.items() if not label.startswith("argument ")]
+    ignored = {label: _texts(parts.variables[label].value) for label in call.key if label in parts.variables}
+    facts = parts.facts | {place: contents[root] for root, place, _ in roots}
+    facts |= {f"argument {label}": digest_of(texts) for label, texts in ignored.items() if texts}
+    functions = parts.functions or [call.root] * inspect.isfunction(call.root)
     return Scope(
-        located=[path for one in named for path in one.located if os.path.dirname(path) != path],
-        by_content=[path for one in named for path in one.contents],
-        in_globals=sorted(parts.in_globals),
-        libraries=sorted(parts.libraries) if parts.follow_classes else (),
-        seeds=sorted(parts.seeds),
-        memoised=sorted(parts.memoised),
-        follows_code=parts.follow_classes,
+        named=[(root if isinstance(root, str) else "", place, label) for root, place, label in roots],
+        by_content=[path for one in parts.paths.values() for path in one.contents],
+        in_globals=sorted({path for one in reached for paths in (one.located, *one.lists) for path in paths}),
+        ignored={label: texts for label, texts in ignored.items() if texts},
+        facts=facts | {SHARING: hex_digest(combine("", parts.walk.repeated))},
+        libraries=sorted(parts.libraries) if parts.follows_code else (),
+        mentions=sorted({word for each in functions for word in source_of(each.__code__).mentions}),
+        doubts=parts.doubts[:1],
+        is_vouched=not parts.follows_code,
+        directory=directory and str(directory),  # type: ignore[arg-type]
     )
 
 
-def _describe_difference(before: Mapping[str, Any], now: Mapping[str, str]) -> str:
-    labels = _differing(before, now)
-    if not labels:
-        return "the earlier result cannot be used"
-    # What an edit brings into reach, or takes out of it, is only a consequence of that edit.
-    labels = [label for label in labels if label in before and label in now] or labels
-    labels = [label for label in labels if label.removeprefix("files of ") not in set(labels) - {label}]
-    more = len(labels) - _NAMED_IN_A_MESSAGE
-    return "changed: " + ", ".join(labels[:_NAMED_IN_A_MESSAGE]) + (f" and {more} more" if more > 0 else "")
+def _texts(value: Any, depth: int = 2) -> list[str]:
+    if issubclass(type(value), str | os.PathLike):
+        return [os.fsdecode(value)]
+    inner = value if type(value) in (list, tuple) else (depth and all_fields(value)) or {}
+    items = inner.values() if type(inner) is dict else inner
+    return [text for item in items for text in _texts(item, depth - 1)] if depth else []
+
+
+def _details(parts: Parts) -> dict[str, str]:
+    details: dict[str, str] = {}
+    pending, parts.walk.paths = collections.deque(parts.values.items()), Named()
+    while pending and len(details) < _DETAILS:
+        label, value = pending.popleft()
+        fields = all_fields(value) if type(value) is not dict or len(value) < _DETAILS else None
+        for name, item in (
+            fields.items() if fields and label.startswith(("argument", "global", "clos")) else ()
+        ):
+            inner = label if name in ("_modules", "_parameters", "_buffers") else f"{label}.{name}"
+            details[inner] = hex_digest(parts.walk.named(name, item))[:8] if inner != label else ""
+            pending.append((inner, item))
+    return details
 
 
 def _differing(before: Mapping[str, Any], now: Mapping[str, str]) -> list[str]:
     return [label for label in {**now, **before} if before.get(label) != now.get(label)]
 
 
-def add_argument(
-    parts: Parts, function: Callable[..., Any], name: str, argument: Any, key: Identities
-) -> None:
-    for label, value in [(name, argument)] if parts.first_release else counted(function, name, argument, key):
-        identity = key.get(label, _itself)
-        if identity is None:
-            continue
-        try:
-            parts.add_argument(f"argument {label}", label, identity(value))
-        except Unhashable as error:
-            cls = type(error.args[0])
-            raise CacheKeyError(
-                f"{_name_of(function)}: no cache key can be made from the argument {label!r}, because it "
-                f"{'is' if error.args[0] is value else 'holds'} a {cls.__module__}.{cls.__qualname__}. "
-                f"If the result does not depend on it, pass key={{{label!r}: None}} to on_rank0. Otherwise "
-                f"pass key={{{label!r}: function}} with a function that returns what identifies it, or give "
-                "its class a __rank0_key__ method or a register_key function."
-            ) from None
+def _deepest(label: str, differing: Sequence[str]) -> list[str]:
+    below = [other for other in differing if other.startswith(f"{label}.")]
+    return [one for one in below if not any(other.startswith(f"{one}.") for other in below)] or [label]
 
 
-def _itself(value: Any) -> Any:
-    return value
-
-
-def _name_of(function: Callable[..., Any]) -> str:
-    root = inspect.unwrap(function)
-    return str(getattr(root, "__qualname__", type(root).__qualname__))
-
-
-def _add_version(parts: Parts, function: Callable[..., Any], name: str, version: object) -> None:
+def _add_version(parts: Parts, call: Invocation, version: object) -> None:
     """A version stands for the code, but not for what tells two functions with that code apart."""
-    root = inspect.unwrap(function)
-    if not inspect.isfunction(root):  # A bound method, a partial or a callable object.
-        owner = root.__self__ if inspect.ismethod(root) else root
-        parts.add_variable("function", "", owner)
+    root = call.root
+    if not inspect.isfunction(root):  # A partial or a callable object.
+        parts.add_reached("function", "", root.__self__ if inspect.ismethod(root) else root)
     module = module_name(getattr(root, "__globals__", None) or vars(sys.modules[type(root).__module__]))
-    parts.add_variable("version", "", (module.encode(), name.encode(), version), track_files=False)
-    if inspect.isfunction(root):
-        assigned = assigned_cells(root.__code__)
-        for variable, value in closure_values(root).items():
-            if variable not in assigned and _is_constant(value):
-                parts.add_variable(f"closure variable {variable}", variable, value, track_files=False)
+    parts.add_reached("version", "", (module.encode(), call.name.encode(), version))
+    del parts.paths["version"]
+    for name, value in closure_values(root).items() if inspect.isfunction(root) else ():
+        if name not in stored_names(root.__code__, "STORE_DEREF") and _is_constant(value):
+            parts.add_reached(f"closure variable {name}", name, value)
 
 
 def _is_constant(value: Any) -> bool:
     if isinstance(value, tuple | frozenset):
         return all(map(_is_constant, value))
     return isinstance(value, int | float | complex | str | bytes | pathlib.PurePath | None)
-
-
-def _files_digest(named: Named, contents: Mapping[Root, str]) -> str:
-    located = sorted({f"{place}\0{contents[path]}" for path, place in named.located.items()})
-    # Two paths with nothing to read, such as URLs, can be told apart only by name.
-    unplaced = [path if contents[path] == MISSING else contents[path] for path in named.contents]
-    return digest_of([located, unplaced, *(contents[paths] for paths in named.lists)])

@@ -1,45 +1,31 @@
 """What the ranks compare of their arguments: the fields that count in the key. No file is looked at."""
 
+import contextlib
 import dataclasses
 import os
-import re
-import sys
-import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rank0util.state.arguments import bind, counted
+from rank0util.base.origins import class_names, is_library_class
+from rank0util.state.arguments import Invocation
 from rank0util.state.fields import Absent, ClassOnly, Identities, Memoised, all_fields
-from rank0util.state.identities import declared_identity, known_identity
-from rank0util.state.origins import is_library_class
-from rank0util.state.values import Hasher, combine, hex_digest, is_device
+from rank0util.state.identities import Text, declared_identity
+from rank0util.state.shapes import DEFINITIONS, SEQUENCES, SETS, Shape, shape_of
+from rank0util.state.tokens import PER_RANK, hex_digest, is_device
+from rank0util.state.walk import Walk
 
-# Where all of an object counts, these fields say which rank holds it.
-PER_RANK = re.compile(
-    r"(.*_)?(rank|gpu|device|pid)(_id|_index)?|(local_)?process_index|is_(main|master).*", re.I
-)
 _SIMPLE = (str, int, float, os.PathLike, type(None))
+_CONFIGS = {"types SimpleNamespace", "argparse Namespace", "omegaconf DictConfig"}
 _DEPTH = 6
+_OBJECT = b"object"
 
 
-def argument_digests(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    *,
-    key: Identities | None = None,
-) -> dict[str, str | None]:
+def argument_digests(call: Invocation) -> dict[str, str | None]:
     """Digests by labels such as `cfg.cutoff`.
 
     A value of None has the digest "None". What `key` names, devices and libraries' objects have no digest.
     """
-    key = key or {}
-    return {
-        label: digest
-        for name, argument in bind(function, args, kwargs, key).items()
-        for field, value in counted(function, name, argument, key)
-        for label, digest in _digests(field, value, key, _DEPTH)
-    }
+    return dict(pair for label, value in call.fields() for pair in _digests(label, value, call.key, _DEPTH))
 
 
 def _digests(label: str, value: Any, key: Identities, depth: int) -> Iterator[tuple[str, str | None]]:
@@ -53,7 +39,10 @@ def _digests(label: str, value: Any, key: Identities, depth: int) -> Iterator[tu
             if not PER_RANK.fullmatch(name):
                 yield from _digests(f"{label}.{name}", item, key, depth - 1)
     else:
-        yield label, _ComparingHasher().digest(value)
+        token = _OBJECT
+        with contextlib.suppress(RecursionError):
+            token = _DataOnly(between_ranks=True).token(value)
+        yield label, None if token == _OBJECT else hex_digest(token)
 
 
 def _compared_fields(value: Any) -> dict[str, Any] | None:
@@ -61,51 +50,36 @@ def _compared_fields(value: Any) -> dict[str, Any] | None:
     cls = type(value)
     if _is_config(cls):
         return all_fields(value)
-    if (
-        is_library_class(cls)
-        or declared_identity(cls)
-        or issubclass(type(value), (*_SIMPLE, dict, tuple, list))
-    ):
+    if is_library_class(cls) or declared_identity(cls) or issubclass(cls, (*_SIMPLE, dict, tuple, list)):
         return None
-    fields = all_fields(value)
-    return fields and {
+    is_stream = "torch IterableDataset" in class_names(cls)  # Each rank may have been given its own files.
+    return (fields := all_fields(value)) and {
         name: item
         for name, item in fields.items()
-        if not name.startswith("_")
-        and (issubclass(type(item), _SIMPLE) or _is_config(type(item)) or name == "hparams")
+        if (
+            name[:1] != "_"
+            and (issubclass(type(item), _SIMPLE) or _is_config(type(item)) or name == "hparams")
+        )
+        or (is_stream and type(item) in (list, tuple, range))
     }
 
 
 def _is_config(cls: type) -> bool:
-    argparse = sys.modules.get("argparse")
     return declared_identity(cls) is None and (
-        issubclass(cls, (types.SimpleNamespace, *([argparse.Namespace] if argparse else ())))
-        or dataclasses.is_dataclass(cls)
+        dataclasses.is_dataclass(cls)
+        or not _CONFIGS.isdisjoint(class_names(cls))
         or any(hasattr(cls, name) for name in ("__attrs_attrs__", "__pydantic_fields__"))
-        or (cls.__module__.startswith("omegaconf") and issubclass(cls, Mapping))
     )
 
 
-class _ComparingHasher(Hasher):
-    """Equal arguments must compare equal, so dicts are sorted. Objects may well differ between ranks."""
+class _DataOnly(Walk):
+    """Objects may well differ between ranks."""
 
-    _OBJECT = b"object"
-
-    def digest(self, value: Any) -> str | None:
-        try:
-            token = self.token(value)
-        except RecursionError:
-            return None
-        return None if token == self._OBJECT else hex_digest(token)
-
-    def items(self, tokens: Iterable[bytes]) -> bytes:
-        return combine("dict", sorted(tokens))
-
-    def gradient(self, tensor: Any) -> list[bytes]:
-        return []
-
-    def unknown(self, value: Any) -> bytes:
-        cls = type(value)
-        if cls.__module__.startswith("omegaconf") and (resolved := known_identity(cls)):
-            return self.token(resolved(value))
-        return self._OBJECT
+    def _way(self, cls: type) -> Callable[[Any], bytes]:
+        is_data = (
+            issubclass(cls, (dict, bytearray, Text, *SEQUENCES, *SETS))
+            or (shape_of(cls) in (Shape.VALUE, Shape.ARRAY) and not issubclass(cls, DEFINITIONS))
+            or (dataclasses.is_dataclass(cls) and not declared_identity(cls))
+            or (cls.__module__.startswith("omegaconf") and issubclass(cls, Mapping | Sequence))
+        )
+        return super()._way(cls) if is_data else lambda _: _OBJECT

@@ -13,10 +13,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rank0util.base.errors import CacheKeyError
-from rank0util.codec import per_class, slots_of
+from rank0util.base.origins import is_installed
+from rank0util.state import shapes
 from rank0util.state.field_uses import WHOLE, Chain, Step, field_uses
-from rank0util.state.identities import Attributes, declared_identity, known_identity
-from rank0util.state.origins import is_installed
+from rank0util.state.identities import declared_identity, known_identity
 
 Identities = Mapping[str, Callable[[Any], Any] | None]
 """The decorator's `key` argument."""
@@ -49,7 +49,11 @@ class Absent(enum.Enum):
 class ClassOnly(NamedTuple):
     """Stands for an object whose fields are listed one by one."""
 
-    cls: type
+    value: Any
+    assigned: Collection[str] = ()
+    """The attributes that the code assigns."""
+    escapes: bool = False
+    """Whether the object itself goes somewhere that is not followed."""
 
 
 class Memoised(NamedTuple):
@@ -81,7 +85,7 @@ def counted_fields(
 
     Methods are followed if they are the user's or in the package `home`.
     """
-    fields = None
+    fields, assigned, escapes = None, set[str](), False
     if label not in key and value is not None and declared_identity(type(value)) is None:
         named = {name[len(label) + 1 :].partition(".")[0] for name in key if name.startswith(f"{label}.")}
         if not issubclass(type(value), Mapping) and (
@@ -91,18 +95,18 @@ def counted_fields(
                 f"key names {f'{label}.{unknown[0]}'!r}, but that {type(value).__name__} has no such field"
             )
         with contextlib.suppress(_Whole):
-            fields = _read_fields(value, uses, named, home)
+            fields = _read_fields(value, uses, named, home, assigned)
         if fields is None and named:
             if (every := all_fields(value)) is None:
                 raise CacheKeyError(
                     f"key names a field of {label!r}, but a {type(value).__name__} cannot be taken apart. "
                     f"Pass key={{{label!r}: function}} with a function that returns what identifies it."
                 )
-            fields = {name: (item, WHOLE) for name, item in every.items()}
+            fields, escapes = {name: (item, WHOLE) for name, item in every.items()}, True
     if fields is None:
         yield label, value
         return
-    yield label, ClassOnly(type(value))
+    yield label, ClassOnly(value, sorted(assigned), escapes)
     for name, (item, inner) in fields.items():
         yield from counted_fields(
             f"{label}.{name}" if "." not in name else f"{label}[{name!r}]", item, inner, key, home
@@ -113,44 +117,29 @@ def all_fields(value: Any) -> dict[str, Any] | None:
     """Everything that an object holds, by name, or None if some of it has no name."""
     cls = type(value)
     if (identity := known_identity(cls)) is not None:
-        state = identity(value)
-        if issubclass(type(value), Mapping) or isinstance(state, Attributes):
-            return state if isinstance(state, dict) and all(type(name) is str for name in state) else None
+        state = identity(value) if issubclass(cls, Mapping) else None
+        return state if isinstance(state, dict) and all(type(name) is str for name in state) else None
+    if shapes.shape_of(cls) is not shapes.Shape.OPEN or cls in shapes.HOLDERS:
         return None
-    attributes = getattr(value, "__dict__", {})
-    own = {name: Memoised(item) for name, item in attributes.items()} | without_cached_properties(
-        cls, attributes
-    )
-    if issubclass(type(value), Mapping):
+    cached = shapes.cached_properties(cls)
+    own = {
+        "hparams" if name == "_hparams" else name: Memoised(item) if name in cached else item
+        for name, item in shapes.attributes_of(value).items()
+    }
+    if issubclass(cls, Mapping):
         if not all(type(name) is str for name in value):
             return None
-        beside = own if issubclass(type(value), dict) else {}  # Any other mapping keeps its items there.
+        beside = own if issubclass(cls, dict) else {}  # Any other mapping keeps its items there.
         return {name: beside[name] for name in beside if name not in value} | dict(value)
-    if issubclass(type(value), tuple):
-        return dict(zip(value._fields, value, strict=True)) | own if hasattr(value, "_fields") else None
-    makers = (
-        vars(base).get("__new__") for base in cls.__mro__ if base not in (object, types.SimpleNamespace)
-    )
-    if any(type(maker) is types.BuiltinFunctionType for maker in makers):
-        return None  # Some of its state is in C.
-    return own | {name: getattr(value, name, Absent.FIELD) for name in slots_of(cls)}
-
-
-def without_cached_properties(cls: type, attributes: Mapping[str, Any]) -> dict[str, Any]:
-    cached = _cached_properties(cls)
-    return {name: item for name, item in attributes.items() if name not in cached}
-
-
-@per_class
-def _cached_properties(cls: type) -> frozenset[str]:
-    members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
-    return frozenset(name for name in members if issubclass(type(members[name]), functools.cached_property))
+    if issubclass(cls, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True)) | own
+    return None if issubclass(cls, (*shapes.SEQUENCES, *shapes.SETS)) else own
 
 
 def _read_fields(
-    value: Any, uses: Collection[Chain], named: Collection[str], home: str
+    value: Any, uses: Collection[Chain], named: Collection[str], home: str, assigned: set[str]
 ) -> dict[str, tuple[Any, Collection[Chain]]]:
-    """Each field that is read, with its own uses."""
+    """Each field that is read, with its own uses. Those that are `assigned` are added to that."""
     cls = type(value)
     if () in uses or issubclass(cls, _VALUES) or inspect.isfunction(cls.__getattribute__):
         raise _Whole
@@ -167,6 +156,8 @@ def _read_fields(
         if step.how == "test":
             continue
         member = _class_member(cls, step.name) if step.how in ("attribute", "assign") else _NOWHERE
+        if step.how == "assign" and type(member) is not property:
+            assigned.add(step.name)
         if step.name not in named and (followed := _followed(value, step, member, home)) is not None:
             if type(member) is functools.cached_property and step.name in vars(value):
                 fields[step.name] = Memoised(vars(value)[step.name]), {()}

@@ -14,16 +14,17 @@ from typing import Any
 
 import xxhash
 
-from rank0util.base.cache_dir import is_own_name
 from rank0util.base.files import READ_FLAGS
 from rank0util.base.log import logger
-from rank0util.state.memo import Memo, Signature
+from rank0util.cache import Memo, is_own_name
+from rank0util.state.images import Images
 
 MISSING = "missing"
 READ_LIMIT = 1 << 30
 """The bytes that a key may read."""
 MANY_FILES = 1 << 14
 """And the files that it may open: each is charged at least its share of `READ_LIMIT`."""
+INODE_WEIGHT = 0x27D4EB2F165667C5
 
 _FAILED = "failed"
 _FORBIDDEN = "forbidden"
@@ -35,6 +36,7 @@ _PROGRESS_SECONDS = 5
 _CHANGED_BY_READING = ("__pycache__", "lock.mdb")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL)
 
+Signature = tuple[int, ...]
 State = Signature | str
 """A regular file's signature, or a word for anything else."""
 Listing = list[tuple[str, State]]
@@ -42,10 +44,18 @@ Listing = list[tuple[str, State]]
 Root = str | tuple[str, ...]
 """A path, or a long list of paths that is treated like one directory."""
 
-# No device number: each node gives a shared file system its own.
-signature_of: Callable[[os.stat_result], Signature] = operator.attrgetter(
-    "st_size", "st_ctime_ns", "st_mtime_ns", "st_ino", "st_mode"
-)
+
+def signature_of(status: os.stat_result, images: Images) -> Signature:
+    """No device number: each node gives a shared file system its own."""
+    inode = status.st_ino + (0 if status.st_ctime_ns % 10**9 else images[status.st_dev])
+    return status.st_size, status.st_ctime_ns, status.st_mtime_ns, inode, status.st_mode
+
+
+def stamp_of(signature: Signature) -> int:
+    """As `note_status` in observe/native/journal.c."""
+    size, ctime, mtime, inode, mode = signature
+    mixed = size * 0x9E3779B97F4A7C15 + ctime * 0xC2B2AE3D27D4EB4F + mtime * 0x165667B19E3779F9
+    return (mixed + inode * INODE_WEIGHT + mode) & 0xFFFFFFFFFFFFFFFF
 
 
 class FileSet:
@@ -59,19 +69,21 @@ class FileSet:
         self, paths: Sequence[Root], directory: Path | None, limited: Iterable[Collection[int]] = ()
     ) -> None:
         self._cache = "" if directory is None else os.path.realpath(directory)
+        self._images = Images()
         self._paths = [
             path if type(path) is tuple or os.path.isabs(path) else os.path.join(os.getcwd(), path)  # type: ignore[arg-type]
             for path in paths
         ]
         self._found = [self._survey(path) for path in self._paths]
         unread = {index for indices in limited for index in self._over_the_limit(indices)}
+        unread = set() if self._images.has_nameless else unread
         files = {
             path: signature
             for index in range(len(paths))
             if index not in unread
             for path, signature in self._regular_files(index)
         }
-        contents = _contents(files, Memo(directory))
+        contents = _contents(files, Memo(directory), self._images)
         self.digests = [
             self._digest(index, None if index in unread else contents) for index in range(len(paths))
         ]
@@ -80,6 +92,14 @@ class FileSet:
     def sizes(self) -> list[int]:
         """The bytes of each path that is a regular file, and 0 for the others."""
         return [found[0] if isinstance(found, tuple) else 0 for found in self._found]
+
+    @property
+    def newest(self) -> int:
+        """The latest time at which any of the files was changed."""
+        return max(
+            (each[1] for index in range(len(self._paths)) for _, each in self._regular_files(index)),
+            default=0,
+        )
 
     def changed(self, which: Iterable[int] | None = None) -> list[str]:
         """The paths that were written to since, even if put back, are streams or could not be examined.
@@ -144,7 +164,7 @@ class FileSet:
         if isinstance(status, str):
             return status
         if stat.S_ISREG(status.st_mode):
-            return signature_of(status)
+            return signature_of(status, self._images)
         if stat.S_ISDIR(status.st_mode):
             is_root = os.path.samestat(status, os.stat(os.path.abspath(os.sep)))
             return "root" if is_root else self._list(path, status)
@@ -152,14 +172,14 @@ class FileSet:
 
     def _survey_many(self, paths: Sequence[str]) -> Listing:
         with contextlib.suppress(OSError, ValueError):  # The short way, if all are regular files.
-            signatures = list(map(signature_of, map(os.stat, paths)))
+            signatures = [signature_of(status, self._images) for status in map(os.stat, paths)]
             if all(map(stat.S_ISREG, set(map(operator.itemgetter(4), signatures)))):
                 return list(zip(paths, signatures, strict=True))
         listing: Listing = []
         for path in paths:
             status = _status(path)
             if not isinstance(status, str) and stat.S_ISREG(status.st_mode):
-                listing.append((path, signature_of(status)))
+                listing.append((path, signature_of(status, self._images)))
             elif isinstance(found := self._survey(path), list):
                 listing += [(path + name, state) for name, state in found]
             else:
@@ -187,7 +207,7 @@ class FileSet:
                 if isinstance(status, str):
                     listing.append((below, status))
                 elif stat.S_ISREG(status.st_mode):
-                    listing.append((below, signature_of(status)))
+                    listing.append((below, signature_of(status, self._images)))
                 elif not stat.S_ISDIR(status.st_mode):
                     listing.append((below, "special"))
                 elif (first := seen.setdefault((status.st_dev, status.st_ino), below)) != below:
@@ -237,10 +257,10 @@ def _signatures_digest(found: Any) -> str:
     return "s" + xxhash.xxh3_128_hexdigest(marshal.dumps(found, 2))  # Later versions note what is shared.
 
 
-def _contents(files: dict[str, Signature], memo: Memo) -> dict[str, str]:
+def _contents(files: dict[str, Signature], memo: Memo, images: Images) -> dict[str, str]:
     contents, unknown = {}, {}
     for path, signature in files.items():
-        if digest := memo.get(path, signature) if signature[0] else _EMPTY:
+        if digest := memo.get(path, stamp_of(signature)) if signature[0] else _EMPTY:
             contents[path] = digest
         else:
             unknown[path] = signature
@@ -260,14 +280,14 @@ def _contents(files: dict[str, Signature], memo: Memo) -> dict[str, str]:
     large = [path for path in unknown if unknown[path][0] >= _WORTH_A_THREAD] if len(unknown) > 1 else []
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
-            running = {path: pool.submit(digest_file, path, unknown[path], advance) for path in large}
+            running = {path: pool.submit(digest_file, path, unknown[path], images, advance) for path in large}
             for path, signature in unknown.items():
                 if (
                     digest := running[path].result()
                     if path in running
-                    else digest_file(path, signature, advance)
+                    else digest_file(path, signature, images, advance)
                 ):
-                    memo.put(path, signature, digest)
+                    memo.put(path, stamp_of(signature), digest)
                 # What could not be read still differs from every other file, and from itself once edited.
                 contents[path] = digest or _signatures_digest((path, signature))
         finally:
@@ -276,7 +296,9 @@ def _contents(files: dict[str, Signature], memo: Memo) -> dict[str, str]:
     return contents
 
 
-def digest_file(path: str, signature: Signature, advance: Callable[[int], bool] = bool) -> str | None:
+def digest_file(
+    path: str, signature: Signature, images: Images, advance: Callable[[int], bool] = bool
+) -> str | None:
     """None if it cannot be read, no longer has that signature, or `advance(bytes read)` says to stop."""
     state = xxhash.xxh3_128()
     try:
@@ -286,7 +308,7 @@ def digest_file(path: str, signature: Signature, advance: Callable[[int], bool] 
                 state.update(block)
                 if not advance(len(block)):
                     return None
-            now = signature_of(os.fstat(descriptor))
+            now = signature_of(os.fstat(descriptor), images)
         finally:
             os.close(descriptor)
     except OSError:

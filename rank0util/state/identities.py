@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from rank0util.codec import per_class
+from rank0util.base.origins import class_names, per_class
+from rank0util.codec import faithful
 from rank0util.state.hdf5 import files_behind
 
 T = TypeVar("T")
@@ -58,21 +59,21 @@ def known_identity(cls: type) -> Identity | None:
     return next((_TABLE[name] for name in class_names(cls) if name in _TABLE), None)
 
 
-def class_names(cls: type) -> list[str]:
-    """Of it and its bases, as "package Class", since libraries move their classes between modules."""
-    return [f"{str(base.__module__).partition('.')[0]} {base.__name__}" for base in cls.__mro__]
+@per_class
+def hidden_attributes(cls: type) -> frozenset[str]:
+    """Those that a library keeps for its own use.
+
+    They neither count in a key, nor are their changes repeated.
+    """
+    return frozenset(name for base in class_names(cls) for name in _HIDDEN.get(base, "").split())
 
 
 def no_effect(value: Any) -> None:
     return None
 
 
-class Attributes(dict[str, Any]):
-    """An object's own attributes, which a dotted name in `key` can reach."""
-
-
-def _without(*names: str) -> Identity:
-    return lambda value: Attributes((name, item) for name, item in vars(value).items() if name not in names)
+def _without(value: Any, *names: str) -> dict[str, Any]:
+    return {name: item for name, item in vars(value).items() if name not in names}
 
 
 def _omegaconf(config: Any) -> Any:
@@ -89,19 +90,6 @@ def _omegaconf(config: Any) -> Any:
     if isinstance(config, Mapping):
         return {key: resolved(key) for key in config}
     return list(map(resolved, range(len(config))))
-
-
-def _lightning(module: Any) -> Attributes:
-    hidden = (
-        "trainer",
-        "_trainer",
-        "_fabric",
-        "_fabric_optimizers",
-        "_current_fx_name",
-        "_metric_attributes",
-    )
-    state: Attributes = _without(*hidden, "_hparams", "_hparams_initial", "_device_mesh")(module)
-    return Attributes(state, hparams=dict(vars(module).get("_hparams", {})))
 
 
 def _frame(frame: Any) -> Text:
@@ -194,8 +182,8 @@ def _scipy_sparse(array: Any) -> Any:
 
 def _transformers_tokenizer(tokenizer: Any) -> Text:
     """Each call sets the backend's truncation and padding from its own arguments."""
-    state = _without("deprecation_warnings", "name_or_path", "init_kwargs", "files_loaded")(tokenizer)
-    if hasattr(backend := state.get("_tokenizer"), "to_str"):
+    state = _without(tokenizer, "deprecation_warnings", "name_or_path", "init_kwargs", "files_loaded")
+    if hasattr(backend := state.get("_tokenizer", state), "to_str"):
         state["_tokenizer"] = json.dumps(
             {**json.loads(backend.to_str()), "truncation": None, "padding": None}
         )
@@ -214,7 +202,7 @@ def _arrow_dataset(dataset: Any) -> Any:
 
 def _streaming_dataset(dataset: Any) -> Any:
     """Its epoch is in shared memory, and its position and `info` change with use."""
-    state = _without("_epoch", "_info", "_state_dict", "_prepared_ex_iterable", "_token_per_repo_id")(dataset)
+    state = _without(dataset, "_epoch", "_info", "_state_dict", "_prepared_ex_iterable", "_token_per_repo_id")
     return state, dataset.epoch, Text(repr(dataset.features))
 
 
@@ -257,14 +245,7 @@ _TABLE: dict[str, Identity] = {
     **_each("torch SummaryWriter", no_effect),
     **_each("tensorboardX SummaryWriter", no_effect),
     **{f"{package} Logger": no_effect for package in ("lightning", "lightning_fabric", "pytorch_lightning")},
-    **_each("lightning LightningModule LightningDataModule", _lightning),
-    **_each("pytorch_lightning LightningModule LightningDataModule", _lightning),
     **_each("omegaconf DictConfig ListConfig", _omegaconf),
-    # How a DataLoader fetches does not change what it yields.
-    "torch DataLoader": _without(
-        *("num_workers", "prefetch_factor", "persistent_workers", "pin_memory", "pin_memory_device"),
-        *("timeout", "_iterator", "_DataLoader__multiprocessing_context"),
-    ),
     "torch OptimizedModule": lambda model: model._orig_mod,
     "torch DistributedDataParallel": lambda model: model.module,
     "torch ScriptModule": lambda model: Text(
@@ -275,7 +256,8 @@ _TABLE: dict[str, Identity] = {
         Path(name) if isinstance(name := getattr(file.zip, "filename", None), str) else NotImplemented
     ),
     "torch_geometric Data": _graph,
-    "torch_geometric InMemoryDataset": _without("_data_list"),
+    "rdkit Mol": faithful.molecule_bytes,
+    "ctypes CDLL": lambda library: library._name,
     "pandas DataFrame": _frame,
     "pandas Series": lambda series: Text((series.name, series.index, series.array, series.attrs)),
     "pandas Index": _pandas_index,
@@ -300,5 +282,24 @@ _TABLE: dict[str, Identity] = {
     "transformers PreTrainedTokenizerBase": _transformers_tokenizer,
     "datasets Dataset": _arrow_dataset,
     "datasets IterableDataset": _streaming_dataset,
-    "datasets _BaseExamplesIterable": _without("_state_dict"),
+}
+_LIGHTNING = (
+    "trainer _trainer _fabric _fabric_optimizers _current_fx_name _metric_attributes _device_mesh "
+    "_hparams_initial"
+)
+_HIDDEN = {
+    **{
+        f"{package} {name}": _LIGHTNING
+        for package in ("lightning", "pytorch_lightning")
+        for name in ("LightningModule", "LightningDataModule")
+    },
+    # How a DataLoader fetches does not change what it yields.
+    "torch DataLoader": "num_workers prefetch_factor persistent_workers pin_memory pin_memory_device timeout "
+    "_iterator _DataLoader__multiprocessing_context",
+    "torch DistributedDataParallel": "reducer logger process_group _has_rebuilt_buckets",
+    "torch_geometric InMemoryDataset": "_data_list",
+    "torch_geometric BaseStorage": "_parent",
+    "datasets _BaseExamplesIterable": "_state_dict",
+    "omegaconf Node": "_parent _flags_cache",
+    **dict.fromkeys(("xarray Dataset", "xarray DataArray"), "_cache"),
 }

@@ -29,7 +29,9 @@ def read_attribute(value: Any, name: str, is_users: Callable[[str], bool]) -> An
     return getattr(value, "__dict__", {}).get(name, UNDEFINED)
 
 
-def run_import(reference: Reference, namespace: Mapping[str, Any], is_users: Callable[[str], bool]) -> Any:
+def run_import(
+    reference: Reference, namespace: Mapping[str, Any], is_users: Callable[[str], bool], imported: set[str]
+) -> Any:
     """Import what the function will, if it is the user's. A failure is the function's to report."""
     with contextlib.suppress(Exception, SystemExit):
         module, start = (
@@ -38,6 +40,7 @@ def run_import(reference: Reference, namespace: Mapping[str, Any], is_users: Cal
         )
         if is_users(module):
             __import__(module, fromlist=reference.chain[1:2] if start == module else ())
+            imported.update({module, ".".join([module, *reference.chain[1:2]])} & sys.modules.keys())
             return sys.modules[start]
     return UNDEFINED
 
@@ -51,26 +54,38 @@ def reads_globals_by_name(function: types.FunctionType, reference: Reference) ->
     )
 
 
-def changed_default_dtype(reference: Reference, value: Any) -> str | None:
-    """torch's default dtype, if `reference` leads to `value` in torch and the dtype is not float32."""
-    torch, cls = sys.modules.get("torch"), type(value)
-    if torch is None or torch.get_default_dtype() is torch.float32:
-        return None
-    module = reference.module
-    if issubclass(cls, types.ModuleType):
-        module = value.__name__
-    elif issubclass(cls, type | types.FunctionType | types.BuiltinFunctionType):
-        module = str(value.__module__)
-    return str(torch.get_default_dtype()) if module.partition(".")[0] == "torch" else None
+def torch_modes() -> dict[str, Any]:
+    """The settings of torch that change results, where they are not as it starts with."""
+    if (torch := sys.modules.get("torch")) is None:
+        return {}
+    kinds = [kind for kind in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(kind)]
+    modes = {
+        "torch's default dtype": torch.get_default_dtype() is not torch.float32 and torch.get_default_dtype(),
+        "autocast": {kind: torch.get_autocast_dtype(kind) for kind in kinds},
+        "no_grad": not torch.is_grad_enabled(),
+    }
+    return {name: mode for name, mode in modes.items() if mode}
 
 
-def seeded_libraries(reference: Reference, value: Any) -> tuple[str, ...]:
-    """The libraries whose global generator is seeded by what `reference` names. It starts at `value`."""
-    last = reference.chain[-1]
-    if last in ("seed_everything", "set_seed"):
-        return "random", "numpy", "torch"
-    module = value.__name__ if issubclass(type(value), types.ModuleType) else reference.module
-    return (module.partition(".")[0],) if module and last in ("seed", "manual_seed") else ()
+def set_torch_modes(modes: Mapping[str, Any]) -> None:
+    """In a new process."""
+    if modes:
+        import torch
+
+        torch.set_default_dtype(modes.get("torch's default dtype") or torch.float32)
+        torch.set_grad_enabled("no_grad" not in modes)
+        for kind, dtype in modes.get("autocast", {}).items():
+            torch.set_autocast_enabled(kind, True)
+            torch.set_autocast_dtype(kind, dtype)
+
+
+def annotations_of(cls: type) -> Mapping[str, Any]:
+    """From Python 3.14 they are made when asked for, and may name what is not defined."""
+    if sys.version_info < (3, 14):
+        return vars(cls).get("__annotations__", {})  # type: ignore[no-any-return]
+    import annotationlib
+
+    return annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)
 
 
 def closure_values(function: Any) -> dict[str, Any]:

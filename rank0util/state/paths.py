@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from rank0util.base.context import unobserved
+
 _LONGEST_PATH = 4096
 
 
@@ -35,18 +37,13 @@ def by_content(path: Any) -> object:
 
 @dataclass
 class Named:
-    """What one part of a key names, as absolute paths."""
+    """The paths that one part of a key names."""
 
     located: dict[str, str] = field(default_factory=dict)
-    """Maps each path to its target, with links resolved."""
+    """Maps each, as it is spelled, to its place: absolute, with links resolved."""
     lists: list[tuple[str, ...]] = field(default_factory=list)
     """Lists of paths that are too long to resolve one by one."""
     contents: list[str] = field(default_factory=list)
-    absent: set[str] = field(default_factory=set)
-    """Strings that name nothing yet."""
-
-    def roots(self) -> list[str | tuple[str, ...]]:
-        return [*sorted(self.located), *self.lists]
 
 
 def absolute(path: str) -> str:
@@ -71,25 +68,22 @@ class Prober:
         return os.path.join(self._resolve_folder(folder), name)
 
     def exists(self, text: str) -> bool:
+        """False for text that is only dots and slashes."""
         first = text.replace(os.sep, "/").partition("/")[0]
-        anywhere = first in ("", ".", "..") or first.startswith("~") or first.endswith(":")
-        if not anywhere and not self._may_be_here(first):
+        anywhere = first in ("", ".", "..") or first[0] == "~" or first[-1] == ":" or not first.isascii()
+        if not (anywhere or self._here is None or first.lower() in self._here):
+            return False
+        if len(text) >= _LONGEST_PATH or not text.strip("./" + os.sep):
             return False
         try:
             return os.path.exists(absolute(text))
         except (OSError, ValueError):
             return False
 
-    def _may_be_here(self, name: str) -> bool:
-        return self._here is None or not name.isascii() or name.lower() in self._here
-
     @functools.cached_property
     def _here(self) -> set[str] | None:
         try:
-            return {name.lower() for name in os.listdir()}
+            with unobserved():
+                return {name.lower() for name in os.listdir()}
         except OSError:
             return None
-
-
-def could_be_path(text: str) -> bool:
-    return len(text) < _LONGEST_PATH and bool(text.strip("./" + os.sep))

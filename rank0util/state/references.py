@@ -2,8 +2,9 @@
 
 import dis
 import functools
+import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Literal
@@ -52,10 +53,33 @@ def instructions(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
 
 
-def assigned_cells(code: CodeType) -> set[str]:
-    """The closure variables that the function assigns to."""
+@functools.lru_cache(maxsize=4096)
+def stored_names(code: CodeType, operation: str) -> tuple[str, ...]:
+    """The names that one kind of instruction uses. A STORE covers the DELETE of its kind."""
+    wanted = (operation, operation.replace("STORE", "DELETE"))
     steps = itertools.chain.from_iterable(map(dis.get_instructions, nested_code(code)))
-    return {step.argval for step in steps if step.opname == "STORE_DEREF"}
+    return tuple(sorted({step.argval for step in steps if step.opname in wanted}))
+
+
+def touched_attributes(cls: type, codes: Iterable[CodeType]) -> tuple[set[str], set[str]]:
+    """The attributes that some code assigns and those that it names, through the methods of `cls` too."""
+    members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
+    pending, assigned, mentioned = list(codes), set[str](), {"__init__"}
+    while pending:
+        code = pending.pop()
+        names = {name for inner in nested_code(code) for name in inner.co_names}
+        pending += filter(None, (code_of(members.get(name)) for name in names - mentioned))
+        assigned.update(stored_names(code, "STORE_ATTR"))
+        mentioned |= names
+    return assigned, mentioned
+
+
+def code_of(member: object) -> CodeType | None:
+    """Of a method or property, unless it is under one of our decorators."""
+    function = member.fget if isinstance(member, property) else member
+    if not inspect.isfunction(function) or "__rank0__" in vars(function):
+        return None
+    return getattr(inspect.unwrap(function), "__code__", None)
 
 
 def _loads(steps: list[dis.Instruction]) -> Iterator[tuple[str, str, tuple[str, ...]]]:

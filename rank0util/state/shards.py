@@ -1,49 +1,40 @@
 """The keys of an `on_shards` call: one for each shard, and one for the merged result."""
 
 import dataclasses
-import inspect
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from rank0util.state.calls import CallKey, add_argument, keys_of
+from rank0util.state.arguments import Invocation
+from rank0util.state.calls import NAME_DIGITS, CallKey, Scope, keys_of
 from rank0util.state.code import Parts
-from rank0util.state.fields import Identities
+from rank0util.state.paths import Prober
 from rank0util.state.short_repr import short_repr
-from rank0util.state.values import digest_of, parts_digest
+from rank0util.state.tokens import parts_digest
+from rank0util.state.walk import digest_of
 
 _COMMON_PATHS = 16
+_ALL_COMMON = "the other arguments"
 
 
 def shard_keys(
-    function: Callable[..., Any],
-    common: CallKey,
-    parameter: str,
-    shards: Sequence[Any],
-    *,
-    key: Identities,
-    version: object,
-    directory: pathlib.Path,
+    call: Invocation, common: CallKey, parameter: str, shards: Sequence[Any], directory: pathlib.Path
 ) -> list[CallKey]:
     """`common` is the key of the call without `parameter`. Each key's `changed_inputs` are its shard's."""
-    template = Parts(inspect.unwrap(function), follow_classes=version is None, ignored=key)
-    calls = []
+    origins, root, prober, each = call.origins(), call.root, Prober(), []
     for shard in shards:
-        parts = template.blank()
-        add_argument(parts, function, parameter, shard, key)
+        parts = Parts(origins, root, call.key, prober, follows_code=not common.scope.is_vouched)
+        call.add_to(parts, {parameter: shard}, strict=True)
         parts.finish()
         parts.digests["the code and the other arguments"] = common.digest
-        calls.append((parts, {parameter: shard}))
-    # A scope travels with each shard, so it holds only a few of the common paths. The rest get recorded.
-    shared = common.scope._replace(located=common.scope.located[:_COMMON_PATHS])
-    return [
-        dataclasses.replace(own, scope=shared.joined(own.scope))
-        for own in keys_of(f"shard of {common.name}", calls, directory)
-    ]
+        each.append((parts, {parameter: shard}))
+    shared = _compact(common.scope)
+    keys = keys_of(call, f"shard of {common.name}", each, directory)
+    return [dataclasses.replace(own, scope=_joined(shared, own.scope)) for own in keys]
 
 
 def whole_key(
-    function: Callable[..., Any],
+    call: Invocation,
     common: CallKey,
     parameter: str,
     shards: Sequence[Any],
@@ -51,24 +42,38 @@ def whole_key(
     merge: object,
 ) -> CallKey:
     """Its `changed_inputs` are those of `common`."""
-    merging = Parts(inspect.unwrap(function), follow_classes=True, ignored=())
-    merging.add_variable("merge", "", merge, track_files=False)
+    merging = Parts(call.origins(), call.root, {}, Prober())
+    merging.add_reached("merge", "", merge)
     merging.finish()
+    own = keys_of(call, "", [(merging, {})], None)[0]
+    each = [{label: digest for label, digest in key.parts.items() if digest != common.digest} for key in keys]
+    parts = common.parts | {"shards": digest_of(repr(each)), "merge": own.digest}
     shared = len(common.scope.by_content)
-    own = [{label: digest for label, digest in key.parts.items() if digest != common.digest} for key in keys]
-    parts = common.parts | {"shards": digest_of(repr(own)), "merge": digest_of(merging.digests)}
-    return dataclasses.replace(
-        common,
-        digest=parts_digest(common.name, parts) + common.digest[32:],
-        parts=parts,
-        scope=common.scope._replace(
-            by_content=[
-                *common.scope.by_content,
-                *(path for key in keys for path in key.scope.by_content[shared:]),
-            ],
-            in_globals=sorted(merging.in_globals),
-            libraries=sorted(merging.libraries.union(common.scope.libraries)),
-            memoised=sorted(merging.memoised.union(*(key.scope.memoised for key in (common, *keys)))),  # type: ignore[type-var]
-        ),
-        arguments={parameter: short_repr(shards), **common.arguments},
+    scope = own.scope._replace(
+        by_content=[
+            *common.scope.by_content,
+            *(path for key in keys for path in key.scope.by_content[shared:]),
+        ],
+        facts={name: fact for key in (common, *keys, own) for name, fact in key.scope.facts.items()},
+        is_vouched=common.scope.is_vouched,
+        directory=common.scope.directory,
     )
+    digest = parts_digest(common.name, parts) + common.digest[-NAME_DIGITS:]
+    arguments = {parameter: short_repr(shards), **common.arguments}
+    return dataclasses.replace(common, digest=digest, parts=parts, scope=scope, arguments=arguments)
+
+
+def _compact(scope: Scope) -> Scope:
+    """A scope travels with each shard and into its record, so many common paths count as one."""
+    if len(scope.named) <= _COMMON_PATHS:
+        return scope
+    places = {place for _, place, _ in scope.named}
+    facts = {name: fact for name, fact in scope.facts.items() if name not in places}
+    facts[_ALL_COMMON] = digest_of([(place, scope.facts[place]) for place in sorted(places)])
+    return scope._replace(named=[("", _ALL_COMMON, _ALL_COMMON)], facts=facts)
+
+
+def _joined(first: Scope, second: Scope) -> Scope:
+    lists = ("named", "by_content", "in_globals", "libraries", "mentions", "doubts")
+    joined: dict[str, Any] = {name: [*getattr(first, name), *getattr(second, name)] for name in lists}
+    return first._replace(**joined, facts={**first.facts, **second.facts})

@@ -24,21 +24,28 @@ _MEANINGFUL_FLAGS = (
     | inspect.CO_COROUTINE
     | inspect.CO_ASYNC_GENERATOR
 )
+_QUESTIONS = {
+    "existence": "exists lexists isfile isdir is_file is_dir access stat FileNotFoundError OSError CDLL",
+    "creation": "FileExistsError",
+    "names": "listdir scandir iterdir glob iglob rglob walk CDLL",
+    "sizes": "getsize st_size",
+    "times": "getmtime getctime st_mtime st_ctime st_mtime_ns st_ctime_ns",
+    "seed": "initial_seed get_rng_state",
+}
+"""The names by which code asks about the state of things, such as whether its own output is there yet."""
+_TIDYING = ("mkdir", "makedirs", "remove", "unlink", "rmtree")
 
 
 @dataclass(frozen=True)
 class FunctionText:
     text: str
     decorators: tuple[str, ...] = ()
+    mentions: frozenset[str] = frozenset()
+    """The kinds of question in `_QUESTIONS` that it may ask."""
 
 
 def source_of(code: CodeType) -> FunctionText:
     return _source_of(code, id(code))  # Code objects compare equal whatever their file and decorators.
-
-
-def has_matching_source(code: CodeType) -> bool:
-    """Whether its file, as it is now, compiles to it."""
-    return not _source_of.__wrapped__(code, 0).text.startswith(f"{sys.implementation.cache_tag} ")
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -53,12 +60,13 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 def _source_of(code: CodeType, identity: int) -> FunctionText:
     filename = code.co_filename
     linecache.checkcache(filename)
-    running = _bytecode(code)
+    running = bytecode_of(code)
     candidates = _definitions("".join(linecache.getlines(filename))).get(code.co_name, [])
     for compiled, node in sorted(candidates, key=lambda pair: pair[0].co_firstlineno != code.co_firstlineno):
-        if _bytecode(compiled) == running:
+        if bytecode_of(compiled) == running:
             return _unparse(node)
-    return FunctionText(f"{sys.implementation.cache_tag} {running}")
+    names = {name for inner in nested_code(code) for name in inner.co_names}
+    return FunctionText(f"{sys.implementation.cache_tag} {running}", (), _questions(names))
 
 
 @functools.lru_cache(maxsize=16)
@@ -90,13 +98,30 @@ def _unparse(definition: _Definition) -> FunctionText:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             has_docstring = ast.get_docstring(node, clean=False) is not None
             node.body = node.body[has_docstring:] or [ast.Pass()]
+    mentions = _questions(set(_names(definition)))
     if isinstance(definition, ast.Lambda):
-        return FunctionText(ast.unparse(definition))
+        return FunctionText(ast.unparse(definition), (), mentions)
     decorators, definition.decorator_list = definition.decorator_list, []
-    return FunctionText(ast.unparse(definition), tuple(map(ast.unparse, decorators)))
+    return FunctionText(ast.unparse(definition), tuple(map(ast.unparse, decorators)), mentions)
 
 
-def _bytecode(code: CodeType) -> str:
+def _questions(names: set[str]) -> frozenset[str]:
+    return frozenset(kind for kind, words in _QUESTIONS.items() if not names.isdisjoint(words.split()))
+
+
+def _names(node: ast.AST) -> Iterator[str]:
+    """Without those of a test that only guards a `raise`, or the making or removing of a path."""
+    if isinstance(node, ast.If) and not node.orelse and len(node.body) == 1:
+        call = getattr(getattr(node.body[0], "value", None), "func", None)
+        if isinstance(node.body[0], ast.Raise) or getattr(call, "attr", getattr(call, "id", "")) in _TIDYING:
+            return
+    if not isinstance(node, ast.Assert | ast.Raise):
+        yield getattr(node, "attr", getattr(node, "id", ""))
+        for child in ast.iter_child_nodes(node):
+            yield from _names(child)
+
+
+def bytecode_of(code: CodeType) -> str:
     """Free of line numbers. Constants appear where they are used, which leaves the docstring out."""
     steps = [
         (step.opname, _constant(code.co_consts[step.arg or 0]) if step.opcode in dis.hasconst else step.arg)
@@ -111,7 +136,7 @@ def _bytecode(code: CodeType) -> str:
 
 def _constant(value: object) -> str:
     if isinstance(value, CodeType):
-        return f"code({_bytecode(value)})"
+        return f"code({bytecode_of(value)})"
     if isinstance(value, tuple):
         return f"({','.join(map(_constant, value))})"
     if isinstance(value, frozenset):

@@ -15,7 +15,7 @@ from tests.project import finish
 JOB = """
     import ctypes, time
     from rank0util.cache import lease
-    from rank0util.state.observed.events import paused
+    from rank0util.base.context import unobserved
     name, how = sys.argv[1:]
     lease.LEASE_SECONDS = float(os.environ['LEASE'])
 
@@ -26,7 +26,7 @@ JOB = """
             while not os.path.exists('go'): time.sleep(0.02)
             os._exit(0)
         Path(name).touch()
-        with paused():  # The signal is no input.
+        with unobserved():  # The signal is no input.
             while how != 'quick' and not os.path.exists('go'):
                 time.sleep(0.02)
         if how == 'gil':

@@ -11,7 +11,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from rank0util.state.observed.events import paused
+from rank0util.base.context import unobserved
 from tests.launch import wait_for
 
 # torch 2.4 can deadlock in destroy_process_group if Gloo's thread holds the last reference to a tensor.
@@ -19,7 +19,7 @@ _TOTAL = torch.ones(1)
 
 
 def scene(name):
-    with paused():
+    with unobserved():
         return Path(os.environ["SCENE"], name)
 
 
@@ -29,7 +29,7 @@ def mark(name):
 
 
 def marks(name):
-    with paused():  # The ranks' signals are no input of the work.
+    with unobserved():  # The ranks' signals are no input of the work.
         return [int(line) for line in scene(name).read_text().split()] if scene(name).exists() else []
 
 

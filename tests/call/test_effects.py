@@ -1,32 +1,424 @@
-"""What a hit will not repeat is said on the miss, on each hit and on every rank."""
+"""A decorated call leaves every rank, on a miss and on a hit, as the plain function leaves rank 0."""
 
+import argparse
+import collections
+import dataclasses
 import functools
-import logging
+import itertools
+import os
 import random
+import sqlite3
+import threading
 import time
+import types
+from pathlib import Path
 
+import h5py
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
-from rank0util import on_rank0, on_shards
+from rank0util import ComputeError, Rank0Error, on_rank0
 from rank0util.call import pipeline
-from tests.launch import fork_ranks
-from tests.state.calls import warnings_in
+from rank0util.state import digest_of
+from tests.launch import fork_ranks, values
+from tests.state.calls import stamp, stamped, warnings_in
+from tests.state.conftest import in_an_empty_folder  # noqa: F401
 
 
-class Normaliser:
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    mean: float = 0.0
+
+
+class Data:
+    limit = 1
+
     def __init__(self):
-        self.values, self.seen, self.model = np.arange(4.0), [], torch.nn.Linear(1, 1).requires_grad_(False)
-        self.model.weight.fill_(1), self.model.bias.fill_(1)
+        torch.manual_seed(0)
+        self.x, self.seen, self.tags, self.slotted = np.arange(4.0), [0], {"a"}, Slotted()
+        self.order, self.counts = collections.OrderedDict(a=1, b=2), collections.Counter()
+        self.model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.5, momentum=0.9)
+        self.table, self.raw, self.masked = (
+            pd.DataFrame({"y": [1.0, 3.0]}),
+            bytearray(2),
+            np.ma.array([1, 2], mask=[0, 0]),
+        )
+        self.generators = [
+            np.random.default_rng(1),
+            np.random.RandomState(1),
+            random.Random(1),
+            torch.Generator(),
+        ]
+        self.generators[3].manual_seed(1)
+        self.config = argparse.Namespace(nested={"auto": True})
 
     @functools.cached_property
     def size(self):
-        return len(self.values)
+        return len(self.x)
+
+
+def assign(self):
+    self.mean, self.slotted.mean, self.train = self.x.mean(), 2.0, Subset(self.seen, [0])
+    del self.tags
+    return self.train, self.size
+
+
+def fill(self):
+    self.seen.append(self.slotted), self.tags.add("b"), self.order.move_to_end("a"), self.counts.update("aab")
+    self.config.nested["shift"] = self.config.nested.pop("auto")
+    self.raw[0], self.masked[1] = 7, np.ma.masked
+    self.x -= 1
+
+
+def train(self):
+    self.model(torch.tensor([[1.0], [3.0]])).square().mul(torch.tensor([[1.0], [2.0]])).sum().backward()
+    self.optimizer.step()
+    self.model[0].bias.data = torch.ones(1)
+    self.model.register_buffer("scale", torch.ones(2))
+    return self.model.eval()
+
+
+def tabulate(self):
+    self.table["y"] -= 2
+    self.table["z"], self.table.attrs["unit"] = ["a", "b"], "eV"
+
+
+def draw(self):
+    return [each.random() for each in self.generators[:3]], torch.rand(1, generator=self.generators[3])
+
+
+def seed_and_draw(self):
+    torch.manual_seed(5), np.random.seed(5), random.seed(5)
+    return torch.rand(1), np.random.rand(), random.random()
+
+
+def load(self):
+    return [len(list(DataLoader(self.x, 2, shuffle=shuffle))) for shuffle in (False, True)]
+
+
+def set_the_process(self):
+    os.environ["MEAN"] = "3"
+    torch.set_default_dtype(torch.float64)
+
+
+EFFECTS = [assign, fill, train, tabulate, draw, seed_and_draw, load, set_the_process]
+
+
+def state_after(function):
+    """All that the program could see afterwards, identities included."""
+    data = Data()
+    random.seed(0), np.random.seed(0)
+    held = data.x, data.seen, data.model[0].weight, data.table, data.slotted
+    result = function(data)
+    same = [
+        a is b
+        for a, b in zip(
+            held,
+            (data.x, data.seen, data.optimizer.param_groups[0]["params"][0], data.table, data.slotted),
+            strict=True,
+        )
+    ]
+    same += [
+        result is data.model,
+        data.seen[-1] is data.slotted,
+        data.model[0].weight in data.optimizer.state,
+    ]
+    if hasattr(data, "train"):
+        same += [data.train.dataset is data.seen, result[0] is data.train]
+    process = (
+        os.environ.pop("MEAN", None),
+        torch.get_default_dtype(),
+        torch.rand(1),
+        np.random.rand(),
+        random.random(),
+    )
+    torch.set_default_dtype(torch.float32)
+    return same, {name: digest_of(item) for name, item in vars(data).items()}, digest_of([result, process])
+
+
+def all_effects(rank, folder):
+    os.chdir(folder)
+    for function, cache in [*itertools.product(EFFECTS, [True, True]), (fill, False)]:
+        assert state_after(on_rank0(cache=cache)(function)) == state_after(function), function
+
+
+def test_every_rank_ends_as_the_plain_function_leaves_it_on_a_miss_and_on_a_hit(tmp_path):
+    first, _ = fork_ranks(all_effects, 2, tmp_path, env={"RANK0UTIL_LOG": "info"})
+    assert first.output.count("cache hit") == len(EFFECTS) and "warning" not in first.output
+
+
+def test_the_changes_of_an_isolated_child_reach_the_parent(project):
+    project.write(
+        "lib.py",
+        "STATS = {}\nclass Scaler:\n    def fit(self, x):\n"
+        "        self.mean = STATS['mean'] = x.pop()\n        return self",
+    )
+    project.write(
+        "job.py",
+        """
+        import lib
+        TOTAL = 0
+        @on_rank0(isolate=True)
+        def setup(scaler, x):
+            global TOTAL
+            TOTAL += sum(x)
+            return scaler.fit(x)
+        scaler, x = lib.Scaler(), [1, 2]
+        print(setup(scaler, x) is scaler, scaler.mean, x, lib.STATS, TOTAL)
+        """,
+    )
+    runs = [project.run("job.py") for _ in range(2)]
+    assert [(run.hit, run.out) for run in runs] == [
+        (hit, "True 2 [1] {'mean': 2} 3") for hit in (False, True)
+    ]
+
+
+@pytest.mark.parametrize("options", ["", "version=1"])
+def test_globals_closures_classes_and_modules_are_changed_on_a_hit(project, options):
+    project.write("settings.py", "SCALE = 1")
+    project.write(
+        "job.py",
+        f"""
+        import settings
+        TABLE = []
+        class Stats: pass
+        def make():
+            count = 0
+            @on_rank0({options})
+            def setup():
+                global MEAN
+                nonlocal count
+                MEAN, Stats.std, settings.SCALE, settings.NEW, count = 1, 2, 3, 4, 5
+                TABLE.append(6)
+            return setup, lambda: count
+        setup, count = make()
+        setup()
+        print(MEAN, Stats.std, settings.SCALE, settings.NEW, count(), TABLE)
+        """,
+    )
+    runs = [project.run("job.py") for _ in range(2)]
+    assert [(run.hit, run.out) for run in runs] == [(False, "1 2 3 4 5 [6]"), (True, "1 2 3 4 5 [6]")]
+
+
+class Scaler:
+    def __init__(self, lr=0.1, fitted=False):
+        self.lr, self.fitted, self.lock = lr, fitted, threading.Lock()
+
+    def fit(self, x):
+        self.mean, self.fitted, self.made = sum(x) / len(x), True, stamp()
+
+
+class Identified(Scaler):
+    def __rank0_key__(self):
+        return "a scaler"
+
+
+@pytest.mark.parametrize("cls", [Scaler, Identified])
+def test_a_field_that_was_assigned_the_value_it_had_is_set_for_others_and_the_rest_is_left(cls):
+    scalers = [cls(fitted=True), cls(), cls(lr=0.2)]
+    for scaler in scalers:
+        on_rank0(scaler.fit)([2, 4])
+    assert [(each.lr, each.fitted, each.mean) for each in scalers] == [
+        (0.1, True, 3),
+        (0.1, True, 3),
+        (0.2, True, 3),
+    ]
+    assert scalers[1].made == scalers[2].made
+
+
+def test_arguments_that_are_one_object_do_not_share_changes_with_those_that_are_two():
+    grow = on_rank0(lambda a, b: a.append(1) or len(b))
+    assert [grow(one := [], one), grow([], []), grow(one := [], one)] == [1, 0, 1]
+
+
+def with_own_data(rank):
+    """Only rank 0 has loaded the data, and the ranks' models differ."""
+    torch.manual_seed(rank)
+    data, model, own = (
+        None if rank else {"x": np.arange(3)},
+        torch.nn.Linear(1, 1),
+        np.random.default_rng(rank),
+    )
+    x = on_rank0(lambda data: data["x"].__iadd__(1))(data)
+    copy = on_rank0(cache=False)(lambda model: model)(model)
+    optimizer = on_rank0(cache=False)(lambda model: torch.optim.SGD(model.parameters(), lr=1))(model)
+    on_rank0(lambda generator: generator.random())(own)
+    assert optimizer.param_groups[0]["params"][0] is model.weight
+    return x.tolist(), copy.weight.item(), own.random()
+
+
+def test_a_rank_that_lacks_what_is_handed_back_gets_rank_0s_and_keeps_its_own_generator():
+    first, second = values(fork_ranks(with_own_data, 2))
+    assert first[:2] == second[:2] and first[0] == [1, 2, 3]
+    assert (first[2], second[2]) == (np.random.default_rng(0).random(2)[1], np.random.default_rng(1).random())
+
+
+class Stream:
+    def setup(self):
+        self.mean, self.inner.batches = 3, (index for index in range(3))
+
+
+def unrepeatable(rank):
+    def error(call, *args):
+        with pytest.raises(Rank0Error) as caught:
+            call(*args)
+        return str(caught.value)
+
+    (stream := Stream()).inner = types.SimpleNamespace()
+    assert "key={'self.inner.batches': None}" in error(on_rank0(Stream.setup), stream)
+    (stream := Stream()).inner = types.SimpleNamespace(batches=None)
+    on_rank0(key={"self.inner.batches": None})(Stream.setup)(stream)
+    assert (stream.mean, stream.inner.batches is None) == (3, rank > 0)
+    stream.inner = [Stream()] * (1 - rank)
+    assert "stream.inner[0]" in error(
+        on_rank0(key={"stream": bool})(lambda stream: setattr(stream.inner[0], "a", 1)), stream
+    )
+
+
+def test_what_cannot_be_repeated_is_an_error_on_every_rank_that_names_the_field():
+    fork_ranks(unrepeatable, 2)
+
+
+class Rows:
+    def __init__(self):
+        self._opened, self._files = False, {}
+
+    def _open(self):
+        self._connection, self._opened = sqlite3.connect("a.db"), True
+
+    def __getitem__(self, index):
+        if not self._opened:
+            self._open()
+        if index not in self._files:
+            self._files[index] = sqlite3.connect("a.db")
+        return self._connection.execute("select 2").fetchone()[0] - getattr(self, "mean", 0)
 
     def fit(self):
-        self.mean = self.values.mean()
+        self.mean, self.made = self[0], stamp()
+
+    def setup(self):
+        self.x, self.made = h5py.File("a.h5")["x"], stamp()
+
+
+def test_a_file_that_is_opened_on_first_use_stays_behind_and_another_is_opened_again():
+    sqlite3.connect("a.db").execute("create table t(x)")
+    with h5py.File("a.h5", "w") as file:
+        file["x"] = [7]
+    for method, read in (Rows.fit, lambda rows: rows[0] + 7), (Rows.setup, lambda rows: rows.x[0]):
+        both = [Rows(), Rows()]
+        for rows in both:
+            on_rank0(method)(rows)
+        assert list(map(read, both)) == [7, 7] and both[0].made == both[1].made
+
+
+class Noisy:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return torch.rand(1)
+
+
+@pytest.mark.parametrize(
+    ("function", "follows_seed"),
+    [
+        (lambda: (torch.rand(1), np.random.rand(), random.random()), True),
+        (lambda: (torch.rand(1), torch.manual_seed(9) and None), True),
+        (lambda: list(DataLoader(range(9), 9, shuffle=True)), True),
+        (lambda: list(DataLoader(Noisy(), num_workers=1)), True),
+        (lambda: list(DataLoader(range(9), 9, num_workers=1)), False),
+        (lambda: seed_and_draw(None), False),
+        (lambda: on_rank0(seed_and_draw)(None), False),
+    ],
+)
+def test_random_numbers_are_the_plain_programs_and_the_seed_counts_only_if_it_is_used(function, follows_seed):
+    def run(call, seed):
+        torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
+        value, made = call()
+        return digest_of([value, torch.rand(1), np.random.rand(), random.random()]), made
+
+    decorated = stamped(function)
+    found = [run(decorated, seed) for seed in (0, 1, 0)]
+    assert [each for each, _ in found] == [run(decorated.__wrapped__, seed)[0] for seed in (0, 1, 0)]
+    assert found[0] == found[2] and (found[0][1] != found[1][1]) == follows_seed
+
+
+def test_a_call_in_the_background_rewinds_nothing():
+    torch.manual_seed(0)
+    (thread := threading.Thread(target=on_rank0(lambda: time.sleep(0.2)).local)).start()
+    draws = []
+    while thread.is_alive() or len(draws) < 2:
+        draws.append(torch.rand(1).item()), time.sleep(0.005)
+    draws.append(torch.rand(1).item())
+    torch.manual_seed(0)
+    assert draws == [torch.rand(1).item() for _ in draws]
+
+
+class Lossy:
+    def __init__(self, label):
+        self._label = label
+
+    def __getstate__(self):
+        return {}
+
+
+class Tagged(np.ndarray):
+    pass
+
+
+def labelled(make):
+    def label(number):
+        (value := make()).label = number
+        return value
+
+    return label, lambda value: value.label
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (Lossy, lambda value: value._label),
+        *map(
+            labelled,
+            [lambda: np.ones(1).view(Tagged), lambda: torch.ones(1), lambda: pd.DataFrame({"a": [1]})],
+        ),
+    ],
+)
+def test_what_an_objects_pickle_loses_counts_in_an_argument_and_is_kept_in_a_result(make, read):
+    assert [on_rank0(read)(make(number)) for number in (1, 2)] == [1, 2]
+    assert [read(on_rank0(make)(7)) for _ in range(2)] == [7, 7]
+
+
+def test_a_miss_names_the_nested_field(caplog):
+    for cutoff in (5, 6):
+        on_rank0(lambda cfg: cfg)({"lr": 1, "data": argparse.Namespace(cutoff=cutoff, path="a")})
+    assert "changed: argument cfg.data.cutoff)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("work", "words"),
+    [
+        (lambda data: {"a": [1, stamp()]}, r"the value\.a\[1\]"),
+        (lambda data: data.update(b=stamp()), r"the change to data\.b"),
+        (lambda data: Path("out").write_text(stamp()), "the output out"),
+    ],
+)
+def test_verify_names_the_difference(work, words, monkeypatch, cache_dir):
+    on_rank0(work)({})
+    monkeypatch.setenv("RANK0UTIL_VERIFY", "1")
+    with pytest.raises(ComputeError, match=words):
+        on_rank0(work)({})
+    assert not list(cache_dir.glob("*.r0"))
+
+
+def test_verify_passes_a_sound_function(monkeypatch, caplog):
+    monkeypatch.setenv("RANK0UTIL_VERIFY", "1")
+    assert [state_after(on_rank0(train)) for _ in range(2)] == [state_after(train)] * 2
+    assert caplog.text.count("to verify") == 1
 
 
 class Recipe:
@@ -34,76 +426,10 @@ class Recipe:
         return {}
 
 
-def seeded(self):
-    torch.manual_seed(0)
-    return torch.rand(1)
-
-
-WARNINGS = {
-    "changed self.mean.": Normaliser.fit,
-    "changed self.seen": lambda self: self.seen.append(1),
-    "changed self.values.": lambda self: self.values.__isub__(1),
-    "'weight'": lambda self: self.model.weight.mul_(2),
-    "generator of random,": lambda self: random.random(),
-    "generator of numpy,": lambda self: np.random.rand(),
-    "generator of torch,": lambda self: [torch.rand(1) for _ in DataLoader([1, 2, 3], shuffle=True)],
-    "lazy": lambda self: {"mean": [Recipe()]},
-}
-
-
-@pytest.mark.parametrize("words", WARNINGS)
-def test_the_miss_and_each_hit_say_it(words, caplog):
-    call = on_rank0(WARNINGS[words])
-    call(Normaliser()), call(Normaliser())
-    assert "cache hit" in caplog.text
-    assert [words in line for line in warnings_in(caplog)] == [True, True]
-
-
-@pytest.mark.parametrize(
-    "work",
-    [
-        lambda self: self.size + self.model(torch.ones(1)),
-        lambda self: [list(DataLoader(self.values, shuffle=shuffle)) for shuffle in (True, False, True)],
-        lambda self: np.random.default_rng(0).random(),
-        seeded,
-    ],
-)
-def test_harmless_work_gets_no_warning(work, caplog):
-    on_rank0(work)(Normaliser())
-    assert warnings_in(caplog) == []
-
-
-def test_shards_are_warned_of_once_and_a_merge_may_change_its_argument(caplog):
-    call = on_shards(lambda total, part: total.extend(part) or total)(lambda shard: [random.random()])
-    assert len(call(range(3))) == 3
-    assert ["generator of random" in line for line in warnings_in(caplog)] == [True]
-
-
-def fit_twice(rank):
-    logging.getLogger("rank0util").setLevel(logging.WARNING)
+def test_a_lazy_result_is_a_warning_on_the_miss_and_on_each_hit(caplog):
     for _ in range(2):
-        on_rank0(Normaliser.fit)(Normaliser())
-
-
-def test_every_rank_says_it():
-    assert [rank.output.count("changed self.mean") for rank in fork_ranks(fit_twice, 2)] == [2, 2]
-
-
-@pytest.mark.parametrize("cache", [True, False])
-def test_generators_among_the_arguments_are_left_where_a_hit_would_leave_them(cache):
-    def generators():
-        loader = DataLoader(range(9), 9, shuffle=True, generator=torch.Generator().manual_seed(1))
-        return loader, {
-            "new": np.random.default_rng(1),
-            "old": np.random.RandomState(1),
-            "own": random.Random(1),
-        }
-
-    def draw(loader, others):
-        return next(iter(loader)).tolist(), [generator.random() for generator in others.values()]
-
-    used = generators()
-    assert on_rank0(cache=cache)(draw)(*used) == draw(*used) == draw(*generators())
+        on_rank0(lambda: {"mean": [Recipe()]})()
+    assert "cache hit" in caplog.text and ["lazy" in line for line in warnings_in(caplog)] == [True, True]
 
 
 def test_a_key_that_is_slow_says_so_and_is_a_warning_if_the_work_is_quicker(monkeypatch, caplog):

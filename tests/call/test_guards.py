@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import all_reduce
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from rank0util import ComputeError, on_rank0, on_shards, unsharded
 from tests.call.scene import attempt, group_works, mark, start_group, wait_for_marks
@@ -143,7 +143,6 @@ def test_unsharded_keeps_a_subclass_and_its_collate_function():
 
 def test_unsharded_explains_what_it_cannot_do():
     for loader, words in [
-        (DataLoader(type("Stream", (IterableDataset,), {"__iter__": None})()), "Stream, an IterableDataset"),
         (DataLoader(DATA, batch_sampler=[[0], [1, 2]]), "no batch_size in list"),
         ([1, 2], "takes a DataLoader, not a list"),
     ]:

@@ -28,11 +28,12 @@ for name in "SIGURG SIGKILL SIGALRM pthread_kill".split():
 del mmap.MAP_PRIVATE
 sys.modules.update(fcntl=None, resource=None, pwd=None)
 
-from rank0util import BatchExecutor, on_rank0, on_shards
+from rank0util import BatchExecutor, depends_on, on_rank0, on_shards
 
 
 @on_rank0
 def scan(path):
+    depends_on(path)
     return np.full(1 << 18, len(path.read_text())), os.urandom(8)
 
 

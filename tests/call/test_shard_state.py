@@ -3,10 +3,11 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
-from rank0util import on_shards
+from rank0util import ComputeError, on_shards
 from tests.launch import launch, run_commands
 
 
@@ -84,15 +85,42 @@ print(rank0util.on_shards()(lambda shard: print("ran") or open(f"part{shard}").r
     assert run(script, part0="AA") == ["ran", "['AA', 'b', 'c']"]
 
 
-def test_there_is_a_limit_to_what_is_carried(run):
+def test_there_is_no_limit_to_what_is_carried(run):
     script = """
 import rank0util
-seen = {}
-read = rank0util.on_shards()(lambda shard: seen.setdefault(shard, int(open(f"p{shard}").read())))
-print(sum(read(range(210))))
+seen = []
+@rank0util.on_shards(max)
+def read(shard):
+    return print(shard) or seen.append(int(open(f"p{shard}").read())) or sum(seen)
+print(read(range(210)), seen)
 """
-    warning, total = run(script, **{f"p{shard}": "1" for shard in range(210)})
-    assert "over 200 files" in warning and total == "210"
+    assert run(script, **{f"p{shard}": "1" for shard in range(210)})[-1] == "210 []"
+    assert run(script) == ["210 []"]
+    assert run(script, p0="2") == [*map(str, range(210)), "211 []"]
+
+
+def test_a_shard_depends_on_what_the_first_read_into_a_librarys_own_cache(run):
+    script = """
+import json, rank0util
+def scale(shard):
+    if not hasattr(json, "scale"):
+        json.scale = int(open("SCALE".lower()).read())
+    return json.scale
+print(rank0util.on_shards()(scale)(range(3)))
+"""
+    assert [run(script, scale=scale) for scale in "12"] == [["[1, 1, 1]"], ["[2, 2, 2]"]]
+
+
+def test_a_change_serves_the_later_shards_and_is_then_taken_back():
+    shards, seen, array = [{"name": "a"}, {"name": "b"}], {}, np.zeros(1)
+    count = on_shards()(
+        lambda shard, seen, array: seen.update({shard.pop("name"): array.fill(1)}) or len(seen)
+    )
+    assert count(shards, seen, array) == [1, 2]
+    assert (shards, seen, array[0]) == ([{"name": "a"}, {"name": "b"}], {}, 0)
+    with pytest.raises(ComputeError, match=r"changed seen\.a and returned nothing"):
+        on_shards()(lambda shard, seen: seen.update(a=shard))([1, 2], seen)
+    assert seen == {}
 
 
 def test_the_merge_depends_on_what_it_had_memoised(run):
@@ -137,9 +165,7 @@ print(rank0util.on_rank0(isolate=True, cache=False)(work)(2, settings.Config()))
 settings.TABLE = np.zeros(3)
 print(rank0util.on_rank0(isolate=True, cache=False)(lambda: (settings.WORLD_SIZE, len(settings.TABLE)))())
 """
-    workers, isolated, warning, unsent = run(script, **{"settings.py": SETTINGS})
-    assert (workers, isolated, unsent) == ("[(-21, 4), (-31, 9)]", "(-21, 4)", "(1, 1)")
-    assert "had settings.TABLE as the import makes it" in warning
+    assert run(script, **{"settings.py": SETTINGS}) == ["[(-21, 4), (-31, 9)]", "(-21, 4)", "(4, 3)"]
 
 
 LAZY = """
@@ -188,15 +214,13 @@ def make():
     assert run(script, **{"settings.py": SETTINGS, "heavy.py": heavy}) == ["imported", "20"]
 
 
-def test_a_setting_that_was_not_passed_on_is_named_on_a_hit_too(run):
+def test_a_function_that_was_replaced_in_a_module_reaches_a_new_process(run):
     script = """
 import lazy, rank0util
 lazy.transform = lazy.scaler(10)
-rank0util.on_rank0(isolate=True)(lambda: lazy.transform(1))()
+print(rank0util.on_rank0(isolate=True)(lambda: lazy.transform(1))())
 """
-    for _ in range(2):
-        (warning,) = run(script, **{"lazy.py": LAZY})
-        assert "had lazy.transform as the import makes it" in warning
+    assert run(script, **{"lazy.py": LAZY}) == ["10"]
 
 
 def test_new_processes_do_not_run_code_that_was_edited_after_the_import(run):
@@ -212,7 +236,7 @@ for old, new in ("SCALE, ", "# remark\\nSCALE, "), ("x * SCALE", "x / SCALE"):
         print(error)
 """
     same, edited = run(script, **{"settings.py": SETTINGS})
-    assert same == "[1, 2]" and "scaled was edited after this process imported it" in edited
+    assert same == "[1, 2]" and "settings.scaled cannot be made as this process has it" in edited
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -235,15 +259,19 @@ if __name__ == "__main__":
     assert run(script, method) == ["[[4], [9]]"]
 
 
-def test_a_global_that_differs_between_ranks_gets_a_warning(tmp_path):
+def test_a_global_that_differs_between_ranks_is_an_error(tmp_path):
     (tmp_path / "job.py").write_text("""
 import os, rank0util
 RANK = int(os.environ["RANK"])
-SEED, SCALE = 100 + RANK, 2
+SEED, SCALE = [100 + RANK], 2
 rank0util.on_shards()(lambda shard: (RANK, SCALE, SEED))(range(4))
 """)
-    first, second = launch([tmp_path / "job.py"], 2)
-    assert "the global SEED differs" in second.output and "differs" not in first.output
+    for rank in launch([tmp_path / "job.py"], 2, check=False):
+        assert (
+            rank.code
+            and "the global SEED differs" in rank.output
+            and "key={'global SEED': None}" in rank.output
+        )
 
 
 def test_mistakes_that_would_give_a_wrong_value_are_refused():

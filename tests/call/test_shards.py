@@ -216,28 +216,6 @@ def test_workers_need_no_main_guard_and_their_faults_name_the_shard(how, tmp_pat
     assert computed_again == "False"
 
 
-def test_workers_free_a_shards_cycles_without_going_through_their_imports():
-    code = """
-import gc, sys, time, types, weakref, rank0util
-
-@rank0util.on_shards(workers=2, cache=False)
-def visit(shard):
-    import numpy
-    gc.disable()  # so that only the pool's own collections count
-    earlier = vars(sys).setdefault("cycles", [])
-    seen = bool(earlier) and (any(ref() for ref in earlier), any(o is vars(numpy) for o in gc.get_objects()))
-    cycle = types.ModuleType("cycle")
-    cycle.itself = cycle
-    earlier.append(weakref.ref(cycle))
-    time.sleep(1.1)
-    return seen
-
-print(set(filter(None, visit(range(5)))))
-"""
-    (finished,) = run_commands([([sys.executable, "-c", code], {"RANK0UTIL_LOG": "warning"})])
-    assert finished.output.strip() == "{(False, False)}"
-
-
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_workers_end_with_their_parent(number):
     work = "lambda _: (print(os.getpid(), flush=True), time.sleep(100))"

@@ -153,11 +153,9 @@ def test_a_result_is_not_stored_if_its_input_changed_or_the_caller_declines(cach
     assert entries_in(cache_dir) == []
 
 
-def test_a_result_is_a_copy_on_a_miss_as_on_a_hit():
-    own = [1, 2]
-    result = on_rank0(cache=False)(lambda x: x)(own)
-    assert result == own
-    assert result is not own
+def test_a_result_that_existed_before_is_that_object_on_a_miss_as_on_a_hit():
+    for own in [1, 2], [1, 2]:
+        assert on_rank0(lambda x: [x])(own)[0] is own
 
 
 @on_rank0(timeout=0.2)

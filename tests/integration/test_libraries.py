@@ -31,8 +31,8 @@ from polars import read_parquet
 from torch_geometric.data import Data, HeteroData
 
 from rank0util import on_rank0
-from rank0util.state import argument_digests, call_key
-from tests.state.calls import follows_edits, stamped, warnings_in
+from rank0util.state import call_key
+from tests.state.calls import argument_digests, follows_edits, stamped, warnings_in
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rank0util import ComputeError, on_rank0, pinned_device
-from rank0util.processes import isolation
+from rank0util.processes import child
 from rank0util.processes.masks import mask_for
 from tests.call.scene import attempt, is_running
 from tests.launch import fork_ranks, run_commands, values, wait_for
@@ -203,8 +203,8 @@ def test_a_child_that_dies_is_an_error_on_every_rank():
 
 @pytest.mark.parametrize(("kills", "words"), [(3, "unlikely"), (4, "most likely"), (None, "does not say")])
 def test_the_kernels_count_decides_whether_memory_is_blamed(kills, words, monkeypatch):
-    monkeypatch.setattr(isolation.limits, "oom_kill_count", lambda: kills)
-    assert words in isolation.describe_exit(-signal.SIGKILL, 3)
+    monkeypatch.setattr(child.limits, "oom_kill_count", lambda: kills)
+    assert words in child._describe_exit(-signal.SIGKILL, 3)
 
 
 def test_a_real_oom_kill_takes_the_child_and_is_blamed_on_memory():

@@ -1,9 +1,7 @@
 """The meta device stands in for an accelerator: it is a real default device that every build has."""
 
 import concurrent.futures
-import random
 
-import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, random_split
@@ -141,31 +139,3 @@ def test_a_cpu_generator_and_an_inner_default_device_still_work():
 
 def test_another_device_hits_the_same_entry():
     assert on_rank0(devices_in_force)() == on_rank0(device="meta")(devices_in_force)() == ("cpu", "cpu")
-
-
-def draw():
-    return random.random(), np.random.rand(), torch.rand(1).item()
-
-
-def seed(number):
-    random.seed(number)
-    np.random.seed(number)
-    torch.manual_seed(number)
-
-
-@pytest.mark.parametrize("work", [draw, lambda: seed(7), lambda: (draw(), 1 / 0)])
-def test_a_miss_leaves_the_random_streams_where_they_were(work):
-    seed(0)
-    expected = draw()
-    seed(0)
-    attempt(on_rank0(work))
-    assert draw() == expected
-
-
-def test_a_seed_for_a_gpu_that_has_not_started_is_kept():
-    if torch.cuda.is_initialized():
-        pytest.skip("CUDA has started")
-    seed(0)
-    noted = torch.cuda._lazy_seed_tracker.get_calls()
-    on_rank0(seed)(7)
-    assert torch.cuda._lazy_seed_tracker.get_calls() == noted

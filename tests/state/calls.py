@@ -4,6 +4,7 @@ import logging
 import os
 
 from rank0util import on_rank0
+from rank0util.state import Invocation, comparison
 
 
 def stamped(work, **options):
@@ -27,3 +28,7 @@ def follows_edits(write, call):
 
 def warnings_in(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def argument_digests(function, args, kwargs, key=None):
+    return comparison.argument_digests(Invocation(function, args, kwargs, key or {}))

@@ -97,7 +97,7 @@ MISSES = {
         "import «math|cmath» as m\n@on_rank0\ndef f(): return m.sqrt(4)",
         "code of f",
     ),
-    "global": ("K = {'a': [«1|2»]}\n@on_rank0\ndef f(): return K['a']", "global K"),
+    "global": ("K = {'a': [«1|2»]}\n@on_rank0\ndef f(): return K['a']", "global K.a"),
     "global array": (
         "import numpy as np\nA = np.zeros(10**5)\nA[54321] = «1|2»\n@on_rank0\ndef f(): return A.sum()",
         "global A",
@@ -120,7 +120,7 @@ MISSES = {
         @on_rank0
         def f(): return S.apply()
         """,
-        "global S",
+        "global S.k",
     ),
     "table of functions": (
         "def g(): return «1|2»\nTABLE = {'g': g}\n@on_rank0\ndef f(): return TABLE['g']()",
@@ -392,7 +392,7 @@ MISSES = {
     ),
     "open file in a global": (
         "FILE = open('k.txt')\n@on_rank0\ndef f(): return FILE.read()\n# file: k.txt\n«1|2»",
-        "file k.txt",
+        "files at k.txt",
     ),
 }
 
@@ -467,7 +467,7 @@ HITS = {
         environ['SLURM_JOB_ID'] = '«1|2»'
         @on_rank0
         def f():
-            with lock: log.debug('%s %s %s', environ.get('SLURM_JOB_ID'), callable(random), stderr)
+            with lock: log.debug('%s %s %s', environ.get('HOME'), callable(random), stderr)
         """,
     "a project's folder, of which little is read": """
         ROOT, LOG = Path(__file__).parent, 'calls.log'
@@ -614,6 +614,8 @@ def test_an_installed_package_is_followed_only_from_its_own_functions(project):
     assert outputs == ["1 1", "2 1"]
 
 
-def test_a_global_that_cannot_be_hashed_is_a_warning(project):
-    project.write("job.py", "ROWS = (x for x in 'ab')\n@on_rank0\ndef f(): return list(ROWS)\nf()")
-    assert "cannot see into a builtins.generator in the global ROWS" in project.run("job.py").log
+def test_a_result_made_from_a_global_that_cannot_be_hashed_is_not_stored(project, cache_dir):
+    project.write("job.py", "ROWS = (x for x in 'ab')\n@on_rank0\ndef f(): return list(ROWS)\nprint(f())")
+    run = project.run("job.py")
+    assert "cannot see into a builtins.generator in the global ROWS" in run.log
+    assert (run.out, list(cache_dir.glob("*.r0"))) == ("['a', 'b']", [])

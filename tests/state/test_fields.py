@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rank0util import CacheKeyError, on_rank0, register_key
-from rank0util.state import argument_digests, call_key
+from rank0util.state import call_key
+from tests.state.calls import argument_digests
 
 
 @dataclasses.dataclass(slots=True)

@@ -18,9 +18,10 @@ import pytest
 import torch
 from hypothesis import assume, given, settings
 
-from rank0util import CacheKeyError
-from rank0util.state import argument_digests, call_key
+from rank0util import CacheKeyError, on_rank0
+from rank0util.state import call_key
 from tests.codec.values import Pair, Point, plain, values
+from tests.state.calls import argument_digests
 
 
 def take(value):
@@ -28,7 +29,9 @@ def take(value):
 
 
 def key_of(value):
-    return call_key(take, (value,), {}).digest
+    """With the digests of the files that it names, which a record would hold."""
+    key = call_key(take, (value,), {})
+    return key.digest, *(key.scope.facts[place] for _, place, _ in key.scope.named)
 
 
 def key_reaching(value):
@@ -284,9 +287,11 @@ def test_an_open_npz_counts_by_its_file(tmp_path):
 
 def test_the_default_dtype_counts_only_for_code_that_uses_torch():
     functions = [lambda n: torch.ones(n), lambda n: np.ones(n)]
-    before = [call_key(function, (1,), {}).digest for function in functions]
+    before = [on_rank0(function).__rank0__.call((1,), {}).key(None).digest for function in functions]
     torch.set_default_dtype(torch.float64)
     try:
-        assert [call_key(function, (1,), {}).digest in before for function in functions] == [False, True]
+        assert [
+            on_rank0(function).__rank0__.call((1,), {}).key(None).digest in before for function in functions
+        ] == [False, True]
     finally:
         torch.set_default_dtype(torch.float32)

@@ -16,7 +16,7 @@ from rank0util import Rank0Error
 from rank0util.atoms import dataset_stats
 from rank0util.atoms.scan import call, shards
 from rank0util.cli import main
-from rank0util.processes import Worker
+from rank0util.processes import Child
 from tests.atoms.samples import content, structures, write_system, write_xyz
 from tests.launch import fork_ranks, launch, run_commands, values, wait_for
 
@@ -174,8 +174,8 @@ def test_ranks_that_cannot_meet_scan_every_frame(data, monkeypatch):
 
 
 def test_workers_share_one_file_and_small_data_starts_none(data, monkeypatch):
-    started, submit = set(), Worker.submit
-    monkeypatch.setattr(Worker, "submit", lambda worker, task: started.add(worker) or submit(worker, task))
+    started, submit = set(), Child.submit
+    monkeypatch.setattr(Child, "submit", lambda worker, task: started.add(worker) or submit(worker, task))
     monkeypatch.setattr(shards, "SHARD_BYTES", 4000)
     alone = dataset_stats(data / "big.xyz", 4, threads=2, cache=False)
     assert not started

@@ -11,12 +11,10 @@ from pathlib import Path
 
 from xxhash import xxh3_128_digest
 
-from rank0util.base.cache_dir import MEMO_FOLDER
 from rank0util.base.files import open_without_waiting, replacing
+from rank0util.cache.directory import MEMO_FOLDER
 
 _ROW = struct.Struct("16s32s")
-
-Signature = tuple[int, ...]
 
 
 class Memo:
@@ -25,16 +23,16 @@ class Memo:
         self._shards: dict[int, dict[bytes, bytes]] = {}
         self._added: dict[int, dict[bytes, bytes]] = {}
 
-    def get(self, path: str, signature: Signature) -> str | None:
+    def get(self, path: str, stamp: int) -> str | None:
         name = xxh3_128_digest(os.fsencode(path))
         if name[0] not in self._shards:
             self._shards[name[0]] = self._read(name[0])
         row = self._shards[name[0]].get(name)
-        return row[16:].hex() if row and row[:16] == _hashed(signature) else None
+        return row[16:].hex() if row and row[:16] == _hashed(stamp) else None
 
-    def put(self, path: str, signature: Signature, digest: str) -> None:
+    def put(self, path: str, stamp: int, digest: str) -> None:
         name = xxh3_128_digest(os.fsencode(path))
-        self._added.setdefault(name[0], {})[name] = _hashed(signature) + bytes.fromhex(digest)
+        self._added.setdefault(name[0], {})[name] = _hashed(stamp) + bytes.fromhex(digest)
 
     def save(self) -> None:
         """Add the new rows to what is on disk now. A cache that cannot be written warns when it stores."""
@@ -58,8 +56,8 @@ class Memo:
         return dict(_ROW.iter_unpack(rows)) if whole else {}
 
 
-def _hashed(signature: Signature) -> bytes:
-    return xxh3_128_digest(b"%d %d %d %d %d" % signature)
+def _hashed(stamp: int) -> bytes:
+    return xxh3_128_digest(b"%d" % stamp)
 
 
 def _file_name(shard: int) -> str:

@@ -2,10 +2,19 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
+from rank0util.base.errors import Rank0Error
+
+BYTES = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
+SIZE_SUFFIXES = {"": 1} | {
+    spelling.lower(): size
+    for unit, size in BYTES.items()
+    for spelling in (unit, unit[0], unit.replace("i", ""))
+}
 MEMO_FOLDER = "rank0util-digests"
-ENTRY = re.compile(r"(?P<digest>[0-9a-f]{32,64})(-u\d+-[a-z]+-[\d.]+)?\.r0")
+ENTRY = re.compile(r"(?P<name>(?P<digest>[0-9a-f]{32,64})(-\d)?)(-u\d+-[a-z]+-[\d.]+)?\.r0")
 LEASE = re.compile(r"[0-9a-f]{32,64}\.r0\.lease(\.break\.[\w.-]+)?")
 MEMO = re.compile(r"[0-9a-f]{2}\.r0memo")
 TEMPORARY = re.compile(r"[0-9a-f]{32}\.r0tmp")
@@ -20,6 +29,20 @@ def cache_directory(cache: bool | str | os.PathLike[str]) -> Path | None:
         default = os.path.join(base if os.path.isabs(base) else "~/.cache", "rank0util")
         cache = os.environ.get("RANK0UTIL_CACHE_DIR") or default
     return Path(os.path.expanduser(cache)).absolute()
+
+
+def size_limit() -> float | None:
+    """The bytes that $RANK0UTIL_CACHE_SIZE allows."""
+    if not (text := os.environ.get("RANK0UTIL_CACHE_SIZE", "").strip()):
+        return None
+    if (size := quantity(text, SIZE_SUFFIXES)) is None:
+        raise Rank0Error(f"RANK0UTIL_CACHE_SIZE is {text!r}, which is not a size such as 500M or 50G")
+    return size
+
+
+def quantity(text: str, suffixes: Mapping[str, int]) -> float | None:
+    match = re.fullmatch(r"(\d+\.?\d*) ?([a-z]*)", text.lower())
+    return float(match[1]) * suffixes[match[2]] if match and match[2] in suffixes else None
 
 
 def is_own_name(name: str) -> bool:

@@ -1,14 +1,16 @@
 """Inputs that no argument names: the work's reads are recorded on a miss, and checked before a hit."""
 
 import builtins
-import ctypes
+import collections
+import ctypes.util
 import errno
+import fnmatch
 import functools
 import glob
 import io
 import multiprocessing
 import os
-import pickle
+import random
 import runpy
 import shutil
 import socket
@@ -32,10 +34,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from rank0util import by_content, depends_on, on_rank0, on_shards
+from rank0util import by_content, on_rank0, on_shards
 from rank0util.arrays import array_stats
 from rank0util.atoms import dataset_stats
-from rank0util.cli import main
+from rank0util.observe.system import is_system
 from rank0util.state import files
 from tests.launch import fork_ranks, values
 from tests.state.calls import follows_edits, stamp, stamped, warnings_in
@@ -70,6 +72,18 @@ def read_all(file):
 
 def read_descriptor():
     return read_all(os.fdopen(os.open("data/n.txt", os.O_RDONLY)))
+
+
+def read_below_a_descriptor():
+    folder = os.open("data", os.O_RDONLY)
+    try:
+        return read_all(os.fdopen(os.open("n.txt", os.O_RDONLY, dir_fd=folder)))
+    finally:
+        os.close(folder)
+
+
+def read_with_libc():
+    return read_all(os.fdopen(ctypes.CDLL(None).open(b"data/n.txt", os.O_RDONLY)))
 
 
 def in_a_thread():
@@ -115,7 +129,18 @@ READERS = {
     "a static method": lambda: read_all(Reader.static("data/n.txt")),
     "a partial": lambda: read_all(OPEN_BINARY("data/n.txt")),
     "a closure": (lambda opener: lambda: read_all(opener(b"data/n.txt")))(open),
+    "a tuple": (lambda held: lambda: read_all(held[0]("data/n.txt")))((open,)),
     "a descriptor": read_descriptor,
+    "a folder's descriptor": read_below_a_descriptor,
+    "libc through ctypes": read_with_libc,
+    "a program": lambda: int(subprocess.check_output(["cat", "data/n.txt"])),
+    "a program with no environment": lambda: int(subprocess.check_output(["/bin/cat", "data/n.txt"], env={})),
+    "a program in another folder": lambda: int(subprocess.check_output("cat <n.txt", shell=True, cwd="data")),
+    "os.system": lambda: os.waitstatus_to_exitcode(os.system("exit $(cat 'data/n.txt')")),
+    "a program's program": lambda: int(
+        subprocess.check_output("find data -type f -exec cat {} +", shell=True)
+    ),
+    "a forkserver": lambda: in_a_pool("forkserver"),
     "loadtxt": lambda: int(np.loadtxt("data/n.txt")),
     "fromfile": lambda: int(np.fromfile("data/n.txt", np.uint8)[0]) - ord("0"),
     "a thread": in_a_thread,
@@ -233,6 +258,10 @@ FORMATS = {
         lambda: int(torch.from_file("data/n.txt", size=1, dtype=torch.uint8)) - 48,
     ),
     "a storage": (write_number, lambda: torch.UntypedStorage.from_file("data/n.txt", False, 1)[0] - 48),
+    "a link below a descriptor": (
+        write_link,
+        lambda: int(subprocess.check_output(["cat", "n.txt"], cwd="latest")),
+    ),
     "listdir": (write_names, lambda: len(listdir("data"))),
     "walk": (write_names, lambda: sum(len(names) for _, _, names in os.walk("data"))),
     "glob": (write_names, lambda: len(glob.glob("*/*.npy"))),
@@ -264,21 +293,15 @@ def test_a_nested_hit_passes_its_inputs_on(name):
     assert outer()[0][0] == 3
 
 
-def test_a_library_that_the_work_imports_is_observed_and_nothing_stays_replaced(project):
+def test_a_library_that_the_work_imports_is_observed(project):
     project.write(
         "job.py",
         """
-        import builtins, types
         @on_rank0
         def read():
-            global File, stat
-            from h5py import File
-            from os import stat
-            return int(File('h5/part.h5')['x'][0])
-        finders = sys.meta_path[:]
+            from netCDF4 import Dataset
+            return int(Dataset('h5/part.h5')['x'][0])
         print(read())
-        assert type(stat) is type(os.stat) is type(builtins.open) is types.BuiltinFunctionType
-        assert type(vars(File)['__init__']) is types.FunctionType and sys.meta_path == finders
         """,
     )
     for number in (1, 3):
@@ -286,42 +309,52 @@ def test_a_library_that_the_work_imports_is_observed_and_nothing_stays_replaced(
         assert project.run("job.py").out == str(number)
 
 
-def test_replaced_functions_pass_for_the_originals_and_are_put_back_after_an_error():
-    originals = builtins.open, os.stat, io.FileIO, os.path.abspath
+def test_the_work_sees_the_real_functions_and_nothing_stays_replaced_after_an_error():
+    def replaced():
+        return os.getcwd, type(os.environ).__getitem__, glob.iglob, Path.glob, sys.argv, random.seed
 
-    @on_rank0
+    originals, untouched = replaced(), (builtins.open, os.stat, io.FileIO)
+
+    @on_rank0(version=1)
     def work():
-        class Derived(io.FileIO):
-            pass
-
-        assert os.stat in os.supports_fd and isinstance(Derived(os.devnull), io.FileIO | None)
-        assert isinstance(os.path.abspath, type(read_number)) and pickle.loads(pickle.dumps(open)) is open
+        assert (builtins.open, os.stat, io.FileIO) == untouched
         raise KeyError
 
     with pytest.raises(KeyError):
         work()
-    assert list(map(id, originals)) == list(map(id, (builtins.open, os.stat, io.FileIO, os.path.abspath)))
+    assert list(map(id, originals)) == list(map(id, replaced()))
 
 
-def test_what_the_work_wrote_and_what_it_did_not_match_do_not_count(caplog):
+def test_logs_the_systems_files_and_names_that_a_glob_cannot_match_do_not_count(caplog, capsys):
     def work():
         with open("calls.log", "a") as log:
             log.write("called\n")
-        os.makedirs("out", exist_ok=True)
-        if not os.path.exists("out/own.pt"):
-            torch.save(1, "out/own.pt")
         Path("/proc/self/stat").exists() and Path("/proc/self/stat").read_text()
+        Path("/etc/passwd").read_text(), ctypes.util.find_library("m")
         warnings.warn("showing this reads the source", stacklevel=1)
-        return torch.load("out/own.pt"), listdir("out"), glob.glob("*.npy"), read_number()
+        return glob.glob("*.npy"), read_number()
 
     write_number(1)
     call = stamped(work)
     first = call()
-    shutil.rmtree("out"), os.mkdir("out")
     Path("calls.log").write_text("other"), Path("slurm-1.out").touch()
     write_number(1)
     assert call() == first
     assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize(
+    ("path", "is_the_systems"),
+    [
+        *((path, True) for path in ("/etc/hosts", "/usr/lib/libcuda.so.1", "/run/nvidia/x", "/dev/nvidia0")),
+        *(
+            (path, False)
+            for path in ("/usr/src/app/a", "/run/media/me/a", "/dev/shm/a", "/usr/share/nltk_data")
+        ),
+    ],
+)
+def test_only_the_systems_own_folders_are_left_out(path, is_the_systems):
+    assert is_system(path) == is_the_systems
 
 
 @settings(max_examples=15)
@@ -344,32 +377,6 @@ def test_a_relative_name_means_another_file_in_another_folder(resolve, name, mon
         monkeypatch.chdir(tmp_path / f"{number}/run")
         write_number(number, name)
         assert read() == number
-
-
-def test_variables_count_if_the_users_code_reads_them_and_their_values_are_not_stored(
-    monkeypatch, cache_dir, caplog, capsys
-):
-    def work():
-        os.environ.get("LOCAL_RANK"), os.getenv("SLURM_JOB_ID"), shutil.get_terminal_size()
-        return int(os.getenv("NUMBER", "1").removeprefix("secret"))
-
-    call = stamped(work)
-    follows_edits(lambda number: number > 1 and monkeypatch.setenv("NUMBER", f"secret{number}"), call)
-    assert "changed: environment variable NUMBER" in caplog.text
-    before = call()
-    for name in ("LOCAL_RANK", "SLURM_JOB_ID", "COLUMNS"):
-        monkeypatch.setenv(name, "0")
-    assert call() == before
-    (entry,) = cache_dir.glob("*.r0")
-    assert b"secret" not in entry.read_bytes()
-    assert main(["cache", "show", entry.name]) == 0
-    assert "read   environment variable NUMBER" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("copy", [lambda: dict(os.environ), lambda: os.environ.copy()])
-def test_a_copy_of_the_environment_counts_whole(copy, monkeypatch):
-    call = stamped(lambda: int(copy().get("NUMBER", 1)))
-    follows_edits(lambda number: number > 1 and monkeypatch.setenv("NUMBER", str(number)), call)
 
 
 class Lazy:
@@ -399,30 +406,18 @@ def test_a_memo_that_the_work_fills_is_no_reason_to_miss():
     assert call() == call()
 
 
-def test_a_program_is_a_warning_unless_its_inputs_are_declared(caplog):
-    def work(declare):
-        if declare:
-            depends_on("d*/**/*.txt")
-        return int(subprocess.check_output("TOKEN=secret cat data/*.txt", shell=True))
-
-    depends_on("outside a call")
-    follows_edits(write_number, lambda: stamped(work)(True))
-    assert warnings_in(caplog) == []
-    stamped(work)(False), stamped(work)(False)
-    assert ["ran cat," in line and "depends_on" in line for line in warnings_in(caplog)] == [True, True]
-
-
 DATA = Path("data")
 
 
 def test_a_path_in_a_global_counts_whole_if_no_use_of_it_is_seen():
-    def unseen():
-        libc, byte = ctypes.CDLL(None), ctypes.create_string_buffer(1)
-        descriptor = libc.open(bytes(DATA / "n.txt"), os.O_RDONLY)
-        libc.read(descriptor, byte, 1), libc.close(descriptor)
-        return int(byte.raw)
+    def call():
+        fnmatch.cached = read_number()  # As in a library's own cache.
+        return stamped(lambda: DATA and fnmatch.cached)()
 
-    follows_edits(write_number, stamped(unseen))
+    try:
+        follows_edits(write_number, call)
+    finally:
+        del fnmatch.cached
 
 
 def test_a_file_beside_a_by_content_path_counts_beside_its_copy():
@@ -447,20 +442,6 @@ def test_an_input_that_changes_during_the_work_is_not_stored(cache_dir, caplog):
     count = on_rank0(lambda: write_number(number := read_number() + 1) or number)
     assert [count(), count()] == [2, 3]
     assert "data/n.txt changed during the work" in caplog.text
-
-
-def test_a_path_in_the_result_must_still_exist(caplog):
-    @on_rank0
-    def prepare():
-        write_number(1, "out/a"), write_number(1, "out/b")
-        return {"files": [Path("out/a"), "out/b", Path("never")]}, stamp()
-
-    first = prepare()
-    assert prepare() == first
-    for name in ("out/a", "out/b"):
-        os.unlink(name)
-        prepare()
-        assert os.path.exists(name) and f"changed: result's path {name}" in caplog.text
 
 
 def test_each_shard_has_its_own_record_on_every_rank(tmp_path):
@@ -546,3 +527,46 @@ def test_an_installed_library_counts_by_its_release_and_is_not_walked(project):
     project.write("job.py", "import pkg\nprint(on_rank0(pkg.f)(), on_rank0(lambda: pkg.f())())")
     runs = [install(*release) for release in [("1.0", 1), ("1.0", 1), ("1.1", 2), ("1.1", 3)]]
     assert runs == [("1 1", 0), ("1 1", 2), ("2 2", 0), ("3 2", 1)]
+
+
+def test_a_write_ahead_log_that_appears_later_counts():
+    write_sqlite(1)
+    with closing(sqlite3.connect("n.db")) as database:
+        database.execute("pragma journal_mode=wal")
+    read = stamped(read_sqlite)
+    assert read()[0] == 1
+    with closing(sqlite3.connect("n.db")) as writer:
+        writer.executescript("update t set x = 3")
+        assert read()[0] == 3
+
+
+def test_a_time_of_modification_counts_if_the_code_asks_for_one():
+    def write(number):
+        write_number(0), os.utime("data/n.txt", (number, number))
+
+    follows_edits(write, stamped(lambda: os.path.getmtime("data/n.txt")))
+
+
+@pytest.mark.parametrize("how", ["read", "named", "by_content"])
+def test_two_images_with_fixed_times_are_told_apart(how, tmp_path):
+    def mount(number):
+        subprocess.run(["umount", "data"], capture_output=True)
+        (
+            write_number(number, "source/n.txt"),
+            os.utime("source/n.txt", (1, 1)),
+            Path("data").mkdir(exist_ok=True),
+        )
+        build = f"mke2fs -q -t ext2 -I 128 -d source {number}.img 64k"
+        fix = f"debugfs -w -R 'set_inode_field n.txt ctime 1' {number}.img"
+        command = f"{build} && {fix} && mount -o loop,ro {number}.img data"
+        if subprocess.run(command, shell=True, capture_output=True).returncode:
+            pytest.skip("no image can be mounted here")
+        signatures.add(files.signature_of(os.stat("data/n.txt"), collections.defaultdict(int)))
+
+    signatures = set()
+    call = stamped(read_number, key={"args": by_content} if how == "by_content" else None)
+    try:
+        follows_edits(mount, lambda: call() if how == "read" else call(Path("data/n.txt")))
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path / "data"], capture_output=True)
+    assert len(signatures) == 1

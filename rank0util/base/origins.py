@@ -6,13 +6,13 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import xxhash
 
-from rank0util.codec import SCRIPT_NAMES, per_class
-
+T = TypeVar("T")
+SCRIPT_NAMES = ("__main__", "__mp_main__")
 _INSTALLED = {"site-packages", "dist-packages"}
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__) + os.sep, "<frozen ")
 
@@ -38,6 +38,7 @@ class Origins:
         installed = is_installed(str(home.get("__file__"))) and package != "rank0util"
         self.release = _release(package) if installed else None
         """What identifies the installed library that the function is from."""
+        self.package = package
         self._known = {package: self.release is None, "rank0util": False}
 
     def is_users(self, module: object) -> bool:
@@ -56,16 +57,32 @@ class Origins:
             isinstance(file, str) and os.path.isabs(file) and not is_installed(file)
         )
 
+    def is_at_home(self, namespace: Mapping[str, Any]) -> bool:
+        """Whether code with these globals is the user's, or is in the decorated function's own package."""
+        package = str(namespace.get("__name__")).partition(".")[0]
+        return package != "rank0util" and (package == self.package or self.owns(namespace))
+
 
 @functools.lru_cache(maxsize=8192)
 def is_installed(path: str) -> bool:
     return path.startswith(_STANDARD_LIBRARY) or not _INSTALLED.isdisjoint(path.split(os.sep))
 
 
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Remember the function's answer for each class."""
+    return functools.lru_cache(maxsize=4096)(function)
+
+
 @per_class
 def is_library_class(cls: type) -> bool:
     package = str(cls.__module__).partition(".")[0]
     return package == "rank0util" or (package not in SCRIPT_NAMES and _is_library(package))
+
+
+@per_class
+def class_names(cls: type) -> list[str]:
+    """Of it and its bases, as "package Class", since libraries move their classes between modules."""
+    return [f"{str(base.__module__).partition('.')[0]} {base.__name__}" for base in cls.__mro__]
 
 
 def library_version(package: str) -> str | None:

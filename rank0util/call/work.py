@@ -1,0 +1,271 @@
+"""Running the user's function once: pinned, guarded and observed, then encoded with its effects."""
+
+import contextlib
+import importlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rank0util import codec
+from rank0util.base.context import unobserved
+from rank0util.base.errors import ComputeError
+from rank0util.base.origins import Origins, class_names
+from rank0util.call.carried import Carried
+from rank0util.call.effects import Recording, Step
+from rank0util.call.guards import guarded
+from rank0util.call.loaders import replicas_of
+from rank0util.observe import Journal, Record, Recorder, Reporting, Row, Watch, draws, job, watching
+from rank0util.processes import pinned
+from rank0util.state import Invocation, Scope
+from rank0util.state.calls import SHARING
+from rank0util.state.changes import Change
+from rank0util.state.handles import without_first_use
+from rank0util.state.introspection import torch_modes
+from rank0util.state.snapshot import Snapshot
+
+_LAZY = {
+    *("polars LazyFrame", "pyarrow Dataset", "pyarrow Scanner", "datasets IterableDataset", "zarr Array"),
+    *("torch DataLoader", "builtins map", "builtins filter", "xarray LazilyIndexedArray"),
+}
+
+
+class Produced(NamedTuple):
+    encoded: codec.Encoded
+    referents: list[Any] | None = None
+    """The objects in its table of paths, if the work has run in this process."""
+    original: Sequence[Any] = ()
+    """The value itself, if this process must keep it: it may share new objects with those that were
+    changed."""
+
+
+class Work(NamedTuple):
+    """One call of the user's function. It may be pickled, to run in a child process."""
+
+    title: str
+    call: Invocation
+    header: Mapping[str, Any] | None
+    """Of the entry that the result becomes. None without a cache. With a `scope`, the work is observed."""
+    separate_results: float = 1
+    """As `Coordinator.separate_results`."""
+    wants_all: bool = False
+    """As in `Asker`."""
+    is_own: bool = False
+    """Our own scans have no effects, and name all their inputs."""
+    reporting: Reporting | None = None
+    """Makes a child part of the enclosing calls, which depend on what this one reads."""
+    carried: Carried | None = None
+    """What this process keeps from one shard to the next, if this is a shard."""
+    merges: tuple[Callable[..., Any], float, Record] | None = None
+    """If this merges shards: their function, when they began, and what they read."""
+
+    @contextlib.contextmanager
+    def scope(self, device: str) -> Iterator[None]:
+        """Pin and guard a block. Within one such block, another costs little."""
+        if not self.is_own:
+            with unobserved():
+                importlib.import_module("numpy.random")  # Or a draw could not be told from its import.
+        watched = contextlib.nullcontext() if self.is_own else watching(None)
+        with pinned(device, self.title), guarded(self.title, self.separate_results), watched:
+            yield
+
+    def produce(self, device: str, finished: Callable[[], object] = lambda: None) -> Produced:
+        """Run on `device` and encode the result. `finished` is called between the two."""
+        home, started, _ = self.merges or (self.call.function, time.monotonic(), None)
+        header = dict(self.header or {})
+        with self.scope(device):
+            if self.is_own:
+                body = codec.Body(self.call.function(*self.call.args, **self.call.kwargs), home)
+                finished()
+                return Produced(body.encoded(header and header | {"seconds": time.monotonic() - started}))
+            return _Run(self, home, header, device).produce(finished, started)
+
+
+class _Run:
+    def __init__(self, work: Work, home: Callable[..., Any], header: dict[str, Any], device: str) -> None:
+        self._work, self._home, self._header, self._device = work, home, header, device
+        self._scope = Scope(*header.pop("scope")) if "scope" in header else None
+        self._has_effects = work.carried is None and work.merges is None
+        with codec.without_collections():
+            self._reached = work.call.reach(skim=True) if self._has_effects else None
+            self._snapshot = Snapshot(self._reached.variables if self._reached else {}, work.call.ignored)
+        origins = Origins(
+            getattr(Invocation(home, (), {}, {}).root, "__globals__", {"__name__": home.__module__})
+        )
+        directory = Path(self._scope.directory) if self._scope and self._scope.directory else None
+        self._watch = Watch(job.Asker(origins, work.wants_all, work.carried is not None), directory)
+        self._folder, self._modes, self._modules = _working_directory(), torch_modes(), list(sys.modules)
+        self._on_accelerator = _accelerator_state(device)
+
+    def produce(self, finished: Callable[[], object], started: float) -> Produced:
+        work, header = self._work, self._header
+        with contextlib.ExitStack() as observed:
+            journal = self._scope and observed.enter_context(Journal())
+            with watching(self._watch):
+                value = work.call.function(*work.call.args, **work.call.kwargs)
+            finished()
+            with unobserved(), codec.without_collections():
+                recorder = Recorder(journal, self._scope, self._modules) if journal and self._scope else None
+                changes = self._changes()
+                recording = Recording(work.title, self._snapshot, changes)
+                drawn = self._drawn(recorder)
+                body, effects = recording.encode(value, self._settings(drawn), self._home)
+                header |= ({"effects": effects} if effects else {}) | (
+                    {"notes": notes} if (notes := _notes(body)) else {}
+                )
+                rows = self._rows_of_result(body)
+                record = None
+                if recorder is not None:
+                    record = self._record(recorder, body, drawn, changes, [*rows, *self._sharing(effects)])
+                if work.carried is not None:
+                    header |= work.carried.after_shard(value, record)
+                if record is not None and recorder is not None:
+                    header |= {
+                        "record": record.to_json(),
+                        "written_in": [*header.get("written_in", ()), *recorder.written_in],
+                    }
+        encoded = body.encoded(header | {"seconds": time.monotonic() - started})
+        return Produced(encoded, recording.referents, [value] if changes and self._device == "cpu" else ())
+
+    def _changes(self) -> list[Change]:
+        if self._reached is None:
+            return []
+        helpers = [function for function in self._reached.functions if function is not self._work.call.root]
+        return without_first_use(self._snapshot.changes(), self._snapshot, helpers)
+
+    def _drawn(self, recorder: Recorder | None) -> set[str]:
+        """The global generators on whose earlier state the result depends."""
+        own = self._watch.draws
+        drawn, in_workers = (
+            own.drawn(),
+            {event.text for event in (recorder.events if recorder else ()) if event.kind == "r"},
+        )
+        uses_seed = self._scope is not None and "seed" in self._scope.mentions and "torch" in own.before
+        if uses_seed or ("loader" in in_workers and own.loader_seeds):
+            drawn |= {"torch"} - own.seeded
+        if recorder is not None and "loader" in in_workers and not own.loaders:
+            recorder.doubts.append(
+                "the workers of a DataLoader that is older than the call drew random numbers"
+            )
+        return drawn | (in_workers - {"loader", *own.seeded})
+
+    def _settings(self, drawn: set[str]) -> list[Step]:
+        """What the work has changed of the process itself."""
+        own, steps = self._watch.draws, list[Step]()
+        changed = own.changed()
+        if not self._has_effects:
+            # A rank ends as it began, however many shards it took. But no draw is ever given out twice.
+            for name in changed.keys() & own.before.keys() - drawn if _is_main_thread() else ():
+                draws.set_state(name, own.before[name])
+            return steps
+        for name, state in changed.items():
+            if name in own.seeded or name in drawn or name not in own.before:
+                steps.append(Step("generator", name, name in own.seeded, state, f"the generator of {name}"))
+            else:
+                steps.append(Step("loader seeds", name, None, own.loader_seeds, f"the generator of {name}"))
+        steps += [
+            Step("variable", name, None, os.environ.get(name), name)
+            for name in sorted(self._watch.asker.assigned)
+        ]
+        steps += [
+            Step("folder", None, None, now, "the working directory")
+            for now in {_working_directory()} - {self._folder}
+        ]
+        if torch_modes() != self._modes:
+            steps.append(Step("modes", None, None, torch_modes(), "torch's modes"))
+        return steps
+
+    def _rows_of_result(self, body: codec.Body) -> list[Row]:
+        """A sampler or a stream that the work made holds this rank's part of the data, and suits no other."""
+        counts = [(type(item), count) for item in body.objects if (count := replicas_of(item))]
+        for cls, count in counts:
+            if count > self._work.separate_results:
+                raise ComputeError(
+                    f"{self._work.title} made a {cls.__name__} for one of {count} ranks, so every rank would "
+                    "get the same part of the data. Make it outside the function."
+                )
+        return [Row("job", name, job.answer(name)) for name in (job.SIZE, job.RANK) if counts]
+
+    def _sharing(self, effects: Mapping[str, Any] | None) -> list[Row]:
+        assert self._scope is not None
+        return [Row("fact", SHARING, self._scope.facts[SHARING])] if effects and effects["on_objects"] else []
+
+    def _record(
+        self, recorder: Recorder, body: codec.Body, drawn: set[str], changes: list[Change], rows: list[Row]
+    ) -> Record:
+        assert self._scope is not None
+        if drawn and (not self._has_effects or not _is_main_thread()):
+            whose = (
+                "a shard, which should seed its own"
+                if not self._has_effects
+                else "a thread beside the main one"
+            )
+            recorder.doubts.append(f"the global generator of {min(drawn)} was drawn from in {whose}")
+        elif drawn:
+            before = draws.digests(self._watch.draws.before)
+            rows += [Row("generator", name, before.get(name)) for name in drawn]
+        if (
+            "torch" not in self._watch.draws.seeded
+            and _accelerator_state(self._device) != self._on_accelerator
+        ):
+            recorder.doubts.append(f"it drew from the generator of {self._device} without seeding it")
+        if _working_directory() != self._folder:
+            rows.append(Row("job", job.FOLDER, self._folder))
+        changed = {f"earlier value of {change.label}" for change in changes}
+        facts = self._scope.facts.items() if self._has_effects else ()
+        rows += [
+            Row("fact", name, fact)
+            for name, fact in facts
+            if name.startswith("earlier value") and name not in changed
+        ]
+        with _back_in(self._folder):
+            record = recorder.finish(str(item) for item in body.objects if issubclass(type(item), Path))
+        record.rows.update(rows)
+        if self._work.merges is not None:
+            record.include(self._work.merges[2])
+        return record
+
+
+def _notes(body: codec.Body) -> list[str]:
+    classes = {type(item) for item in body.objects}
+    lazy = [cls for cls in classes if hasattr(cls, "__dask_graph__") and "xarray" not in cls.__module__]
+    lazy += [cls for cls in classes if not _LAZY.isdisjoint(class_names(cls))]
+    return [
+        f"its result holds a lazy {class_names(cls)[0]}. Only the recipe is cached, so every rank does that "
+        "work again. Compute or load it before returning."
+        for cls in lazy[:1]
+    ]
+
+
+def _accelerator_state(device: str) -> bytes | None:
+    backend = getattr(sys.modules.get("torch"), device.partition(":")[0], None) if device != "cpu" else None
+    return (
+        bytes(backend.get_rng_state(device).numpy())
+        if hasattr(backend, "get_rng_state") and backend
+        else None
+    )
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _working_directory() -> str:
+    with unobserved(), contextlib.suppress(OSError):
+        return os.getcwd()
+    return ""
+
+
+@contextlib.contextmanager
+def _back_in(folder: str) -> Iterator[None]:
+    """The record's relative names are relative to where the work began."""
+    if (now := _working_directory()) != folder:
+        os.chdir(folder)
+    try:
+        yield
+    finally:
+        if now != folder:
+            os.chdir(now)

@@ -1,0 +1,157 @@
+"""Pickling the objects whose own pickle loses data, and open files, which have none.
+
+Stored pickles name `_molecule`, `_restore` and `_reopen`: none may move or change parameters.
+"""
+
+import copyreg
+import importlib
+import io
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rank0util.base.origins import class_names, is_library_class, per_class
+
+
+def reduce(value: Any) -> Any:
+    """As `__reduce__`, or None if the object's own will do."""
+    reducer = _reducer(type(value))
+    return reducer and reducer(value)
+
+
+def left_out(value: Any, state: Any) -> dict[str, Any]:
+    """The attributes that its pickled `state` lacks. A library's private ones are its caches."""
+    cls, attributes = type(value), getattr(value, "__dict__", {})
+    if not is_library_class(cls):
+        kept = state if type(state) is dict else {}
+        return {name: item for name, item in attributes.items() if kept.get(name, kept) is not item}
+    if type(state) is not dict and "numpy ndarray" not in class_names(cls):
+        return {}
+    kept = state if type(state) is dict else {}
+    return {name: item for name, item in attributes.items() if name[:1] != "_" and name not in kept}
+
+
+@per_class
+def has_own_pickle(cls: type) -> bool:
+    """Whether a class outside the standard library decides what its pickle holds."""
+    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in sys.stdlib_module_names]
+    return any(
+        name in vars(base) for base in bases for name in ("__getstate__", "__reduce__", "__reduce_ex__")
+    )
+
+
+def molecule_bytes(molecule: Any) -> bytes:
+    """RDKit's pickle has no properties, and coordinates in float32."""
+    options = sys.modules["rdkit.Chem"].PropertyPickleOptions
+    return bytes(molecule.ToBinary(options.AllProps | options.CoordsAsDouble))
+
+
+@per_class
+def _reducer(cls: type) -> Callable[[Any], Any] | None:
+    names = class_names(cls)
+    if "rdkit Mol" in names:
+        return lambda value: (
+            _molecule,
+            (cls, molecule_bytes(value)),
+            (None, vars(value)),
+            None,
+            None,
+            _restore,
+        )
+    if opener := next((_OPEN_FILES[name] for name in names if name in _OPEN_FILES), None):
+        return lambda value: (steps := opener(value)) and (_reopen, steps)
+    is_special = issubclass(cls, type) or cls in copyreg.dispatch_table or "torch Tensor" in names
+    return _with_all_attributes if has_own_pickle(cls) and not is_special else None
+
+
+def _with_all_attributes(value: Any) -> Any:
+    if not getattr(value, "__dict__", None) or isinstance(reduced := value.__reduce_ex__(5), str):
+        return None
+    make, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+    if setter is not None or not (extra := left_out(value, state)) or not _can_be_pickled(extra):
+        return reduced  # Then it is a handle that was left out, perhaps with the flag that says it is open.
+    return make, arguments, (state, extra), items, pairs, _restore
+
+
+def _can_be_pickled(attributes: dict[str, Any]) -> bool:
+    import cloudpickle
+
+    try:
+        cloudpickle.dumps(attributes, protocol=5, buffer_callback=lambda _: None)
+    except (pickle.PicklingError, TypeError, ValueError, RuntimeError, AttributeError):
+        return False
+    return not any("numpy memmap" in class_names(type(item)) for item in attributes.values())
+
+
+def set_state(value: Any, state: Any) -> None:
+    """As unpickling does."""
+    if hasattr(type(value), "__setstate__"):
+        value.__setstate__(state)
+        return
+    attributes, slots = state if type(state) is tuple else (state, None)
+    for name, item in {**(attributes or {}), **(slots or {})}.items():
+        object.__setattr__(value, name, item)
+
+
+def _restore(value: Any, both: tuple[Any, dict[str, Any]]) -> None:
+    if both[0] is not None:
+        set_state(value, both[0])
+    vars(value).update(both[1])
+
+
+def _molecule(cls: type, binary: bytes) -> Any:
+    molecule = importlib.import_module("rdkit.Chem").Mol(binary)
+    return molecule if cls is type(molecule) else cls(molecule)
+
+
+def _reopen(module: str, name: str, path: str, options: dict[str, Any], within: Any = None) -> Any:
+    """`within` is a place in the file: the name of a member, or a position."""
+    opened = getattr(importlib.import_module(module), name)(path, **options)
+    if isinstance(within, int):
+        opened.seek(within)
+    return opened[within] if isinstance(within, str) else opened
+
+
+def _plain_file(file: Any) -> Any:
+    if file.closed or getattr(file, "mode", "") not in ("r", "rb", "rt") or not isinstance(file.name, str):
+        return None
+    text = {"encoding": file.encoding, "errors": file.errors} if isinstance(file, io.TextIOBase) else {}
+    return "io", "open", os.path.abspath(file.name), {"mode": file.mode, **text}, file.tell()
+
+
+def _hdf5(item: Any) -> Any:
+    if item.id.valid and item.file.mode == "r" and os.path.isfile(path := item.file.filename):
+        return (
+            "h5py",
+            "File",
+            os.path.abspath(path),
+            {},
+            None if "h5py File" in class_names(type(item)) else item.name,
+        )
+    return None
+
+
+def _lmdb(environment: Any) -> Any:
+    options = {name: environment.flags()[name] for name in ("subdir", "readonly", "lock", "readahead")}
+    return ("lmdb", "open", os.path.abspath(environment.path()), options) if options["readonly"] else None
+
+
+def _mapped_array(array: Any) -> Any:
+    """A large one that is the whole of its mapping. Others go by value, and so outlive their file."""
+    is_whole = (
+        isinstance(array.base, mmap.mmap) and array.mode == "r" and os.path.isfile(array.filename or "")
+    )
+    options = {"dtype": array.dtype, "mode": "r", "offset": array.offset, "shape": array.shape}
+    options["order"] = "C" if array.flags.c_contiguous else "F"
+    return ("numpy", "memmap", str(array.filename), options) if is_whole and array.nbytes > 1 << 30 else None
+
+
+_OPEN_FILES: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(("_io BufferedReader", "_io TextIOWrapper"), _plain_file),
+    "h5py HLObject": _hdf5,
+    "builtins Environment": _lmdb,
+    "numpy memmap": _mapped_array,
+}

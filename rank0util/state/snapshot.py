@@ -1,0 +1,217 @@
+"""Everything that a call can reach, as it was before the work, and what has changed since."""
+
+import collections
+import contextlib
+import copy
+import operator
+import sys
+import types
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from rank0util.base.patches import unpatched
+from rank0util.state import shapes
+from rank0util.state.changes import Change, can_be_restored, memory_of, state_of
+from rank0util.state.shapes import Shape, elements_of, shape_of
+from rank0util.state.tokens import SCALARS
+from rank0util.state.variables import ABSENT, Variable
+from rank0util.state.walk import COPIED_BY_WRAPS, Walk, is_for_writing
+
+Step = str | int
+""".name" for an attribute, "[name" for an item with that text as its key, or an item's position."""
+_INNER = {"_modules", "_buffers", "_parameters", "_content", "_val", "_store", "_mapping"}
+"""Where libraries keep the fields that their users see as the object's own."""
+_NOTES = ("_dynamo_", "_is_torch_compile", "__slotnames__", *COPIED_BY_WRAPS)
+
+
+class Seen:
+    """One object. Its path is that of its `parent` and then `step`; without a parent, `step` is a label."""
+
+    __slots__ = ("attributes", "cls", "content", "items", "kept", "memory", "parent", "step", "value")
+
+    def __init__(self, value: Any, parent: "Seen | None", step: Step | None) -> None:
+        self.value, self.cls, self.parent, self.step = value, type(value), parent, step
+        self.attributes: dict[str, Any] | None = None
+        self.items: Any = None
+        self.content: bytes | None = None
+        self.memory: object = None
+        self.kept: Any = None
+
+    def ancestry(self) -> Iterator["Seen"]:
+        seen: Seen | None = self
+        while seen is not None:
+            yield seen
+            seen = seen.parent
+
+    @property
+    def has_path(self) -> bool:
+        """A set's members and a dict's keys have none that would hold in another process."""
+        return all(seen.step is not None for seen in self.ancestry())
+
+    def label(self, *further: Step) -> str:
+        """As the user would write it, in `key` too."""
+        first, *steps = [seen.step for seen in self.ancestry()][::-1] + list(further)
+        names = [f"[{step}]" if type(step) is not str else f".{step[1:]}" for step in steps]
+        return str(first) + "".join(name for name in names if name[1:] not in _INNER).replace(
+            "._hparams", ".hparams"
+        )
+
+
+class Snapshot:
+    """`ignored` are the labels of what `key` leaves out.
+
+    Up to `keep_bytes` of arrays are copied, to take changes back.
+    """
+
+    def __init__(
+        self, variables: Mapping[str, Variable], ignored: Collection[str] = (), keep_bytes: float = 0
+    ):
+        self.variables, self.seen = variables, dict[int, Seen]()
+        self._ignored, self._room = set(ignored), keep_bytes
+        self._namespaces: dict[str, tuple[Any, set[str]]] = {}
+        """The user's modules, classes and functions, each with the names that it had."""
+        for label in self._ignored.intersection(variables):
+            self._add(variables[label].value, None, label)
+        pending, unordered = collections.deque[Seen](), collections.deque[tuple[Any, Seen]]()
+        whole = {id(variable.value) for variable in variables.values() if variable.whole}
+        for label, variable in variables.items():
+            if _is_namespace(variable.value) and variable.holder is None and not variable.whole:
+                self._namespaces[label] = variable.value, set(_names_in(variable.value))
+            elif seen := self._add(variable.value, None, label):
+                pending.append(seen)
+        roots_in_part = {id(seen.value) for seen in pending} - whole
+        while pending or unordered:
+            if seen := pending.popleft() if pending else self._add(*unordered.popleft(), None):
+                self._note(seen)
+                for step, child in () if id(seen.value) in roots_in_part else _children(seen):
+                    if type(child) in SCALARS or type(child) is str:
+                        continue
+                    if step is None:
+                        unordered.append((child, seen))
+                    elif new := self._add(child, seen, step):
+                        pending.append(new)
+
+    def changes(self) -> list[Change]:
+        found = [
+            Change("assign", label, label, variable.now(), variable.value)
+            for label, variable in self.variables.items()
+            if unpatched(variable.now()) is not unpatched(variable.value) and label not in self._ignored
+        ]
+        assigned = {(id(variable.holder), variable.name) for variable in self.variables.values()}
+        for label, (holder, before) in self._namespaces.items():
+            for name, new in list(_names_in(holder).items()):
+                is_note = name.startswith(("__", "@", *_NOTES)) or type(new) is types.ModuleType
+                if name not in before and not is_note and (id(holder), name) not in assigned:
+                    found.append(Change("assign", label, f"{label}.{name}", new, ABSENT, name))
+        for seen in self.seen.values():
+            if seen.attributes is not None or seen.content is not None:
+                found += _changes_of(seen)
+        prefixes = tuple(label + end for label in self._ignored for end in ".[")
+        return [change for change in found if not (prefixes and f"{change.label}.".startswith(prefixes))]
+
+    def _add(self, value: Any, parent: Seen | None, step: Step | None) -> Seen | None:
+        if id(value) in self.seen or shape_of(type(value)) is Shape.VALUE:
+            return None
+        seen = self.seen[id(value)] = Seen(value, parent, step)
+        return seen
+
+    def _note(self, seen: Seen) -> None:
+        value, shape = seen.value, shape_of(seen.cls)
+        if shape is Shape.PLUMBING or (shape is Shape.SEALED and is_for_writing(value)):
+            return
+        if shape is not Shape.SEALED:
+            seen.attributes, seen.items = shapes.attributes_of(value), shapes.items_of(value)
+        if shape is Shape.OPEN or (shape is Shape.ARRAY and (seen.items is not None or _is_read_only(value))):
+            return
+        seen.content, seen.memory = (walk := Walk()).content(value), memory_of(value)
+        if self._room and walk.array_bytes <= self._room and (shape is Shape.ARRAY or can_be_restored(value)):
+            self._room -= walk.array_bytes
+            with contextlib.suppress(Exception):  # Then there is no undoing it.
+                seen.kept = copy.deepcopy(elements_of(value) if shape is Shape.ARRAY else state_of(value))
+
+
+def _is_namespace(value: Any) -> bool:
+    cls = type(value)
+    return issubclass(cls, type | types.FunctionType) or (cls is dict and "__builtins__" in value)
+
+
+def _names_in(holder: Any) -> Mapping[str, Any]:
+    return holder if type(holder) is dict else vars(holder)
+
+
+def child_at(value: Any, step: Step) -> Any:
+    """Raises LookupError if it has none."""
+    cls = type(value)
+    if type(step) is int:
+        items = value if issubclass(cls, list | tuple) else shapes.items_of(value)
+        return list(items.values())[step] if type(items) is dict else (items or ())[step]
+    if str(step)[0] == ".":
+        return shapes.attributes_of(value)[str(step)[1:]]
+    if not issubclass(cls, dict) or not dict.__contains__(value, str(step)[1:]):
+        raise KeyError(step)
+    return dict.__getitem__(value, str(step)[1:])
+
+
+def _children(seen: Seen) -> Iterator[tuple[Step | None, Any]]:
+    for name, child in (seen.attributes or {}).items():
+        yield f".{name}", child
+    if type(seen.items) is dict:
+        for position, (name, child) in enumerate(seen.items.items()):
+            yield f"[{name}" if type(name) is str else position, child
+            yield None, name
+    elif issubclass(seen.cls, shapes.SETS):
+        yield from ((None, child) for child in seen.items)
+    elif seen.items:
+        yield from enumerate(seen.items)
+
+
+def _changes_of(seen: Seen) -> Iterator[Change]:
+    value = seen.value
+    if type(value) is not seen.cls:
+        yield Change("class", seen, seen.label(".__class__"), type(value), seen.cls)
+    if seen.content is not None and Walk().content(value) != seen.content and not _was_closed(value):
+        is_array = shape_of(seen.cls) is Shape.ARRAY
+        how = "restore" if not is_array else "write" if memory_of(value) == seen.memory else "replace"
+        yield Change(how, seen, seen.label(), ABSENT, seen.kept, seen.content.hex())
+    if seen.attributes is None or (seen.cls in shapes.HOLDERS and seen.cls.__module__ == "builtins"):
+        return
+    if seen.cls is not list and not _are_same(seen.attributes, attributes := shapes.attributes_of(value)):
+        for name, new, old in _differences(seen.attributes, attributes):
+            if not name.startswith(_NOTES):
+                yield Change("attribute", seen, seen.label(f".{name}"), new, old, name)
+    if seen.items is None or _are_same(seen.items, items := shapes.items_of(value)):
+        return
+    if type(items) is not dict:
+        yield Change("items", seen, seen.label(), items, seen.items)
+        return
+    for name, new, old in _differences(seen.items, items):
+        label = seen.label(f"[{name}" if type(name) is str else f"[{name!r:.40}")
+        yield Change("item", seen, label, new, old, name)
+    kept = [name for name in seen.items if name in items]
+    if list(items)[: len(kept)] != kept:
+        yield Change("order", seen, seen.label(), list(items), list(seen.items))
+
+
+def _differences(before: dict[Any, Any], now: dict[Any, Any]) -> Iterator[tuple[Any, Any, Any]]:
+    for name in {**before, **now}:
+        if (new := now.get(name, ABSENT)) is not (old := before.get(name, ABSENT)):
+            yield name, new, old
+
+
+def _are_same(before: Any, now: Any) -> bool:
+    if len(before) != len(now) or not all(map(operator.is_, before, now)):
+        return False
+    return type(now) is not dict or all(map(operator.is_, before.values(), now.values()))
+
+
+def _is_read_only(array: Any) -> bool:
+    """A mapping of a file may be huge, and looking at its elements would read it."""
+    return isinstance(array, sys.modules["numpy"].ndarray) and not array.flags.writeable
+
+
+def _was_closed(handle: Any) -> bool:
+    """Closing what it was given is the work's courtesy. The other ranks' handles stay usable."""
+    if not hasattr(type(handle), "close") and not hasattr(type(handle), "file"):
+        return False
+    (walk := Walk()).content(handle)
+    return bool(walk.unreadable) and getattr(handle, "closed", True) is not False

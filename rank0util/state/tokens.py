@@ -1,0 +1,75 @@
+"""Tokens: short byte strings that stand for values, the same in every process."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import xxhash
+
+_DEVICE = re.compile(r"(cpu|cuda|mps|xpu|hpu|npu|mtia|xla)(:\d+)?")
+_BLOCK_BYTES = 1 << 22
+PER_RANK = re.compile(
+    r"(.*_)?(rank|gpu|device|pid)(_id|_index)?|(local_)?process_index|is_(main|master).*", re.I
+)
+"""The names of the variables and fields that say which rank holds them."""
+SCALARS: dict[type, Callable[[Any], bytes]] = {
+    type(None): lambda _: b"n",
+    bool: lambda value: b"T" if value else b"F",
+    int: b"i%x;".__mod__,
+    float: b"f%a;".__mod__,
+    complex: b"c%a;".__mod__,
+    bytes: lambda value: b"b" + xxhash.xxh3_128_digest(value),
+    range: lambda value: b"r%x,%x,%x;" % (value.start, value.stop, value.step),
+}
+
+
+def combine(kind: str, tokens: Iterable[bytes]) -> bytes:
+    """One token for many. Every token shows where it ends, so joining them is unambiguous."""
+    return b"#" + xxhash.xxh3_128_digest(_kind_token(kind) + b"".join(tokens))
+
+
+def text_token(text: str) -> bytes:
+    raw = text.encode("utf-8", "surrogatepass")
+    return b"s%d:%b" % (len(raw), raw)
+
+
+_kind_token = functools.lru_cache(maxsize=4096)(text_token)
+hex_digest = xxhash.xxh3_128_hexdigest
+
+
+def parts_digest(name: str, parts: Mapping[str, str]) -> str:
+    return hex_digest(
+        combine(name, (_kind_token(label) + text_token(parts[label]) for label in sorted(parts)))
+    )
+
+
+def is_device(name: str, value: Any) -> bool:
+    """Whether the variable `name` holds a device: a torch.device, or "cuda:0" under a name like `device`."""
+    if type(value) is str:
+        return name.lower().endswith("device") and _DEVICE.fullmatch(value) is not None
+    return type(value) is getattr(sys.modules.get("torch"), "device", None)
+
+
+def bytes_token(array: Any) -> bytes:
+    """Of the elements of an array of numbers, whatever its strides."""
+    state = xxhash.xxh3_128()
+    for block in _blocks(array):
+        state.update(block)
+    return state.digest()
+
+
+def _blocks(array: Any) -> Iterator[Any]:
+    """An array's bytes in C order, without a copy of the whole."""
+    np = sys.modules["numpy"]
+    padded = array.dtype.char in "gG" and np.finfo(np.longdouble).nmant == 63  # x86 uses 10 of 16 bytes.
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    step = max(1, _BLOCK_BYTES // max(1, array.itemsize))
+    for start in range(0, array.size if array.nbytes else 0, step):
+        block = flat[start : start + step]
+        if padded:
+            native = block.astype(block.dtype.newbyteorder("="))
+            yield native.view(np.uint8).reshape(-1, np.dtype(np.longdouble).itemsize)[:, :10].tobytes()
+        else:
+            yield block.view(np.uint8)
