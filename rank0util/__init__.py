@@ -4,6 +4,8 @@ The public names are those in `__all__` here, in `rank0util.atoms` and in `rank0
 module is internal.
 """
 
+import typing
+
 from rank0util.base.errors import (
     BatchTooLargeError,
     CacheKeyError,
@@ -21,6 +23,9 @@ from rank0util.processes import pinned_device
 from rank0util.ranks import world
 from rank0util.state import by_content, register_key
 
+if typing.TYPE_CHECKING:
+    from rank0util.dataset.shared import SharedDataset
+
 __version__ = "0.2.0"
 
 __all__ = [
@@ -35,6 +40,7 @@ __all__ = [
     "OomMatch",
     "OomRule",
     "Rank0Error",
+    "SharedDataset",
     "adaptive_batch_size",
     "by_content",
     "classify_oom",
@@ -48,3 +54,13 @@ __all__ = [
     "unsharded",
     "world",
 ]
+
+if not typing.TYPE_CHECKING:  # Or a type checker would take any name for one of ours.
+
+    def __getattr__(name):
+        """A `SharedDataset` is a torch `Dataset`, and torch is loaded only when it is needed."""
+        if name != "SharedDataset":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from rank0util.dataset.shared import SharedDataset
+
+        return SharedDataset

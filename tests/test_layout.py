@@ -15,6 +15,7 @@ LAYERS = [
     "codec",
     "ranks",
     "cache",
+    "dataset",
     "state",
     "observe",
     "scan",
@@ -82,7 +83,7 @@ def test_public_packages_export_only_public_names():
     for name in ("rank0util", "rank0util.atoms", "rank0util.arrays"):
         package = importlib.import_module(name)
         names = {name for name, value in vars(package).items() if name[0] != "_" and not ismodule(value)}
-        assert names == set(package.__all__)
+        assert names <= set(package.__all__) and all(hasattr(package, name) for name in package.__all__)
 
 
 def test_importing_the_package_loads_neither_torch_nor_numba():

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -34,3 +35,10 @@ def open_without_waiting(path: str | Path) -> IO[bytes]:
 def user_id() -> int:
     """The owner of this user's files. On Windows that is 0, as it is for every file."""
     return os.geteuid() if hasattr(os, "geteuid") else 0
+
+
+def is_ours_alone(status: os.stat_result) -> bool:
+    """Whether nobody else can have written the file, so that a pickle in it may be loaded."""
+    if not hasattr(os, "geteuid"):  # Windows reports neither owners nor who may write.
+        return True
+    return status.st_uid == user_id() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

@@ -7,18 +7,31 @@ from typing import Any
 from rank0util.base.log import logger
 
 _FIRST_LINE_SECONDS = 5.0
+_FIRST_LINE_BESIDE_OTHERS = 30.0
 _LONGEST_SILENCE = 600.0
 
 
 class Progress:
-    def __init__(self, title: str, total: int | None, unit: str) -> None:
+    """Work that runs `beside_others` has no bar, and logs only once it has taken long."""
+
+    def __init__(
+        self,
+        title: str,
+        total: int | None,
+        unit: str,
+        *,
+        doing: str = "scanning",
+        beside_others: bool = False,
+    ) -> None:
         self._title, self._total, self._unit = title, total, unit
         self._done, self._start, self._next_line = 0, time.monotonic(), _FIRST_LINE_SECONDS
         self._bar: Any = None
-        if sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        if beside_others:
+            self._next_line = _FIRST_LINE_BESIDE_OTHERS
+        elif sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules):
             from tqdm import tqdm
 
-            self._bar = tqdm(total=total, desc=f"{title}: scanning", unit=f" {unit}", leave=False)
+            self._bar = tqdm(total=total, desc=f"{title}: {doing}", unit=f" {unit}", leave=False)
 
     def advance(self, count: int) -> None:
         self._done += count

@@ -1,5 +1,6 @@
 """Where the cache is, and what its files are called."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -18,6 +19,11 @@ ENTRY = re.compile(r"(?P<name>(?P<digest>[0-9a-f]{32,64})(-\d)?)(-u\d+-[a-z]+-[\
 LEASE = re.compile(r"[0-9a-f]{32,64}\.r0\.lease(\.break\.[\w.-]+)?")
 MEMO = re.compile(r"[0-9a-f]{2}\.r0memo")
 TEMPORARY = re.compile(r"[0-9a-f]{32}\.r0tmp")
+ITEMS = re.compile(r"(?P<checksum>[0-9a-f]{32})(-u(?P<owner>\d+))?\.r0items")
+STAGING = re.compile(r"(?P<machine>[0-9a-f]{16})-(?P<pid>\d{1,9})-[0-9a-f]{16}\.r0build")
+_NETWORK_FILE_SYSTEMS = re.compile(
+    "nfs.*|lustre|gpfs|beegfs|ceph|cifs|smb.*|wekafs|panfs|dvs|afs|9p|glusterfs|pvfs2|virtiofs|fuse.*"
+)
 
 
 def cache_directory(cache: bool | str | os.PathLike[str]) -> Path | None:
@@ -49,4 +55,24 @@ def is_own_name(name: str) -> bool:
     """Whether a file or folder of this name, in a cache directory, is the cache's."""
     if ".r0" not in name:
         return name == MEMO_FOLDER
-    return any(pattern.fullmatch(name) for pattern in (ENTRY, LEASE, TEMPORARY))
+    return any(pattern.fullmatch(name) for pattern in (ENTRY, LEASE, TEMPORARY, ITEMS, STAGING))
+
+
+@functools.lru_cache(maxsize=16)
+def is_on_a_network(directory: Path) -> bool:
+    import psutil
+
+    place = directory.resolve()
+    try:
+        mounts = [
+            mount for mount in psutil.disk_partitions(all=True) if place.is_relative_to(mount.mountpoint)
+        ]
+    except (OSError, psutil.Error):
+        return True
+    # Of two mounts at one place, the later is on top.
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return (
+        nearest is None
+        or "remote" in nearest.opts.split(",")
+        or bool(_NETWORK_FILE_SYSTEMS.fullmatch(nearest.fstype))
+    )

@@ -1,10 +1,8 @@
 """Entries on disk. Each is one immutable file, and no trouble with one is more than a warning and a miss."""
 
 import contextlib
-import functools
 import os
 import platform
-import re
 import shutil
 import stat
 import time
@@ -18,10 +16,10 @@ import xxhash
 
 from rank0util import codec
 from rank0util.base.context import unobserved
-from rank0util.base.files import open_without_waiting, replacing, user_id
+from rank0util.base.files import is_ours_alone, open_without_waiting, replacing, user_id
 from rank0util.base.log import logger
-from rank0util.cache import inventory, lease
-from rank0util.cache.directory import ENTRY
+from rank0util.cache import inventory, item_files, lease
+from rank0util.cache.directory import ENTRY, is_on_a_network
 from rank0util.codec import Home
 from rank0util.ranks import MAP_FROM_BYTES, SharedBuffer, nameless_file
 
@@ -29,9 +27,6 @@ RESULTS_PER_DIGEST = 8
 _ENTRIES_COMPARED = 50
 _FUNCTION_DIGITS = 8
 """The last digits of a digest are those of its function's name."""
-_NETWORK_FILE_SYSTEMS = re.compile(
-    "nfs.*|lustre|gpfs|beegfs|ceph|cifs|smb.*|wekafs|panfs|dvs|afs|9p|glusterfs|pvfs2|virtiofs|fuse.*"
-)
 
 
 @dataclass(frozen=True)
@@ -90,7 +85,7 @@ class Cache:
 
     def decoded(self, entry: Entry, home: Home = None, referents: Sequence[Any] = ()) -> codec.Decoded | None:
         try:
-            trusted = _is_ours_alone(entry.stat)
+            trusted = is_ours_alone(entry.stat)
             return codec.decode(
                 entry.buffer, allow_pickle=trusted, verify=False, home=home, referents=referents
             )
@@ -121,13 +116,19 @@ class Cache:
                 return name
         return min(used)[1] if len(used) == RESULTS_PER_DIGEST else _name(digest, len(used))
 
-    def shrink(self, limit: float | None, *, sparing: Path) -> None:
-        """Remove the least recently used entries, until the rest take at most `limit` bytes."""
+    def shrink(self, limit: float | None, *, sparing: Path, has_items: bool = False) -> None:
+        """Remove the least recently used entries, until the rest take at most `limit` bytes.
+
+        Files of items go once no entry lists them, as after an entry that `has_items` has replaced another.
+        """
         with unobserved(), contextlib.suppress(OSError):
             for file in inventory.beyond(self.directory, limit) if limit is not None else ():
                 with contextlib.suppress(OSError):  # It may be a teammate's.
                     if file.path != sparing:
                         file.path.unlink()
+            for file in inventory.unlisted_items(self.directory) if has_items or limit is not None else ():
+                with contextlib.suppress(OSError):
+                    file.path.unlink()
 
     @staticmethod
     def name_of(path: Path) -> str:
@@ -135,21 +136,24 @@ class Cache:
         assert match is not None
         return match["name"]
 
-    def store(self, name: str, encoded: codec.Encoded, *, sync: bool = True) -> Path | None:
-        """Write an entry and return its path, or warn and return None.
+    def store(
+        self, name: str, encoded: codec.Encoded, *, sync: bool = True, staged: Sequence[Path] = ()
+    ) -> Path | None:
+        """Write an entry and return its path, or warn and return None. Its new items lie in `staged`.
 
         Without `sync`, a power cut may damage the entry, which its checksum then shows.
         """
         shared, private = self._paths(name)
         path = private if _is_taken(shared, name) else shared
         try:
+            item_files.publish(encoded.header, staged, self.directory)
             # Even under a generous umask, a pickle that others could write would never be loaded.
             with replacing(path, 0o644 if encoded.pickled else 0o666) as file:
                 encoded.write_to(file)
                 file.flush()
                 if sync:
                     os.fsync(file.fileno())
-                if encoded.pickled and not _is_ours_alone(status := os.fstat(file.fileno())):
+                if encoded.pickled and not is_ours_alone(status := os.fstat(file.fileno())):
                     self._warn_of_remapping(status)
         except OSError as error:
             self._warn_once(
@@ -268,39 +272,20 @@ def _read(path: Path, name: str) -> Entry:
         with open_without_waiting(path) as file:
             (status, header), copy = _inspect(file, name), None
             # Once another node replaces a mapped file, touching one of its pages is a SIGBUS.
-            if status.st_size >= MAP_FROM_BYTES and _is_on_a_network(path.parent):
+            if status.st_size >= MAP_FROM_BYTES and is_on_a_network(path.parent):
                 copy = on_failure.enter_context(nameless_file())
                 file.seek(0)
                 shutil.copyfileobj(file, copy, MAP_FROM_BYTES)
                 copy.flush()
             buffer = inventory.read_bytes(copy or file, status.st_size)
         codec.check(buffer)
+        item_files.require_all(header, path.parent)
         with contextlib.suppress(OSError):  # The cache may be read-only, or the entry a teammate's.
             os.utime(path)
         entry = Entry(name, header, path, buffer, status, copy)
         if copy is not None:
             weakref.finalize(entry, on_failure.pop_all().close)
         return entry
-
-
-@functools.lru_cache(maxsize=16)
-def _is_on_a_network(directory: Path) -> bool:
-    import psutil
-
-    place = directory.resolve()
-    try:
-        mounts = [
-            mount for mount in psutil.disk_partitions(all=True) if place.is_relative_to(mount.mountpoint)
-        ]
-    except (OSError, psutil.Error):
-        return True
-    # Of two mounts at one place, the later is on top.
-    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return (
-        nearest is None
-        or "remote" in nearest.opts.split(",")
-        or bool(_NETWORK_FILE_SYSTEMS.fullmatch(nearest.fstype))
-    )
 
 
 def _inspect(file: IO[bytes], name: str) -> tuple[os.stat_result, dict[str, Any]]:
@@ -312,17 +297,11 @@ def _inspect(file: IO[bytes], name: str) -> tuple[os.stat_result, dict[str, Any]
     if summary.header.get("key", digest := name.partition("-")[0]) != digest:
         raise codec.DecodeError("it was stored under another key")
     pickled_by = summary.pickled_by
-    if pickled_by and not _is_ours_alone(status):
+    if pickled_by and not is_ours_alone(status):
         raise _NotForUs("it holds a pickle, and another user owns it or can write to it")
     if pickled_by not in (None, codec.PYTHON):
         raise _NotForUs(f"it was pickled by {pickled_by}, and this is {codec.PYTHON}")
     return status, summary.header
-
-
-def _is_ours_alone(status: os.stat_result) -> bool:
-    if not hasattr(os, "geteuid"):  # Windows reports neither owners nor who may write.
-        return True
-    return status.st_uid == user_id() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def _is_taken(path: Path, name: str) -> bool:

@@ -58,7 +58,13 @@ def why_not_stored(encoded: codec.Encoded, changed: Sequence[str]) -> str | None
 
 
 def store(
-    cache: Cache, key: CallKey, encoded: codec.Encoded, present: Present | None, *, sync: bool = True
+    cache: Cache,
+    key: CallKey,
+    encoded: codec.Encoded,
+    present: Present | None,
+    staged: Sequence[Path],
+    *,
+    sync: bool = True,
 ) -> Path | None:
     """A result with a record goes beside the key's others. It replaces those that hold for `present`."""
     with unobserved():
@@ -71,8 +77,8 @@ def store(
             names[0] if names else cache.free_name(key.digest) if "record" in encoded.header else key.digest
         )
         for other in names[1:]:
-            cache.store(other, encoded, sync=sync)
-        return cache.store(name, encoded, sync=sync)
+            cache.store(other, encoded, sync=sync, staged=staged)
+        return cache.store(name, encoded, sync=sync, staged=staged)
 
 
 def outwait_outputs(encoded: codec.Encoded) -> None:

@@ -13,7 +13,7 @@ from rank0util.processes import LOCAL, parse_device
 
 JOIN_TIMEOUT = 1800.0
 
-_NOT_ONE_VALUE = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+_NOT_ONE_VALUE = (inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,11 @@ class Options:
             )
         if any(test(function) for test in _NOT_ONE_VALUE):
             raise TypeError(
-                f"{title_of(function)} is a generator or is async, so it has no value to store and share. "
-                "Decorate a plain function that returns the result."
+                f"{title_of(function)} is async, so it has no value to store and share. "
+                "Decorate a plain function or a generator."
             )
+        if self.merge is not None and inspect.isgeneratorfunction(function):
+            raise TypeError(f"the items of {title_of(function)} are joined in order, so it takes no merge")
         if self.sharded:
             names = list(parameters := inspect.signature(function).parameters)
             kinds = [parameter.kind for parameter in parameters.values()]

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from rank0util import codec
 from rank0util.base.context import unobserved
-from rank0util.base.errors import ComputeError
+from rank0util.base.errors import ComputeError, DatasetError
 from rank0util.base.log import logger
 from rank0util.cache import Cache, Entry, cache_directory, size_limit
 from rank0util.call import entries
@@ -23,6 +23,7 @@ from rank0util.call.effects import Replay
 from rank0util.call.options import Options, title_of
 from rank0util.call.verify import Verification, is_verifying
 from rank0util.call.work import Produced, Work
+from rank0util.dataset import CallFiles, Items, dataset_of
 from rank0util.observe import Present, Reporting, draws
 from rank0util.processes import Child, Job, mask_for, require_device
 from rank0util.ranks import (
@@ -83,6 +84,9 @@ class Call:
         self.title = title_of(function)
         directory = cache_directory(options.cache)
         self.cache = None if directory is None else Cache(directory)
+        self.files = CallFiles(directory, self.title)
+        self.dataset: Callable[[Items, Mapping[str, Any]], Any] = dataset_of
+        """Makes the call's value of a generator's items and the `metadata`."""
         self.refresh = False
         self.computed = True
         """`execute` clears this if it only put cached results together."""
@@ -104,6 +108,11 @@ class Call:
 
     def run(self, *, local: bool = False, refresh: bool = False) -> Outcome:
         self.refresh = refresh
+        with contextlib.closing(self.files):
+            value, cached, metadata = self._run(local)
+            return Outcome(self.dataset(value, metadata) if type(value) is Items else value, cached, metadata)
+
+    def _run(self, local: bool) -> Outcome:
         with (
             Call.around(self),
             coordinate(
@@ -163,7 +172,13 @@ class Call:
 
     def work(self, header: Mapping[str, Any] | None) -> Work:
         return Work(
-            self.title, self.invocation, header, self._separate_results, self._wants_all, not self.observed
+            self.title,
+            self.invocation,
+            self.files.staging,
+            header,
+            self._separate_results,
+            self._wants_all,
+            not self.observed,
         )
 
     def execute(
@@ -214,22 +229,30 @@ class Call:
         followed."""
         self._warn_of(notes := result.header.get("notes", ()))
         sent = {"cached": result.cached, "call": self.metadata, "notes": notes, "generators": generators}
+        if items := result.header.get("items"):
+            coordinator.begin("send the dataset")
+
+        def share(more: Mapping[str, Any]) -> None:
+            coordinator.share(result.shared, {**sent, **more, "items": items})
+            self.files.send(coordinator, result.header)
+
         replay, effects = result.replay, result.header.get("effects")
         if coordinator.size == 1 or replay is None or effects is None or not effects["on_objects"]:
-            return coordinator.share(result.shared, sent | {"has_effects": effects is not None})
-        sent |= {"has_effects": True, "digests": replay.digests(), "confirm": not self.options.per_node}
+            return share({"has_effects": effects is not None})
+        more = {"has_effects": True, "digests": replay.digests(), "confirm": not self.options.per_node}
         if self.options.per_node:
-            return coordinator.share(result.shared, sent)
+            return share(more)
         coordinator.serve(
             lambda request: self.encode([replay.referents[at] for at in self.decode(request.buffer)[0]])
         )
-        coordinator.share(result.shared, sent)
+        share(more)
         coordinator.arrive()
         coordinator.share(SharedBuffer(bytearray()), {})
 
     def _received(self, coordinator: Coordinator, shared: SharedBuffer, sent: Mapping[str, Any]) -> Outcome:
         """The other side of `_share`."""
         self._warn_of(sent["notes"])
+        self.files.receive(coordinator, sent)
         if not sent["has_effects"]:
             return Outcome(self.decode(shared.buffer), sent["cached"], sent["call"])
         replay = Replay(self.title, self.invocation, codec.summary_of(shared.buffer).header["effects"])
@@ -288,7 +311,7 @@ class Call:
             if result := self._hit(found := self._look_up(key)):
                 return result
             check = (
-                Verification(self.title, found.entry, self.function)
+                Verification(self.title, found.entry, self.function, self.files)
                 if found.entry and is_verifying()
                 else None
             )
@@ -319,6 +342,10 @@ class Call:
         if effects and not (replay and replay.is_whole()):
             return None
         assert self.cache is not None
+        try:
+            self.files.hold(entry.header)
+        except DatasetError:  # Somebody has pruned the cache just now.
+            return None
         if not (decoded := self.cache.decoded(entry, self.function, replay.referents if replay else ())):
             return None
         self.entry, self.seconds = entry.path, entry.header.get("seconds", 0)
@@ -362,10 +389,12 @@ class Call:
             return SharedBuffer.of(encoded)
         entries.outwait_outputs(encoded)
         replaces = self.refresh or is_verifying()
-        self.entry = entries.store(cache, key, encoded, self.present() if replaces else None)
+        self.entry = entries.store(
+            cache, key, encoded, self.present() if replaces else None, self.files.staging.folders
+        )
         self.stored = self.entry is not None
         if self.entry is not None:
-            cache.shrink(self._size_limit, sparing=self.entry)
+            cache.shrink(self._size_limit, sparing=self.entry, has_items="items" in encoded.header)
             entry: Entry | None = (
                 cache.open(cache.name_of(self.entry)) if encoded.nbytes >= MAP_FROM_BYTES else None
             )
@@ -376,6 +405,7 @@ class Call:
 
     def _result(self, produced: Produced, shared: SharedBuffer) -> _Result:
         header, referents = produced.encoded.header, produced.referents
+        self.files.hold(header)
         replay = (
             Replay(self.title, self.invocation, header["effects"], referents) if "effects" in header else None
         )

@@ -15,6 +15,7 @@ from rank0util.call import entries
 from rank0util.call.shard_runner import ShardWork, Task
 from rank0util.call.verify import Verification, is_verifying
 from rank0util.call.work import Produced, Work
+from rank0util.dataset import CallFiles, Items
 from rank0util.observe import Present, Record
 from rank0util.state import CallKey, Invocation
 
@@ -27,6 +28,7 @@ class Sharded(Protocol):
     title: str
     function: Callable[..., Any]
     cache: Cache | None
+    files: CallFiles
     refresh: bool
     observed: bool
 
@@ -88,6 +90,7 @@ class ShardResults(Sequence[Any]):
         if check := self._checks.pop(index, None):
             check.compare(encoded)
         self._inherit(encoded.header)
+        call.files.expect(encoded.header)
         written_in = set(encoded.header.get("written_in", ()))
         is_sound = call.cache is not None and self._changed_shared_inputs() <= written_in
         if (
@@ -96,7 +99,9 @@ class ShardResults(Sequence[Any]):
             and not entries.why_not_stored(encoded, call.changed_in_shard(index))
         ):
             present = call.present() if call.refresh or check else None
-            path = entries.store(call.cache, call.keys[index], encoded, present, sync=False)
+            path = entries.store(
+                call.cache, call.keys[index], encoded, present, call.files.staging.folders, sync=False
+            )
         if path is not None:
             self._stored_since_look.append((path, written_in))
         start = self._spool.seek(0, os.SEEK_END)
@@ -129,19 +134,27 @@ class ShardResults(Sequence[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         call, index = self._call, range(len(self))[index]
+        for value in self._kept(index):
+            if type(value) is not Items or all(map(call.files.staging.has, value.files())):
+                return value
+        # Somebody has removed or replaced the entry meanwhile.
+        with (work := call.shard_work(1)).in_this_process():
+            call.files.expect((encoded := work.produce(call.shards[index], None)).header)
+            return call.decode(encoded.joined())
+
+    def _kept(self, index: int) -> list[Any]:
+        """The shard's value, or nothing."""
+        call = self._call
         if index in self._decoded:
-            return self._decoded.pop(index)
+            return [self._decoded.pop(index)]
         if index in self._spooled:
             start, size = self._spooled[index]
             self._spool.seek(start)
-            return call.decode(self._spool.read(size))
+            return [call.decode(self._spool.read(size))]
         assert call.cache is not None
         name, checksum = self._cached[index]
-        if (entry := call.cache.open(name)) and codec.checksum_of(entry.buffer) == checksum:
-            return call.decode(entry.buffer)
-        # Somebody has removed or replaced the entry meanwhile.
-        with (work := call.shard_work(1)).in_this_process():
-            return call.decode(work.produce(call.shards[index], None).joined())
+        entry = call.cache.open(name)
+        return [call.decode(entry.buffer)] if entry and codec.checksum_of(entry.buffer) == checksum else []
 
     def _take_hits(self, cache: Cache) -> None:
         call, present, room = self._call, self._call.present(), _SPOOL_IN_MEMORY
@@ -149,8 +162,14 @@ class ShardResults(Sequence[Any]):
         for index, key in enumerate(call.keys):
             entry: Entry | None = entries.look_up(cache, key, present).entry
             if entry is not None and call.observed and is_verifying():
-                self._checks[index] = Verification(f"{call.title}, shard {index}", entry, call.function)
-            elif entry is not None and (decoded := cache.decoded(entry, call.function)):
+                self._checks[index] = Verification(
+                    f"{call.title}, shard {index}", entry, call.function, call.files
+                )
+            elif (
+                entry is not None
+                and call.files.expect(entry.header)
+                and (decoded := cache.decoded(entry, call.function))
+            ):
                 self._cached[index], headers[index] = (entry.name, decoded.checksum), entry.header
                 if (room := room - len(entry.buffer)) > 0:
                     self._decoded[index] = decoded.value

@@ -19,6 +19,7 @@ from rank0util.call.shard_queue import ShardQueue
 from rank0util.call.shard_results import ShardResults
 from rank0util.call.shard_runner import Exchange, ShardRunner, ShardWork
 from rank0util.call.work import Produced
+from rank0util.dataset import Intake, Items, hand_in, joined
 from rank0util.processes import (
     LOCAL,
     WorkerOptions,
@@ -45,6 +46,7 @@ class ShardedCall(Call):
     self_explanatory: tuple[type[Exception], ...] = ()
     """Errors that name their place in the data, and so need no shard's name."""
     worker_options = WorkerOptions()
+    _is_one_shard = False
 
     @cached_property
     def shards(self) -> Sequence[Any]:
@@ -119,10 +121,18 @@ class ShardedCall(Call):
     def reduce(self, results: Sequence[Any]) -> Any:
         """The call's value. Each result is loaded when it is asked for, and not kept."""
         if self.options.merge is None:
-            return list(results)
+            values = list(results)
+            if inspect.isgeneratorfunction(self.function) or Items in map(type, values):
+                return joined(values, self.files.staging, self.title)
+            return values
         if not results:
             raise ValueError(f"{self.title} was given no shards, so there is nothing to merge")
-        return functools.reduce(self._merged, results)
+        return functools.reduce(self._merged, map(self._mergeable, results))
+
+    def _mergeable(self, result: Any) -> Any:
+        if type(result) is Items:
+            raise TypeError(f"the items of {self.title} are joined in order, so it takes no merge")
+        return result
 
     def _merged(self, so_far: Any, result: Any) -> Any:
         assert self.options.merge is not None
@@ -151,6 +161,7 @@ class ShardedCall(Call):
             )
         with contextlib.closing(ShardResults(self)) as results:
             self.computed = bool(pending := results.pending())
+            self._is_one_shard = len(pending) == 1
             if pending:
                 with contextlib.closing(ShardQueue(self.title, results, pending)) as queue:
                     self._share_out(
@@ -174,15 +185,20 @@ class ShardedCall(Call):
                 f"on who takes it. Make it equal on all ranks, or pass key={{{name!r}: None}} if it does not "
                 "matter."
             )
+
+        def exchange(*request: Any) -> Any:
+            hand_in(self.files.staging, functools.partial(self.ask, coordinator, "file"))
+            return self.ask(coordinator, "shards", *request)
+
         with coordinator.alarm.armed():
-            self._take_shards(coordinator, functools.partial(self.ask, coordinator), metadata["workers"])
+            self._take_shards(coordinator, exchange, metadata["workers"])
             coordinator.arrive()
         return super().receive(coordinator)
 
     def shard_work(self, workers: int) -> ShardWork:
         call = self._without_shard()._replace(kwargs=self.keywords(workers))
         carried = Carried(self.title, call, self._parameter) if self.observed else None
-        work = self.work(None)._replace(call=call, carried=carried)
+        work = self.work(None)._replace(call=call, carried=carried, is_alone=self._is_one_shard)
         return ShardWork(
             work, self.options.position, self.device(), self.worker_options, self.options.join_timeout
         )
@@ -192,10 +208,16 @@ class ShardedCall(Call):
             self._take_shards(coordinator, queue.exchange, useful_workers)
             return
         each = -(-useful_workers // coordinator.size)
-        coordinator.serve(lambda request: self.encode(queue.exchange(*self.decode(request.buffer))))
-        coordinator.share(SharedBuffer(bytearray()), {"workers": each, "state": self._state_digests()})
-        self._take_shards(coordinator, queue.exchange, each)
-        coordinator.arrive()
+
+        def answer(request: SharedBuffer) -> bytearray:
+            kind, *arguments = self.decode(request.buffer)
+            return self.encode(intake.answer(*arguments) if kind == "file" else queue.exchange(*arguments))
+
+        with Intake(self.files.staging) as intake:
+            coordinator.serve(answer)
+            coordinator.share(SharedBuffer(bytearray()), {"workers": each, "state": self._state_digests()})
+            self._take_shards(coordinator, queue.exchange, each)
+            coordinator.arrive()
 
     def _take_shards(self, coordinator: Coordinator, exchange: Exchange, useful_workers: int) -> None:
         workers = max(1, min(self.options.workers, useful_workers))

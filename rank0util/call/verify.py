@@ -1,5 +1,6 @@
 """RANK0UTIL_VERIFY: a hit is computed all the same, and the two are compared."""
 
+import itertools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,8 +8,10 @@ from typing import Any
 
 from rank0util import codec
 from rank0util.base.errors import ComputeError
+from rank0util.base.origins import class_names
 from rank0util.cache import Entry
 from rank0util.call.effects import Step, path_labels
+from rank0util.dataset import CallFiles, Items, dataset_of
 from rank0util.observe import Record
 from rank0util.state import FileSet, digest_of
 from rank0util.state.fields import Absent, all_fields
@@ -23,7 +26,8 @@ def is_verifying() -> bool:
 class Verification:
     """Made before the work, which writes the outputs anew."""
 
-    def __init__(self, title: str, entry: Entry, home: Any) -> None:
+    def __init__(self, title: str, entry: Entry, home: Any, files: CallFiles) -> None:
+        self._files = files
         self._title, self._home, self._path = title, home, entry.path
         self._stored = self._contents(entry.buffer, entry.header)
 
@@ -40,13 +44,14 @@ class Verification:
             )
 
     def _contents(self, buffer: codec.Buffer, header: Mapping[str, Any]) -> dict[str, Any]:
+        self._files.hold(header)
         effects = header.get("effects", {"paths": [], "steps": False})
         value = codec.decode(buffer, allow_pickle=True, home=self._home, referents=path_labels(effects)).value
         value, _, steps = value if effects["steps"] else (value, None, [])
         outputs = sorted(Record.from_json(header["record"]).outputs) if "record" in header else []
         digests = FileSet(outputs, None).digests
         return {
-            "the value": value,
+            "the value": dataset_of(value) if type(value) is Items else value,
             **{f"the change to {step.label}": step.payload for step in map(Step._make, steps)},
             **{f"the output {Path(path)}": digest for path, digest in zip(outputs, digests, strict=True)},
         }
@@ -55,6 +60,10 @@ class Verification:
 def _first_difference(label: str, one: Any, other: Any) -> str | None:
     if digest_of(one) == digest_of(other):
         return None
+    if type(one) is type(other) and "rank0util SharedDataset" in class_names(type(one)):
+        # Equal items may differ in their bytes, as sets do in their order.
+        pairs = enumerate(itertools.zip_longest(one, other, fillvalue=Absent.FIELD))
+        return next(filter(None, (_first_difference(f"{label}[{at}]", *pair) for at, pair in pairs)), None)
     if type(one) is type(other) and label.count(".") < 20:
         first, second = (_parts_of(each) for each in (one, other))
         for name in dict.fromkeys([*first, *second]):

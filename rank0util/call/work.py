@@ -18,6 +18,7 @@ from rank0util.call.carried import Carried
 from rank0util.call.effects import Recording, Step
 from rank0util.call.guards import guarded
 from rank0util.call.loaders import replicas_of
+from rank0util.dataset import Items, Staging, consumed, header_of
 from rank0util.observe import Journal, Record, Recorder, Reporting, Row, Watch, draws, job, watching
 from rank0util.processes import pinned
 from rank0util.state import Invocation, Scope
@@ -47,6 +48,7 @@ class Work(NamedTuple):
 
     title: str
     call: Invocation
+    staging: Staging
     header: Mapping[str, Any] | None
     """Of the entry that the result becomes. None without a cache. With a `scope`, the work is observed."""
     separate_results: float = 1
@@ -61,6 +63,14 @@ class Work(NamedTuple):
     """What this process keeps from one shard to the next, if this is a shard."""
     merges: tuple[Callable[..., Any], float, Record] | None = None
     """If this merges shards: their function, when they began, and what they read."""
+    is_alone: bool = True
+    """False for one of several shards."""
+
+    def value(self) -> Any:
+        """Call the function. A generator is run to its end, and `Items` stands for what it yields."""
+        value = self.call.function(*self.call.args, **self.call.kwargs)
+        result = consumed(value, self.staging, self.title, alone=self.is_alone)
+        return Items(result.parts) if result is not value and not self.is_own else result
 
     @contextlib.contextmanager
     def scope(self, device: str) -> Iterator[None]:
@@ -78,8 +88,9 @@ class Work(NamedTuple):
         header = dict(self.header or {})
         with self.scope(device):
             if self.is_own:
-                body = codec.Body(self.call.function(*self.call.args, **self.call.kwargs), home)
+                body = codec.Body(value := self.value(), home)
                 finished()
+                header |= header_of(value, (), self.staging)
                 return Produced(body.encoded(header and header | {"seconds": time.monotonic() - started}))
             return _Run(self, home, header, device).produce(finished, started)
 
@@ -105,7 +116,7 @@ class _Run:
         with contextlib.ExitStack() as observed:
             journal = self._scope and observed.enter_context(Journal())
             with watching(self._watch):
-                value = work.call.function(*work.call.args, **work.call.kwargs)
+                value = work.value()
             finished()
             with unobserved(), codec.without_collections():
                 recorder = Recorder(journal, self._scope, self._modules) if journal and self._scope else None
@@ -116,6 +127,7 @@ class _Run:
                 header |= ({"effects": effects} if effects else {}) | (
                     {"notes": notes} if (notes := _notes(body)) else {}
                 )
+                header |= header_of(value, body.objects, work.staging)
                 rows = self._rows_of_result(body)
                 record = None
                 if recorder is not None:

@@ -75,7 +75,7 @@ def _list(directory: Path, args: argparse.Namespace) -> int:
     for entry in entries:
         call = _printable(f"({entry.problem})" if entry.problem else _call(entry))
         call = call if len(call) <= _CALL_WIDTH else f"{call[: _CALL_WIDTH - 3]}..."
-        size, age = _in_units(entry.status.st_size, BYTES), _in_units(entry.age, _SECONDS)
+        size, age = _total([entry]), _in_units(entry.age, _SECONDS)
         rows.append([_id(entry), size, age, _in_units(_seconds(entry), _SECONDS), call])
     if entries:
         print(aligned(rows, "<>>><"))
@@ -116,7 +116,7 @@ def _show(directory: Path, args: argparse.Namespace) -> int:
     rows = {
         "call": _call(entry),
         "file": str(entry.path),
-        "size": _in_units(entry.status.st_size, BYTES),
+        "size": _total([entry]),
         "age": _in_units(entry.age, _SECONDS),
         "saves": _in_units(_seconds(entry), _SECONDS),
         "made": "on {}, with Python {} and rank0util {}".format(*made_by),
@@ -176,12 +176,11 @@ def _verify(directory: Path, args: argparse.Namespace) -> int:
 
 def _prune(directory: Path, args: argparse.Namespace) -> int:
     """remove damaged entries and what killed jobs left behind"""
-    unwanted, kept_bytes = [], 0
+    kept: list[OwnFile] = []
+    unwanted: list[OwnFile] = []
     for entry in inventory.entries(directory, verify=True):
-        expired = entry.damaged or entry.age > args.older_than
-        kept_bytes += 0 if expired else entry.status.st_size
-        if expired or kept_bytes > args.max_size:
-            unwanted.append(entry)
+        (unwanted if entry.damaged or entry.age > args.older_than else kept).append(entry)
+    unwanted += inventory.past(args.max_size, kept)
     old_memos = [memo for memo in inventory.memos(directory) if memo.age > args.older_than]
     return _remove(directory, [*unwanted, *old_memos], args.dry_run)
 
@@ -196,7 +195,8 @@ _ACTIONS = {"list": _list, "show": _show, "verify": _verify, "prune": _prune, "c
 
 def _remove(directory: Path, files: Sequence[OwnFile], dry_run: bool) -> int:
     removed, status = [], 0
-    for file in [*files, *inventory.leftovers(directory)]:
+    items = inventory.unlisted_items(directory, without={file.path for file in files})
+    for file in [*files, *items, *inventory.leftovers(directory)]:
         try:
             if not dry_run:
                 file.path.unlink(missing_ok=True)
@@ -209,7 +209,8 @@ def _remove(directory: Path, files: Sequence[OwnFile], dry_run: bool) -> int:
     if not dry_run:
         inventory.remove_empty_folder(directory)
     count = sum(isinstance(file, ListedEntry) for file in removed)
-    print(f"{'would remove' if dry_run else 'removed'} {_entries(count)}, {_total(removed)}")
+    freed = _in_units(sum(file.status.st_size for file in removed), BYTES)
+    print(f"{'would remove' if dry_run else 'removed'} {_entries(count)}, {freed}")
     return status
 
 
@@ -219,7 +220,7 @@ def _facts(entry: ListedEntry) -> dict[str, Any]:
         "path": str(entry.path),
         "name": str(entry.header["name"]) if "name" in entry.header else None,
         "arguments": _texts(entry, "arguments"),
-        "bytes": entry.status.st_size,
+        "bytes": sum(entry.sizes.values()),
         "age_seconds": entry.age,
         "saves_seconds": _seconds(entry),
         "pickled": entry.pickled_by is not None,
@@ -275,7 +276,8 @@ def _entries(count: int) -> str:
 
 
 def _total(files: Sequence[OwnFile]) -> str:
-    return _in_units(sum(file.status.st_size for file in files), BYTES)
+    sizes = {name: size for file in files for name, size in file.sizes.items()}
+    return _in_units(sum(sizes.values()), BYTES)
 
 
 def _in_units(amount: float | None, units: Mapping[str, int]) -> str:

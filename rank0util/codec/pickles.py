@@ -64,6 +64,11 @@ def load(buffers: Sequence[memoryview], names: Names) -> Any:
 def _reduce(target: Any, names: Names) -> Any:
     if isinstance(target, type | types.FunctionType) and target is not _find:
         return _reduce_definition(target, names)
+    return reduce_torch(target)
+
+
+def reduce_torch(target: Any) -> Any:
+    """As `__reduce__`, for a tensor or a script module, which comes back on the CPU. Else None."""
     torch = sys.modules.get("torch")
     if torch and isinstance(target, torch.jit.ScriptModule):  # It refuses to be pickled.
         saved = io.BytesIO()

@@ -32,7 +32,7 @@ from rank0util.state.images import Images
 
 _DIGESTED_FILES = 1000
 _DIGESTED_BYTES = 256 << 20
-_DOUBTFUL_ENDINGS = (".py", ".r0", ".r0tmp", ".lease", ".r0items", "pyvenv.cfg", *LOCK_FILES)
+_DOUBTFUL_ENDINGS = (".py", ".r0", ".r0tmp", ".lease", ".r0items", ".r0build", "pyvenv.cfg", *LOCK_FILES)
 _PIPES = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")
 _STATES = {"D": DIRECTORY, "A": MISSING, "a": MISSING}
 

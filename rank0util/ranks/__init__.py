@@ -9,16 +9,19 @@ these in order.
 from rank0util.ranks.collectives import forbid_collectives
 from rank0util.ranks.coordinator import Coordinator, coordinate
 from rank0util.ranks.failure import overdue, summarise
-from rank0util.ranks.identity import World, node, ranks_on_node, world
+from rank0util.ranks.identity import World, node, process_table, ranks_on_node, world
 from rank0util.ranks.launchers import JOB_VARIABLES, LAUNCHERS
-from rank0util.ranks.shared_buffer import MAP_FROM_BYTES, SharedBuffer, map_file, nameless_file
+from rank0util.ranks.shared_buffer import MAP_FROM_BYTES, Handle, SharedBuffer, map_file, nameless_file
+from rank0util.ranks.tree import Tree
 
 __all__ = [
     "JOB_VARIABLES",
     "LAUNCHERS",
     "MAP_FROM_BYTES",
     "Coordinator",
+    "Handle",
     "SharedBuffer",
+    "Tree",
     "World",
     "coordinate",
     "forbid_collectives",
@@ -26,6 +29,7 @@ __all__ = [
     "nameless_file",
     "node",
     "overdue",
+    "process_table",
     "ranks_on_node",
     "summarise",
     "world",

@@ -67,6 +67,9 @@ class Coordinator:
         """The other side of `serve`."""
         raise AssertionError("a process alone has nobody to ask")
 
+    def links(self) -> tuple[Tree, list[int]] | None:
+        """The tree, and the ranks that get a result from this one. It needs a `begin` before `share`."""
+
     def report(self, activity: str) -> None:
         """Say what this rank works on, for the message that the others give if it dies."""
 
@@ -221,6 +224,9 @@ class _JointCoordinator(Coordinator):
 
     def request(self, payload: Buffer) -> SharedBuffer:
         return self._link().request(payload)
+
+    def links(self) -> tuple[Tree, list[int]] | None:
+        return self._link(), self._audience(self._link())
 
     def report(self, activity: str) -> None:
         self._link().report(activity)

@@ -25,12 +25,25 @@ MAP_FROM_BYTES = 1 << 20
 
 
 class Handle(NamedTuple):
-    """How another process on this machine opens a shared buffer's file."""
+    """How another process on this machine opens a file that this one has open."""
 
     process_table: str
     path: str
     device: int
     inode: int
+
+    @classmethod
+    def of(cls, descriptor: int) -> "Handle":
+        status = os.fstat(descriptor)
+        return cls(process_table(), f"/proc/{os.getpid()}/fd/{descriptor}", status.st_dev, status.st_ino)
+
+    def is_reachable(self) -> bool:
+        """False without /proc, from another container, and once the holder has closed the file."""
+        if self.process_table == process_table():
+            with contextlib.suppress(OSError):
+                status = os.stat(self.path)
+                return (status.st_dev, status.st_ino) == (self.device, self.inode)
+        return False
 
 
 @dataclass(frozen=True)
@@ -72,12 +85,9 @@ class SharedBuffer:
 
     @classmethod
     def opened(cls, handle: Handle) -> "SharedBuffer | None":
-        """None where the file cannot be reached: without /proc, or from another container."""
-        if handle.process_table == process_table():
+        if handle.is_reachable():
             with contextlib.suppress(OSError):
-                status = os.stat(handle.path)
-                if (status.st_dev, status.st_ino) == (handle.device, handle.inode):
-                    return cls.mapping(open(handle.path, "rb", buffering=0))
+                return cls.mapping(open(handle.path, "rb", buffering=0))
         return None
 
     @property
@@ -85,11 +95,7 @@ class SharedBuffer:
         return checksum_of(self.buffer)
 
     def handle(self) -> Handle | None:
-        if self.file is None:
-            return None
-        status = os.fstat(self.file.fileno())
-        path = f"/proc/{os.getpid()}/fd/{self.file.fileno()}"
-        return Handle(process_table(), path, status.st_dev, status.st_ino)
+        return None if self.file is None else Handle.of(self.file.fileno())
 
     def close(self) -> None:
         """The mapping lives on for as long as any array uses it."""

@@ -183,8 +183,8 @@ def test_work_within_its_timeout_is_left_in_peace():
     assert on_rank0(timeout=float("inf"))(add.__wrapped__)(1) == 2
 
 
-def generator():
-    yield
+async def asynchronous():
+    pass
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def generator():
         ({"join_timeout": None}, add, "number of seconds"),
         ({"key": ["a"]}, add, "key must map"),
         ({"key": {"c": None}}, add, "the parameters of add are: a, b"),
-        ({}, generator, "is a generator"),
+        ({}, asynchronous, "is async"),
         ({}, "cuda:0", "options are keywords"),
     ],
 )

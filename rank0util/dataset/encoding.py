@@ -1,0 +1,163 @@
+"""One item as bytes, and back.
+
+An item is a pickle in which arrays and tensors are their bare bytes. Classes and functions stand in it as
+numbers: the `definitions` that they index go into the cache entry, where the codec names them as it does for
+any result. Items of plain data have no definitions, and reading them can call nothing but `_BUILDERS`.
+
+Stored items name the functions in `_BUILDERS`: none may move or change its parameters.
+"""
+
+import functools
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from rank0util.codec import DecodeError, faithful, pickles, tensors
+
+_DTYPES = {code: np.dtype(code) for code in "?bBhHiIlLqQefdgFDG"}
+_CODES = {id(dtype): code for code, dtype in _DTYPES.items()}
+_LARGE_BYTES = 1 << 15
+"""From here on, copying an array costs more than exporting its buffer."""
+
+
+def _array(code: str, shape: tuple[int, ...], data: bytes | bytearray) -> Any:
+    return np.ndarray(shape, _DTYPES[code], data if type(data) is bytearray else bytearray(data))
+
+
+def _scalar(code: str, data: bytes) -> Any:
+    return np.frombuffer(data, _DTYPES[code])[0]
+
+
+def _tensor(code: str, shape: tuple[int, ...], data: bytes | bytearray) -> Any:
+    return _from_numpy()(_array(code, shape, data))
+
+
+def _other_tensor(*fields: Any) -> Any:
+    return tensors.assemble(*fields)
+
+
+def _definition(number: int) -> Any:
+    raise AssertionError("the reader looks definitions up itself")
+
+
+@functools.cache
+def _from_numpy() -> Callable[[Any], Any]:
+    import torch
+
+    return torch.from_numpy
+
+
+_BUILDERS: dict[str, Any] = {
+    builder.__name__: builder for builder in (_array, _scalar, _tensor, _other_tensor, _definition)
+}
+
+
+class ItemEncoder(cloudpickle.Pickler):  # type: ignore[misc]
+    """Encodes the items of one part. `definitions` is empty for as long as all of them are plain data."""
+
+    def __init__(self) -> None:
+        self._pieces: list[Any] = []
+        super().__init__(types.SimpleNamespace(write=self._pieces.append), protocol=5)
+        self.definitions: list[Any] = []
+        self._reducers: dict[type, Callable[[Any], Any]] = {}
+        self._reduced: dict[int, Any] = {id(builder): NotImplemented for builder in _BUILDERS.values()}
+
+    def encode(self, item: Any) -> bytes:
+        try:
+            self.dump(item)
+            return b"".join(self._pieces)
+        finally:
+            self._pieces.clear()
+            self.clear_memo()
+
+    def reducer_override(self, target: Any) -> Any:
+        """The pickler asks this about everything but Python's own numbers, strings and containers."""
+        if (reduced := self._reduced.get(id(target))) is not None:
+            return reduced
+        if (reducer := self._reducers.get(cls := type(target))) is None:
+            reducer = self._reducers[cls] = self._reducer_for(cls)
+        return reducer(target)
+
+    def _reducer_for(self, cls: type) -> Callable[[Any], Any]:
+        torch = sys.modules.get("torch")
+        if torch and cls in (torch.Tensor, torch.nn.Parameter):
+            return self._reduce_tensor if cls is torch.Tensor else self._reduce_other_tensor
+        if cls is np.ndarray:
+            return self._reduce_array
+        if any(cls is dtype.type for dtype in _DTYPES.values()):
+            return lambda scalar: (_scalar, (scalar.dtype.char, scalar.tobytes()))
+        if issubclass(cls, type) or cls is types.FunctionType:
+            return self._reduce_definition
+        if torch and issubclass(cls, torch.Tensor | torch.jit.ScriptModule):
+            return self._reduce_object
+        self._leave_plain_data()
+        return lambda target: faithful.reduce(target) or NotImplemented
+
+    def _reduce_array(self, array: Any) -> Any:
+        fields = _array_fields(array) if array.flags.c_contiguous or not array.flags.f_contiguous else None
+        if fields is None:
+            self._leave_plain_data()
+            return (array if array.flags.writeable else array.copy("K")).__reduce_ex__(5)
+        return _array, fields
+
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        try:
+            array = tensor.numpy()
+        except (TypeError, RuntimeError):  # numpy has no such type, layout or device, or no gradients.
+            return self._reduce_other_tensor(tensor)
+        return self._reduce_object(tensor) if tensor.__dict__ else (_tensor, _array_fields(array))
+
+    def _reduce_other_tensor(self, tensor: Any) -> Any:
+        fields = None if tensor.__dict__ else tensors.take_apart(tensor)
+        return self._reduce_object(tensor) if fields is None else (_other_tensor, fields)
+
+    def _reduce_definition(self, target: Any) -> Any:
+        self._leave_plain_data()
+        if not isinstance(target, type) and "<" in target.__qualname__:  # A closure may hold the item's data.
+            return super().reducer_override(target)
+        self._reduced[id(target)] = _definition, (len(self.definitions),)
+        self.definitions.append(target)
+        return self._reduced[id(target)]
+
+    def _reduce_object(self, target: Any) -> Any:
+        self._leave_plain_data()
+        return pickles.reduce_torch(target) or NotImplemented
+
+    def _leave_plain_data(self) -> None:
+        """A class is no data to the codec, so the entry is then trusted only as far as a pickle is."""
+        if not self.definitions:
+            self.definitions.append(object)
+
+
+def _array_fields(array: Any) -> tuple[Any, ...] | None:
+    dtype = array.dtype
+    code = _CODES.get(id(dtype)) or (dtype.isnative and not dtype.metadata and dtype.char)
+    if code not in _DTYPES:
+        return None
+    if array.nbytes < _LARGE_BYTES or not array.flags.c_contiguous:
+        return code, array.shape, array.tobytes()
+    return code, array.shape, pickle.PickleBuffer(array)
+
+
+class _ItemDecoder(pickle.Unpickler):
+    definitions: Sequence[Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == __name__:
+            return self.definitions.__getitem__ if name == "_definition" else _BUILDERS[name]
+        if not self.definitions:
+            raise DecodeError(f"an item of plain data names {module}.{name}")
+        return super().find_class(module, name)
+
+
+def decode_item(data: bytes, definitions: Sequence[Any]) -> Any:
+    """The item shares no memory with `data`, nor any of its arrays with another."""
+    decoder = _ItemDecoder(io.BytesIO(data))
+    decoder.definitions = definitions
+    return decoder.load()
