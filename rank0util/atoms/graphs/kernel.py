@@ -1,0 +1,236 @@
+"""The neighbor-list kernel.
+
+A frame's atoms are moved into its reduced cell, and the periodic images around that cell are written out, so
+that what is left is a search without a boundary. Bins are a cutoff wide in y and z, and narrower in x: an
+atom's candidates are then nine runs of points. Where a pair is so close to the cutoff that rounding could
+matter, the formula in `neighbors/counts.py` decides. So a frame has the edges that `dataset_stats` counts.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rank0util.atoms.graphs.records import (
+    BINS_PER_POINT,
+    DONE,
+    FARTHEST_IMAGE,
+    LANES,
+    NEEDS_EDGES,
+    NEEDS_POINTS,
+    TOO_FAR,
+    Edges,
+    Scratch,
+    Structures,
+)
+from rank0util.atoms.graphs.vectors import append_places, lanes_within, store_difference
+from rank0util.scan.jit import step
+
+Vector = tuple[float, float, float]
+_BINS_A_CUTOFF_IN_X = 4
+
+
+class _Grid(NamedTuple):
+    corner: Vector
+    density: Vector
+    """Bins per unit of length."""
+    shape: tuple[int, int, int]
+
+
+@step
+def list_edges(structures: Structures, cutoff: float, scratch: Scratch, out: Edges) -> int:
+    """Go on from frame `out.frames[0]` until all are done, or one needs more room."""
+    for frame in range(out.frames[0], len(structures.lattices)):
+        first, last = structures.offsets[frame], structures.offsets[frame + 1]
+        positions, lattice = structures.positions[first:last], structures.lattices[frame]
+        margin = _margin(cutoff, positions, lattice)
+        points, out.farthest[frame] = _place_points(positions, lattice, cutoff + margin, scratch.points)
+        if out.farthest[frame] > FARTHEST_IMAGE:
+            return TOO_FAR
+        if points < 0:
+            return NEEDS_POINTS
+        grid = _grid(scratch.points[:points], cutoff + margin)
+        _sort(grid, points, scratch)
+        end = out.ends[frame - 1] if frame else 0
+        for centre in range(last - first):
+            near, in_doubt = _find_near(grid, scratch.points[centre], cutoff, margin, scratch)
+            if in_doubt:
+                near = _keep_neighbors(positions, lattice.cell, cutoff, centre, near, scratch)
+            if end + near > len(out.rows):
+                return NEEDS_EDGES
+            count = _add_edges(centre, near, scratch, out.rows, end)
+            out.counts[first - structures.offsets[0] + centre] = count
+            end += count
+        out.ends[frame], out.frames[0] = end, frame + 1
+    return DONE
+
+
+@step
+def _margin(cutoff: float, positions: NDArray[np.float64], lattice: Any) -> float:
+    """More than any distance between two points differs from the formula's."""
+    scale = cutoff
+    for atom in range(len(positions)):
+        for axis in range(3):
+            scale = max(scale, abs(positions[atom, axis]))
+    for row in range(3):
+        for axis in range(3):
+            scale += abs(lattice.cell[row, axis])
+    margin: float = 4 * lattice.rounding * scale
+    return margin
+
+
+@step
+def _place_points(
+    positions: NDArray[np.float64], lattice: Any, reach: float, points: NDArray[Any]
+) -> tuple[int, int]:
+    """Their number, or -1 if they do not fit, and the most cells that one is moved along an axis."""
+    count, farthest = len(positions), 0.0
+    for atom in range(len(positions)):
+        position = positions[atom, 0], positions[atom, 1], positions[atom, 2]
+        u, v, w = _times(position, lattice.inverse)
+        home_a, first_a, last_a = _steps(u, reach * lattice.reach[0], lattice.periodic[0])
+        home_b, first_b, last_b = _steps(v, reach * lattice.reach[1], lattice.periodic[1])
+        home_c, first_c, last_c = _steps(w, reach * lattice.reach[2], lattice.periodic[2])
+        if count + (last_a - first_a + 1.0) * (last_b - first_b + 1) * (last_c - first_c + 1) > len(points):
+            return -1, 0
+        for a in range(first_a, last_a + 1):
+            for b in range(first_b, last_b + 1):
+                for c in range(first_c, last_c + 1):
+                    at_home = (a == home_a) & (b == home_b) & (c == home_c)
+                    point = points[np.uint64(atom if at_home else count)]
+                    count += not at_home
+                    image = _times((float(a), float(b), float(c)), lattice.transform)
+                    x, y, z = _times(image, lattice.cell)
+                    point.position[0], point.label[1] = position[0] + x, int(image[0])
+                    point.position[1], point.label[2] = position[1] + y, int(image[1])
+                    point.position[2], point.label[3] = position[2] + z, int(image[2])
+                    point.label[0] = atom
+                    farthest = max(farthest, max(abs(image[0]), abs(image[1]), abs(image[2])))
+    return count, int(min(farthest, 2.0**62))
+
+
+@step
+def _steps(fraction: float, reach: float, periodic: float) -> tuple[int, int, int]:
+    """The step that brings a fraction into the cell, and the first and last that bring it within reach."""
+    if not periodic:
+        return 0, 0, 0
+    home = -math.floor(fraction)
+    inside = fraction + home
+    return home, home + math.ceil(-reach - inside), home + math.floor(1 + reach - inside)
+
+
+@step
+def _times(vector: Vector, matrix: NDArray[np.float64]) -> Vector:
+    x, y, z = vector
+    return (
+        x * matrix[0, 0] + y * matrix[1, 0] + z * matrix[2, 0],
+        x * matrix[0, 1] + y * matrix[1, 1] + z * matrix[2, 1],
+        x * matrix[0, 2] + y * matrix[1, 2] + z * matrix[2, 2],
+    )
+
+
+@step
+def _grid(points: NDArray[Any], reach: float) -> _Grid:
+    """Bins over all the points. They grow where the points are too sparse to fill them."""
+    (x, width), (y, depth), (z, height) = _span(points, 0), _span(points, 1), _span(points, 2)
+    density = 1 / reach
+    while True:
+        fine = _BINS_A_CUTOFF_IN_X * density
+        nx, ny, nz = np.floor(width * fine) + 1, np.floor(depth * density) + 1, np.floor(height * density) + 1
+        if nx * ny * nz <= max(BINS_PER_POINT * len(points), 1):
+            return _Grid((x, y, z), (fine, density, density), (int(nx), int(ny), int(nz)))
+        density *= 0.8
+
+
+@step
+def _span(points: NDArray[Any], axis: int) -> tuple[float, float]:
+    low = high = points[0].position[axis] if len(points) else 0.0
+    for number in range(len(points)):
+        low, high = min(low, points[number].position[axis]), max(high, points[number].position[axis])
+    return low, high - low
+
+
+@step
+def _bin(grid: _Grid, axis: int, coordinate: float) -> int:
+    return int(min(max((coordinate - grid.corner[axis]) * grid.density[axis], 0.0), grid.shape[axis] - 1.0))
+
+
+@step
+def _sort(grid: _Grid, points: int, scratch: Scratch) -> None:
+    nx, ny, nz = grid.shape
+    starts = scratch.starts
+    for number in range(nx * ny * nz + 2):
+        starts[number] = 0
+    for number in range(points):
+        point = scratch.points[number]
+        row = _bin(grid, 2, point.position[2]) * ny + _bin(grid, 1, point.position[1])
+        point.bin = row * nx + _bin(grid, 0, point.position[0]) + 1
+        starts[point.bin + np.uint64(1)] += 1  # An unsigned index spares numba's test for a negative one.
+    for number in range(nx * ny * nz):
+        starts[number + 2] += starts[number + 1]
+    for number in range(points):
+        point = scratch.points[number]
+        place = scratch.places[number] = starts[point.bin]
+        starts[point.bin] += 1
+        for axis in range(3):
+            scratch.coordinates[axis, place] = point.position[axis]
+        for column in range(4):
+            scratch.labels[place, column] = point.label[column]
+
+
+@step
+def _find_near(grid: _Grid, point: Any, cutoff: float, margin: float, scratch: Scratch) -> tuple[int, bool]:
+    """List in `scratch.near` the points that may be neighbors, and `point`. Says if any may also not be."""
+    centre = x, y, z = point.position[0], point.position[1], point.position[2]
+    reach = cutoff + margin
+    limits = reach * reach, max(cutoff - margin, 0.0) ** 2
+    left, right = _bin(grid, 0, x - reach), _bin(grid, 0, x + reach) + 1
+    count = doubts = 0
+    for layer in range(_bin(grid, 2, z - reach), _bin(grid, 2, z + reach) + 1):
+        for line in range(_bin(grid, 1, y - reach), _bin(grid, 1, y + reach) + 1):
+            row = (layer * grid.shape[1] + line) * grid.shape[0]
+            place: Any = np.int64(scratch.starts[np.uint64(row + left)])
+            stop: Any = np.int64(scratch.starts[np.uint64(row + right)])
+            while place < stop:
+                possible, certain = lanes_within(scratch.coordinates, place, centre, limits)
+                possible &= (1 << min(stop - place, LANES)) - 1
+                doubts |= possible & ~certain
+                count = append_places(scratch.near, count, place, possible, scratch.set_bits)
+                place += LANES
+    return count, doubts != 0
+
+
+@step
+def _keep_neighbors(
+    positions: NDArray[np.float64],
+    cell: NDArray[np.float64],
+    cutoff: float,
+    centre: int,
+    near: int,
+    scratch: Scratch,
+) -> int:
+    """Drop the near points that the formula puts outside the cutoff, and return how many are left."""
+    home, count = scratch.points[centre].label, 0
+    for found in range(near):
+        label = scratch.labels[scratch.near[found]]
+        shift = float(label[1] - home[1]), float(label[2] - home[2]), float(label[3] - home[3])
+        sx, sy, sz = _times(shift, cell)
+        dx = positions[label[0], 0] - positions[centre, 0] + sx
+        dy = positions[label[0], 1] - positions[centre, 1] + sy
+        dz = positions[label[0], 2] - positions[centre, 2] + sz
+        scratch.near[count] = scratch.near[found]
+        count += dx * dx + dy * dy + dz * dz < cutoff * cutoff
+    return count
+
+
+@step
+def _add_edges(centre: int, near: int, scratch: Scratch, rows: NDArray[np.int32], start: int) -> int:
+    """Write from `start` a row for each near point but the centre itself, and return how many there are."""
+    home, own, row = scratch.points[centre].label, scratch.places[centre], start
+    origin = np.int32(0), home[1], home[2], home[3]
+    for found in range(near):
+        place = scratch.near[found]
+        store_difference(rows, row, scratch.labels, place, origin)
+        row += place != own
+    return row - start
