@@ -20,6 +20,7 @@ from rank0util.base.context import precomputing
 from rank0util.base.log import logger
 from rank0util.integrations.launcher import is_known_version, launch
 from rank0util.integrations.mace_batches import batch_by_edges
+from rank0util.integrations.mace_graphs import share_graphs
 from rank0util.integrations.mace_totals import Totals, shared_totals, totals_of
 
 __all__ = ["main"]
@@ -74,6 +75,7 @@ def _replace_parts(own: argparse.Namespace) -> None:
     from mace import modules
     from mace.cli import run_train
 
+    share_graphs()
     modules.compute_avg_num_neighbors = _avg_num_neighbors
     modules.scaling_classes.update(rms_forces_scaling=_mean_and_force_rms, std_scaling=_mean_and_std)
     if own.max_edges:

@@ -1,6 +1,6 @@
 """Sums over MACE's training set, from which its statistics follow for any E0s, batch size and seed.
 
-MACE holds the frames of an xyz file as graphs, with their neighbor lists, and those are only added up. HDF5
+The frames of an xyz file are graphs by then, with their neighbor lists, and those are only added up. HDF5
 and LMDB files it would turn into graphs frame by frame, so our readers and kernel take them instead.
 """
 
@@ -17,6 +17,7 @@ from rank0util import DatasetError, __version__, by_content
 from rank0util.atoms import Frames, neighbor_stats, read_frames
 from rank0util.base.log import logger
 from rank0util.call import Call, Options
+from rank0util.integrations.mace_graphs import SharedGraphs
 from rank0util.state import digest_of
 
 _Floats = NDArray[np.float64]
@@ -94,7 +95,7 @@ def mace_statistics(parts: list[Any]) -> dict[str, Any]:
     heads = [graph.head for part in parts for graph in (part if isinstance(part, list) else [part[0]])]
     totals = Totals.empty(max(map(int, heads)) + 1, parts[0][0].node_attrs.shape[1])
     for part in parts:
-        if not isinstance(part, list):
+        if not isinstance(part, Sequence):
             try:
                 totals = _with_files(totals, part)
                 continue
@@ -116,6 +117,8 @@ def _parts(dataset: Any) -> Iterator[Any]:
 
 def _identity(part: Any) -> object:
     """Graphs count by what they hold, which covers MACE's split, label keys and pseudolabels."""
+    if isinstance(part, SharedGraphs):
+        return part
     if not isinstance(part, list):
         keys, first = part.kwargs.get("key_specification"), part[0]
         labels = keys and (keys.info_keys["energy"], keys.arrays_keys["forces"])
