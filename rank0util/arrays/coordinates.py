@@ -110,12 +110,11 @@ def _between(labels: Labels, first: str, last: str) -> list[int]:
         chosen = (labels >= ends.min()) & (labels <= ends.max())
         return np.flatnonzero(chosen).tolist()
     if labels.dtype.kind == "M" and _ISO_TIME.fullmatch(first) and _ISO_TIME.fullmatch(last):
-        # Importing pandas for this would take as long as scanning a gigabyte. "2001" + 1 is 2002.
+        # Importing pandas for this would take as long as scanning a gigabyte.
         times = labels.astype("M8[us]")
+        # A time in 2001, in the unit of "2001", is no later than that.
         start, stop = np.datetime64(first or "-9999"), np.datetime64(last or "9999")
-        return np.flatnonzero(
-            (times >= start) & (times < stop + np.timedelta64(1, np.datetime_data(stop.dtype)[0]))
-        ).tolist()
+        return np.flatnonzero((times >= start) & (times.astype(stop.dtype) <= stop)).tolist()
     if labels.dtype.kind in "Mm" or hasattr(labels[:1].tolist()[0], "calendar"):
         # The index knows that "2001" means all of that year.
         order = np.argsort(labels, kind="stable")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_KEPT_BYTES = 24 << 20
+_KEPT_BYTES = 12 << 20
 
 
 def keep_freed_blocks() -> None:

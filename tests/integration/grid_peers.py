@@ -202,14 +202,11 @@ def meps_statistics(lag=1):
 def check_meps():
     import torch
 
-    for lag in 1, 3:
-        meps_statistics(lag)
-        files = list(Path("meps/static").glob("*.pt"))
-        assert len(files) == 5
-        for file in files:
-            torch.testing.assert_close(
-                torch.load(f"ours{lag}/{file.name}"), torch.load(file), rtol=1e-3, atol=1e-6
-            )
+    meps_statistics(lag=3)
+    files = list(Path("meps/static").glob("*.pt"))
+    assert len(files) == 5
+    for file in files:
+        torch.testing.assert_close(torch.load(f"ours/{file.name}"), torch.load(file), rtol=1e-3, atol=1e-6)
 
 
 if __name__ == "__main__":

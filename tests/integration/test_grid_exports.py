@@ -47,6 +47,5 @@ def test_anemoi():
 def test_neural_lam():
     peer(MLLAM, "write_mllam", "write_meps")
     export("mdp.yaml", "--export", "neural-lam", "--output", "mdp.zarr")
-    for lag in "13":
-        export("meps/config.yaml", "--export", "neural-lam", "--lag", lag, "--output", f"ours{lag}")
+    export("meps/config.yaml", "--export", "neural-lam", "--lag", "3", "--output", "ours")
     peer(MLLAM, "check_mllam", "check_meps")

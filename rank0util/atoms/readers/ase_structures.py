@@ -125,6 +125,8 @@ def _of_runs(ase_io: Any, path: str, form: str) -> Iterator[Any]:
     if finished:
         yield from _parsed(ase_io, path, form)
         return
+    if not starts and next(_parsed(ase_io, path, form), None) is None:
+        raise ValueError("it holds no structure in that format, and no other is recognised")
     cut = CutError("it ends before its run did")
     try:
         if form == "vasp-xml" and last_step > 0:

@@ -160,3 +160,22 @@ def test_cp2k_has_its_cell_in_the_files_beside(save, tmp_path):
     assert [row["cell"][0][0] for row in read(tmp_path)] == [10, 20]
     with pytest.raises(DatasetError, match="none for step 20"):
         read(save("md-pos-1.xyz", cp2k(20)))
+
+
+def test_vasprun_under_another_name_and_cut_off(save):
+    def varray(name, *rows):
+        return f'<varray name="{name}">' + "".join(f"<v>{row}</v>" for row in rows) + "</varray>\n"
+
+    crystal = "<crystal>" + varray("basis", "9 0 0", "0 9 0", "0 0 9") + "</crystal>"
+    structure = '<structure name="{}">' + crystal + varray("positions", "0 0 0") + "</structure>\n"
+    energy = '<energy><i name="e_fr_energy">-1</i><i name="e_0_energy">-1</i></energy>\n'
+    atoms = '<atominfo><array name="atoms"><set><rc><c>H</c></rc></set></array></atominfo>\n'
+    kpoints = "<kpoints>" + varray("kpointlist", "0 0 0") + varray("weights", "1") + "</kpoints>\n"
+    calculation = f"<calculation>\n<scstep>{energy}</scstep>{structure.format('')}{energy}</calculation>\n"
+    text = f"<modeling>\n{kpoints}{atoms}{structure.format('initialpos')}{calculation * 2}</modeling>\n"
+    assert [row["energy"] for row in read(save("run.xml", text))] == [-1, -1]
+    with pytest.raises(DatasetError, match="--unfinished"):
+        read(save("run.xml", text[:-40]))
+    assert len(read(save("run.xml", text[:-40]), unfinished=True)) == 1
+    with pytest.raises(DatasetError, match="holds 2 runs"):
+        read(save("run.xml", text * 2))

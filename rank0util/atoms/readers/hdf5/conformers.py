@@ -26,7 +26,7 @@ class Conformers:
         self._chooser = KeyChooser(options, energy=("e", "energies"), forces=_FORCES)
         self._labels: dict[tuple[str, ...], LabelKeys] = {}
         self._root, self._units = root, options.units
-        self._inherited: dict[str, dict[str, str]] = {"": root.attributes(_matters)}
+        self._inherited: dict[str, dict[str, str]] = {}
 
     def holds(self, group: Group) -> bool:
         return has_positions(group.names)
@@ -59,7 +59,7 @@ class Conformers:
         """Those of a group and of all above it. The nearest counts."""
         if path not in self._inherited:
             own = self._root.at(path).attributes(_matters)
-            self._inherited[path] = self._attributes_at(path.rpartition("/")[0]) | own
+            self._inherited[path] = (self._attributes_at(path.rpartition("/")[0]) if path else {}) | own
         return self._inherited[path]
 
 

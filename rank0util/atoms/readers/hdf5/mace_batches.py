@@ -51,7 +51,7 @@ def _structure(config: Group) -> Structure:
             ):
                 values[key] = value
     if len(numbers) == 1 and "config_type" in config.names:
-        values["config_type"] = config.array("config_type", "SO")[:][0].decode()
+        values["config_type"] = config.text("config_type")
     cell, pbc = config.numbers("cell"), config.numbers("pbc")
     cell = np.zeros((3, 3)) if cell is None else cell
     return Structure(numbers, positions, cell, False if pbc is None else pbc, [values])

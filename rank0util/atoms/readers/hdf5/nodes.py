@@ -81,8 +81,10 @@ class Array(Node):
 
 
 class Group(Node):
-    def __init__(self, handle: Any, file: str, path: str) -> None:
+    def __init__(self, handle: Any, file: str, path: str, checked: Any = None) -> None:
+        """`checked` is the file from `open_checked`, if `handle` is not of that."""
         super().__init__(handle, file, path)
+        self._checked = checked
         self._arrays: dict[str, Array] = {}
 
     @cached_property
@@ -118,7 +120,9 @@ class Group(Node):
         links, encoded = self.handle.links, name.encode(errors="surrogateescape")
         handle = self._open(name, links.get_info(encoded).type if links.exists(encoded) else None)
         return (
-            Group(handle, self.file, f"{self.path}/{name}") if isinstance(handle, h5py.h5g.GroupID) else None
+            Group(handle, self.file, f"{self.path}/{name}", self._checked)
+            if isinstance(handle, h5py.h5g.GroupID)
+            else None
         )
 
     def at(self, path: str) -> "Group":
@@ -155,6 +159,12 @@ class Group(Node):
             return None if array.dtype.kind in "SO" else array[:].astype(np.float64)
         return values
 
+    def text(self, name: str) -> str:
+        array = self.array(name, "SO")
+        if self._checked is not None:
+            array = Array(self._checked[array.path].id, self.file, array.path)
+        return str(array[:][0].decode())
+
     def is_zero(self, path: str) -> bool:
         """Whether there is a number at `path`, and it is 0; in a third of the time of `numbers`."""
         value = np.ones(1)
@@ -184,5 +194,11 @@ class Group(Node):
 
 @contextmanager
 def open_root(source: Source) -> Iterator[Group]:
+    name = source.name.removesuffix(f"#{source.detail}")
     with open_checked(source.files[0]) as file:
-        yield Group(file["/"].id, source.name.removesuffix(f"#{source.detail}"), "")
+        if "config_batch_0" not in file:
+            yield Group(file["/"].id, name, "")
+            return
+        # The checks would add a quarter to MACE's many small reads, so they are kept for its few strings.
+        with h5py.File(source.files[0], "r", driver="stdio", locking=False) as quick:
+            yield Group(quick["/"].id, name, "", checked=file)
