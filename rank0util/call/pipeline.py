@@ -88,6 +88,8 @@ class Call:
         self.dataset: Callable[[Items, Mapping[str, Any]], Any] = dataset_of
         """Makes the call's value of a generator's items and the `metadata`."""
         self.refresh = False
+        self.is_local = False
+        """`around` may set this, to the effect of `.local`."""
         self.computed = True
         """`execute` clears this if it only put cached results together."""
         self.metadata: Mapping[str, Any] = {}
@@ -123,7 +125,7 @@ class Call:
                 per_node=self.options.per_node,
                 all_work=self.all_ranks_work,
                 accelerator=self.accelerator,
-                local=local,
+                local=local or self.is_local,
             ) as coordinator,
         ):
             self._separate_results = 1 if self.options.sharded else coordinator.separate_results

@@ -20,6 +20,7 @@ _COMMANDS = {
     "stats": "neighbor, energy and force statistics of an atomistic dataset",
     "neighbor-stat": "neighbor statistics with DeePMD-kit's flags and result lines",
     "array-stats": "per-channel statistics of arrays in netCDF, zarr, HDF5, npy or npz files",
+    "launch": "run a training command with some of its functions under @on_rank0, with no edit",
     "precompute": "run a training script on the CPU up to its first step, so that the job finds its results",
     "run": "call a decorated function, so that a training job finds its result",
     "cache": "list, show, verify, prune or clear cache entries",

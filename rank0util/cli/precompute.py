@@ -2,56 +2,49 @@
 
 import argparse
 import contextlib
-import importlib.util
+import gc
 import os
-import runpy
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import psutil
 
-from rank0util.base.context import PRECOMPUTING
-from rank0util.base.errors import Rank0Error
-from rank0util.call import Call
+from rank0util.base.log import logger
+from rank0util.call import Call, Definition
+from rank0util.call.options import title_of
+from rank0util.cli import wrapping
 from rank0util.cli.columns import aligned
-from rank0util.integrations import keep_ranks_on_the_cpu
-
-_ENVIRONMENT = {
-    PRECOMPUTING: "1",
-    **dict.fromkeys(["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"], ""),
-    **dict.fromkeys(["RANK", "LOCAL_RANK", "GROUP_RANK"], "0"),
-    **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "1"),
-    "MASTER_ADDR": "127.0.0.1",
-    "MASTER_PORT": "29500",  # for scripts that read it; nothing listens there
-}
+from rank0util.cli.one_process import make_a_world_of_one
+from rank0util.cli.program import Program
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--until FUNCTION] -- SCRIPT|-m MODULE [ARG ...]"
+    parser.usage = "%(prog)s [--wrap MODULE:FUNCTION]... [--until FUNCTION] -- COMMAND [ARG ...]"
     parser.add_argument(
         "--until",
         metavar="FUNCTION",
         help="stop once this function's result is stored, and not at the first optimizer step",
     )
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="what follows `python` in the job")
+    wrapping.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    program = _program(args.command[1:] if args.command[:1] == ["--"] else args.command)
-    os.environ.update(_ENVIRONMENT)
+    program = Program.of(args.command).of_each_rank()
+    wrapping.export(args, program)
+    make_a_world_of_one()
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    _make_a_world_of_one()
-    watcher = _Watcher(args.until)
+    watcher = _Watcher(args.until and args.until.rpartition(":")[2])
     Call.around = watcher.listing
     register_optimizer_step_pre_hook(watcher.before_step)
+    wrapping.resume(is_starting=False)
     try:
-        program()
+        program.run_here()
     except SystemExit as stop:
         if stop.code:
             how = f"status {stop.code}" if isinstance(stop.code, int) else f"the message: {stop.code}"
@@ -60,43 +53,6 @@ def run(args: argparse.Namespace) -> int:
         traceback.print_exc()
         return watcher.report(failure=f"{type(error).__name__}: {str(error).strip()}".splitlines()[0])
     return watcher.report()
-
-
-def _program(words: Sequence[str]) -> Callable[[], object]:
-    """Set up `sys.argv` and `sys.path` as `python WORDS` does, and return what runs the rest."""
-    if not words or list(words) == ["-m"]:
-        raise Rank0Error("name the training script, as in: rank0util precompute -- train.py ARG...")
-    if words[0] == "-m":
-        module, sys.argv, sys.path[0] = words[1], list(words[1:]), os.getcwd()
-        top = module.partition(".")[0]
-        if not top or importlib.util.find_spec(top) is None:
-            raise Rank0Error(f"there is no module {module} here or on the Python path")
-        return lambda: runpy.run_module(module, run_name="__main__", alter_sys=True)
-    script = Path(words[0]).absolute()
-    if not script.is_file() or script.name in ("python", "python3", "torchrun"):
-        raise Rank0Error(
-            f"there is no script {words[0]}. Give the script or `-m MODULE`, without python or torchrun"
-        )
-    sys.argv, sys.path[0] = list(words), str(script.resolve().parent)
-    return lambda: runpy.run_path(str(script), run_name="__main__")
-
-
-def _make_a_world_of_one() -> None:
-    """Whatever backend, address and number of ranks the script asks for."""
-    import torch
-
-    keep_ranks_on_the_cpu()
-    distributed: Any = torch.distributed
-    multiprocessing: Any = torch.multiprocessing
-    stock_init = distributed.init_process_group
-    if sys.platform == "linux":  # The job's network interface may not exist on this node.
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    distributed.init_process_group = lambda *args, **options: stock_init(
-        store=distributed.HashStore(), rank=0, world_size=1
-    )
-    multiprocessing.spawn = multiprocessing.start_processes = lambda fn, args=(), *rest, **options: fn(
-        0, *args
-    )
 
 
 class _Result(NamedTuple):
@@ -137,7 +93,7 @@ class _Watcher:
         elif not results[inner:]:
             why = "cache=False" if call.cache is None else "see the warning"
             results.append(_Result(call.title, f"not stored ({why})", call.seconds, None))
-        if self._until and f".{call.title}".endswith(f".{self._until}") and os.getpid() == self._pid:
+        if self._is_the_last(call.title) and os.getpid() == self._pid:
             self._stop(f"after {call.title}", reached=call.entry is not None)
 
     def before_step(self, *step: object) -> None:
@@ -181,12 +137,20 @@ class _Watcher:
                 file=sys.__stdout__,
                 flush=True,
             )
-        problem = self._problem(kept, failure, reached)
+        wrapping.report_uncalled()
+        if not failure and not distinct:
+            logger.warning(
+                "nothing was stored, since no decorated or wrapped function was called before the training. "
+                "Unless the trainer has a cache of its own, add @on_rank0 or --wrap MODULE:FUNCTION"
+            )
+        problem = self._problem(list(distinct.values()), failure, reached)
         if problem:
             print(f"rank0util: error: {problem}", file=sys.__stderr__, flush=True)
         return 1 if problem else 0
 
-    def _problem(self, kept: list[_Result], failure: str | None, reached: bool) -> str | None:
+    def _problem(self, results: list[_Result], failure: str | None, reached: bool) -> str | None:
+        """A call that was never made is none: a trainer with a cache of its own may skip it."""
+        kept = [result for result in results if result.entry]
         if failure and kept:
             return (
                 f"the script failed ({failure}), but what it had stored stays in the cache. If that is all "
@@ -194,11 +158,17 @@ class _Watcher:
             )
         if failure:
             return f"the script failed ({failure}), and nothing was stored"
-        if not kept:
-            return (
-                "nothing was stored. Before it trains, the script must call dataset_stats or a function with "
-                "@on_rank0 or @on_shards, in its own process and with a cache that can be written"
-            )
-        if self._until and not reached:
+        if results and not kept:
+            return "nothing was stored. The calls above need a cache that can be written, and may say more"
+        if results and self._until and not reached and not self._was_skipped(results):
             return f"no result of {self._until} was stored; those above stay in the cache"
         return None
+
+    def _is_the_last(self, title: str) -> bool:
+        return bool(self._until) and f".{title}".endswith(f".{self._until}")
+
+    def _was_skipped(self, results: list[_Result]) -> bool:
+        """Whether --until names a decorated function that was not called, and is no misspelling."""
+        decorated = (title_of(each.function) for each in gc.get_objects() if type(each) is Definition)
+        called = (result.function for result in results)
+        return not any(map(self._is_the_last, called)) and any(map(self._is_the_last, decorated))

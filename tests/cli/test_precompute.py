@@ -103,7 +103,6 @@ def test_a_later_failure_is_reported_with_what_was_stored(precompute, fault):
 @pytest.mark.parametrize(
     ("script", "message"),
     [
-        ("", "nothing was stored. Before it trains"),
         ("on_rank0(cache=False)(total.__wrapped__)(config)", r"not stored \(cache=False\)(.|\n)*nothing was"),
         ("1 / 0", r"failed \(ZeroDivisionError: division by zero\), and nothing was stored"),
     ],
@@ -113,7 +112,7 @@ def test_a_run_that_stored_nothing_is_an_error(precompute, script, message):
     assert run.code == 1 and re.search(message, run.output)
 
 
-@pytest.mark.parametrize("words", [[], ["-m"], ["-m", "absent"], ["python", "train.py"], ["absent.py"]])
+@pytest.mark.parametrize("words", [[], ["-m"], ["-m", "absent"], ["python"], ["absent.py"]])
 def test_a_command_that_names_no_script(words, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [""])
     monkeypatch.setattr(sys, "path", sys.path.copy())
@@ -165,3 +164,28 @@ torch.multiprocessing.start_processes(train, nprocs=2)
 """)
     assert run.code == 0 and re.search("^slow +stored", run.output, re.MULTILINE)
     assert "trained" not in run.output
+
+
+@pytest.mark.parametrize("flags", [[], ["--until", "total"], ["--wrap", "train:step"]])
+def test_a_call_that_the_trainers_own_cache_skips_blocks_no_job(precompute, flags):
+    run = precompute("Path('numbers.txt').exists() or total(config)", *flags, "--", "train.py")
+    assert run.code == 0 and "warning: nothing was stored" in run.output
+    assert ("train:step was never called" in run.output) == ("--wrap" in flags)
+
+
+def test_until_may_name_a_function_that_is_skipped(precompute):
+    run = precompute("on_rank0(sum)([1])", "--until", "total", "--", "train.py")
+    assert run.code == 0 and re.search("sum +stored", run.output)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--wrap train:scan -- python -u train.py",
+        "--wrap train:scan -- torchrun --nnodes 4 --nproc-per-node 8 -m train --lr 1",
+        "-- torchrun --nproc-per-node 8 -m rank0util launch --wrap train:scan -- train.py",
+    ],
+)
+def test_it_takes_the_jobs_own_command(precompute, words):
+    run = precompute("def scan(): return 1\nscan(); step(); print('trained')", *words.split())
+    assert run.code == 0 and re.search("scan +stored", run.output) and "trained" not in run.output
