@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,7 @@ class Sample:
 
 
 def run(folder: Path) -> None:
-    for part in (small_dataclasses, huge_store, small_files, training_step, graphs):
+    for part in (small_dataclasses, huge_store, small_files, graphs):
         part(Path(tempfile.mkdtemp(dir=folder)))
 
 
@@ -76,6 +77,42 @@ def _total_in(folder: Path) -> int:
     return _total(f"{folder}/x")
 
 
+def _checked_total(prefix: str, count: int) -> int:
+    total = 0
+    for number in range(count):
+        if os.path.exists(name := f"{prefix}{number}"):
+            with open(name, "rb") as file:
+                total += len(file.read())
+    return total
+
+
+def checked_files(folder: Path) -> None:
+    print("A miss that checks and reads 50,000 files of 100 bytes, against the plain function")
+    (data := folder / "data").mkdir()
+    for number in range(count := 50_000):
+        (data / f"x{number}").write_bytes(bytes(100))
+    given = f"{data}/x", count
+
+    def call() -> int:
+        return on_rank0(cache=tempfile.mkdtemp(dir=folder))(_checked_total)(*given)
+
+    require_equal("bytes", [call(), 100 * count])
+    miss, plain = median_times(call, lambda: _checked_total(*given), rounds=7)
+    report("time", miss / plain, f"{miss:.2f} against {plain:.2f} s", most=1.5)
+
+
+def small_objects(folder: Path) -> None:
+    print("A hit with small objects as its argument, against pickle.dumps of them")
+    total, times = on_rank0(cache=folder)(lambda samples: sum(each.index for each in samples)), []
+    for count in (100_000, 1_000_000):
+        samples = [Sample(n, n / 7, f"s{n}") for n in range(count)]
+        require_equal("total", [total(samples), count * (count - 1) // 2])
+        hit, peer = median_times(partial(total, samples), partial(pickle.dumps, samples), rounds=3)
+        report(f"{count:,}", hit / peer, f"{hit:.2f} against {peer:.2f} s", most=8)
+        times.append(hit)
+    report("ten times as many, as a multiple", times[1] / times[0], "", most=11)
+
+
 def small_files(folder: Path) -> None:
     print(f"{FILES:,} files of 100 bytes, which the work only opens and reads")
     (data := folder / "data").mkdir()
@@ -92,7 +129,6 @@ def small_files(folder: Path) -> None:
         mine, theirs = (1e6 * seconds / FILES for seconds in median_times(ours, peer, rounds=7))
         report(what, mine / theirs, f"{mine:.1f} against {theirs:.1f} µs a file", most=most)
 
-    compare("observed, against plain", lambda: cached(_total).refresh(prefix), lambda: _total(prefix), 1.5)
     ways = {
         "recorded": (_total, prefix),
         "a folder": (_total_in, data),

@@ -48,6 +48,9 @@ BENCHMARKS: dict[str, Callable[[Path], object]] = {
     "mace": lambda folder: trainers.statistics_pass("mace", folder),
     "nequip": lambda folder: trainers.statistics_pass("nequip", folder),
     "cache": cache.run,
+    "observer": cache.checked_files,
+    "objects": cache.small_objects,
+    "step": cache.training_step,
     "delivery": lambda folder: subprocess.run(
         [sys.executable, Path(__file__).with_name("delivery.py")], check=True
     ),

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import struct
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -18,7 +19,7 @@ SCALARS: dict[type, Callable[[Any], bytes]] = {
     type(None): lambda _: b"n",
     bool: lambda value: b"T" if value else b"F",
     int: b"i%x;".__mod__,
-    float: b"f%a;".__mod__,
+    float: functools.partial(struct.Struct("<cd").pack, b"f"),
     complex: b"c%a;".__mod__,
     bytes: lambda value: b"b" + xxhash.xxh3_128_digest(value),
     range: lambda value: b"r%x,%x,%x;" % (value.start, value.stop, value.step),

@@ -17,6 +17,8 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
+import xxhash
+
 from rank0util.base.origins import class_names, is_library_class
 from rank0util.base.patches import unpatched
 from rank0util.codec import faithful, tensors
@@ -58,6 +60,9 @@ class _Strings(enum.Enum):
     ANY = enum.auto()
     NOT_WORDS = enum.auto()
     NONE = enum.auto()
+
+
+_NO_PATHS = _Strings.NONE
 
 
 class Code(Protocol):
@@ -112,6 +117,7 @@ class Walk:
         self._depths: dict[int, int] = {}
         self._ways: dict[type, _Way] = {}
         self._class_tokens: dict[type, bytes] = {}
+        self._layouts: dict[tuple[Any, ...], bytes] = {}
         self._plain_names: dict[tuple[Any, ...], bytes | None] = {}
 
     def token(self, value: Any) -> bytes:
@@ -119,7 +125,7 @@ class Walk:
         if scalar := SCALARS.get(cls):
             return scalar(value)
         if cls is str:
-            return text_token(value) if self._strings is _Strings.NONE else self._string(value)
+            return text_token(value) if self._strings is _NO_PATHS else self._string(value)
         number, depths = id(value), self._depths
         if token := self._finished.get(number):
             if cls is not tuple and shape_of(cls) in (Shape.OPEN, Shape.ARRAY, Shape.SEALED):
@@ -212,8 +218,7 @@ class Walk:
         return lambda value: self._callable(value) or self._pickled(value)
 
     def _with(self, strings: _Strings, way: _Way, value: Any) -> bytes:
-        before = self._strings
-        if before is strings or before is _Strings.NONE:
+        if (before := self._strings) is strings or before is _NO_PATHS:
             return way(value)
         self._strings = strings
         try:
@@ -281,8 +286,13 @@ class Walk:
         return self._between_ranks and PER_RANK.fullmatch(name) is not None
 
     def _object(self, value: Any) -> bytes:
-        cls = type(value)
-        return combine("object", (self._class_token(cls), self._state(cls, shapes.attributes_of(value))))
+        cls, attributes = type(value), shapes.attributes_of(value)
+        if (start := self._layouts.get(layout := (cls, *attributes))) is None:  # Many objects are alike.
+            names = None if _not_counted(cls, layout[1:]) else self._names_token(layout[1:])
+            start = self._layouts[layout] = self._class_token(cls) + names if names else b""
+        if start:
+            return b"#" + xxhash.xxh3_128_digest(start + b"".join(map(self.token, attributes.values())))
+        return combine("object", (self._class_token(cls), self._state(cls, attributes)))
 
     def _state(self, cls: Any, state: Any) -> bytes:
         if type(state) is tuple and len(state) == 2:  # Attributes and slots.

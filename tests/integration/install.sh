@@ -36,8 +36,8 @@ torch="$("$venv/bin/python" -c 'from importlib.metadata import version; print(ve
 
 # The libraries whose objects and readers the cache knows.
 "$venv/bin/python" -m pip install --quiet --no-compile "torch==$torch" \
-    dask netCDF4 omegaconf opencv-python-headless pandas polars pyarrow rasterio safetensors scipy soundfile \
-    tables tokenizers torch_geometric xarray zarr
+    dask distributed duckdb netCDF4 omegaconf opencv-python-headless pandas polars pyarrow pymatgen rasterio rdkit \
+    safetensors scikit-learn scipy soundfile tables tensorstore tokenizers torch_geometric xarray zarr ziglang
 
 # These need older versions of some of the above, so they go in an environment that is layered over $venv.
 packages="$(dirname "$0")/../../.venv-packages"
@@ -45,4 +45,5 @@ site_packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path
 "$venv/bin/python" -m venv "$packages"
 site_packages "$venv" >"$(site_packages "$packages")/core.pth"
 "$packages/bin/python" -m pip install --quiet --no-compile "torch==$torch" \
-    anemoi-datasets==0.5.47 datasets hydra-core mace-torch==0.3.17 neuraloperator==2.0.0 the_well==1.2.0
+    anemoi-datasets==0.5.47 datasets hydra-core mace-torch==0.3.17 neuraloperator==2.0.0 the_well==1.2.0 \
+    chemprop chgnet schnetpack

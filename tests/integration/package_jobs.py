@@ -176,6 +176,7 @@ def in_new_processes(step, decorate, ranks):
     def run(rank):
         if ranks > 1:
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+        torch.manual_seed(0)
         results.put(step(decorate))
 
     context = multiprocessing.get_context("fork")

@@ -1,10 +1,15 @@
 """The objects and native readers of the field's libraries, in keys and in records."""
 
 import argparse
+import os
 from pathlib import Path
 
+import ase.build
+import ase.calculators.singlepoint
+import ase.constraints
 import cv2
 import dask.array
+import duckdb
 import lightning
 import netCDF4
 import numpy as np
@@ -21,6 +26,7 @@ import safetensors.numpy
 import scipy.sparse
 import soundfile
 import tables
+import tensorstore
 import tokenizers
 import torch
 import xarray as xr
@@ -28,6 +34,8 @@ import zarr
 from netCDF4 import Dataset
 from omegaconf import OmegaConf
 from polars import read_parquet
+from pymatgen.core import Lattice, Structure
+from rdkit import Chem
 from torch_geometric.data import Data, HeteroData
 
 from rank0util import on_rank0
@@ -64,6 +72,13 @@ def closing(opened, read):
 
 READERS = {
     "zarr": lambda: int(zarr.open("a.zarr", mode="r")[0]),
+    "DuckDB": lambda: duckdb.connect().sql("from read_parquet('tab*/*.parquet')").fetchone()[0],
+    "tensorstore": lambda: int(
+        tensorstore.open({"driver": "zarr3", "kvstore": "file://" + os.path.abspath("a.zarr")})
+        .result()[0]
+        .read()
+        .result()
+    ),
     "netCDF4": lambda: closing(Dataset("a.nc"), lambda file: file["x"][0]),
     "xarray": lambda: closing(xr.open_dataset("a.nc"), lambda data: data.x[0]),
     "open_mfdataset": lambda: closing(xr.open_mfdataset("a*.nc"), lambda data: data.x.sum()),
@@ -205,3 +220,95 @@ def test_a_lazy_result_is_a_warning(make, caplog):
     write(1)
     on_rank0(make)()
     assert "lazy" in warnings_in(caplog)[0]
+
+
+def molecule():
+    (made := Chem.MolFromSmiles("CO")).AddConformer(Chem.Conformer(2))
+    return made
+
+
+def label_molecule(made, number):
+    made.SetDoubleProp("y", number), made.GetAtomWithIdx(0).SetDoubleProp("q", number)
+    made.GetConformer().SetAtomPosition(0, [number / 3, 0, 0])
+
+
+def label_atoms(atoms, number):
+    atoms.info["y"], atoms.positions[0, 0], atoms.note = number, number / 3, number
+    atoms.set_constraint(ase.constraints.FixAtoms([0]))
+    atoms.calc = ase.calculators.singlepoint.SinglePointCalculator(atoms, energy=number)
+
+
+def label_structure(structure, number):
+    structure.add_site_property("magmom", [number]), structure.properties.update(y=number)
+    structure.translate_sites([0], [number / 30, 0, 0])
+
+
+def label_graph(graph, number):
+    graph.y, graph.x[0] = number, number
+    graph.x.unit = number
+
+
+def label_grid(grid, number):
+    grid["y"], grid.attrs["n"] = grid.x + number, number
+    grid.x[0] = number
+
+
+def label_frame(table, number):
+    table.attrs["y"], table.loc[0, "x"] = number, number
+
+
+# What makes one, what labels it in place, and what reads the labels.
+LABELLED = {
+    "RDKit": (
+        molecule,
+        label_molecule,
+        lambda it: (
+            it.GetPropsAsDict(),
+            it.GetAtomWithIdx(0).GetDoubleProp("q"),
+            it.GetConformer().GetPositions()[0, 0],
+        ),
+    ),
+    "ASE": (
+        lambda: ase.build.molecule("H2"),
+        label_atoms,
+        lambda it: (it.info, it.positions[0, 0], it.note, len(it.constraints), it.get_potential_energy()),
+    ),
+    "pymatgen": (
+        lambda: Structure(Lattice.cubic(3), ["Fe"], [[0, 0, 0]]),
+        label_structure,
+        lambda it: (it.site_properties, it.properties, it.cart_coords.tolist()),
+    ),
+    "PyG": (lambda: Data(x=torch.zeros(2)), label_graph, lambda it: (it.y, it.x.tolist(), it.x.unit)),
+    "pandas": (lambda: pd.DataFrame({"x": [0.0]}), label_frame, lambda it: (it.attrs, it.x.tolist())),
+    "xarray": (
+        lambda: xr.Dataset({"x": ("t", [0.0])}),
+        label_grid,
+        lambda it: (it.y.item(), it.x.item(), it.attrs),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LABELLED)
+def test_an_object_keeps_its_labels_as_an_argument_as_a_result_and_when_changed(name, caplog):
+    make, label, read = LABELLED[name]
+
+    def labelled(number, label=label):
+        label(value := make(), number)
+        return value
+
+    for number in 1.0, 2.0, 1.0:
+        wanted = read(labelled(number))
+        assert on_rank0(read)(labelled(number)) == wanted
+        assert read(on_rank0(labelled)(number)) == wanted
+        assert read(labelled(number, on_rank0(label))) == wanted
+    assert caplog.text.count("cache hit") == 3 and warnings_in(caplog) == []
+
+
+def test_a_result_from_a_dask_cluster_is_not_stored(cache_dir, caplog):
+    import distributed
+
+    with distributed.Client(n_workers=1, processes=True, host="127.0.0.1", dashboard_address=None):
+        for number in (1, 3):
+            Path("n").write_text(str(number))
+            assert on_rank0(lambda: dask.delayed(Path("n").read_text)().compute())() == str(number)
+    assert "not cached" in caplog.text and not list(cache_dir.glob("*.r0"))

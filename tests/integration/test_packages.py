@@ -32,7 +32,17 @@ def test_a_real_statistics_step(package, tmp_path):
     assert first["ranks"] == 2 * first["plain"] and second["again"] == first["plain"]
     assert second["ranks"] == 2 * second["plain"] != first["ranks"]
     assert [(log.count("cache miss"), log.count("cache hit")) for log in logs] == [(1, 0), (1, 1)], logs
-    assert not any("the work " in log for log in logs), logs
+    assert not any("not cached" in log for log in logs), logs
+
+
+@pytest.mark.parametrize(
+    "package", ["scikit_learn", "neuraloperator", "chemprop", "chgnet", "schnetpack", "lightning"]
+)
+def test_a_real_method_leaves_the_state_of_the_undecorated_run_on_two_ranks(package, tmp_path):
+    environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "RANK0UTIL_LOG": "info"}
+    command = [PYTHON, Path(__file__).with_name("effect_jobs.py"), package]
+    log = run_commands([(command, environment)], cwd=tmp_path, deadline=140)[0].output
+    assert (log.count("cache miss"), log.count("cache hit"), "not cached" in log) == (1, 1, False), log
 
 
 MACE_STEP = """
