@@ -34,9 +34,10 @@ def _install(removal: contextlib.ExitStack) -> None:
     for name in ("DataLoader", "DistributedSampler"):
         if hasattr(data, name):
             check_before(getattr(data, name), "__iter__", _check_sampler, removal)
-    streams = [data.IterableDataset] if data and hasattr(data, "IterableDataset") and world().size > 1 else []
+    streams = [data.IterableDataset] if data and hasattr(data, "IterableDataset") else []
     for cls in streams:
-        streams += [inner for inner in type.__subclasses__(cls) if inner not in streams]
+        if not cls.__module__.startswith("torch.utils.data.datapipes"):
+            streams += [inner for inner in type.__subclasses__(cls) if inner not in streams]
         if not cls.__module__.startswith("torch."):
             check_before(cls, "__iter__", _check_sampler, removal)
 

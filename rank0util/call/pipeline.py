@@ -309,7 +309,8 @@ class Call:
 
     def _miss(self, coordinator: Coordinator, cache: Cache, key: CallKey) -> _Result:
         coordinator.begin("get its turn at the cache entry")
-        with cache.lease(key.digest, str(key.scope.facts), name=self.title, check=coordinator.check):
+        places = "\0".join(place for _, place, _ in key.scope.named)
+        with cache.lease(key.digest, places, name=self.title, check=coordinator.check):
             if result := self._hit(found := self._look_up(key)):
                 return result
             check = (

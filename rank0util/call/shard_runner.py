@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 from rank0util import codec
 from rank0util.base.errors import ComputeError, also_a
 from rank0util.call.work import Work
-from rank0util.observe import Reporting, hooks_held
+from rank0util.observe import Reporting, hooks_held, watching
+from rank0util.observe.journal import keep_hooks
 from rank0util.processes import Child, Job, WorkerOptions, wait
 from rank0util.ranks import Coordinator
 
@@ -47,7 +48,7 @@ class ShardWork(NamedTuple):
     def in_this_process(self) -> Iterator[None]:
         """Around all the shards that a rank takes itself."""
         try:
-            with hooks_held():
+            with hooks_held(), watching(None) if self.work.carried else contextlib.nullcontext():
                 yield
         finally:
             if self.work.carried is not None:
@@ -65,12 +66,13 @@ class ShardWork(NamedTuple):
         )
 
     def run_in_worker(self, batch: Batch) -> codec.Encoded:
+        keep_hooks()
         return codec.encode(self._replace(is_worker=True).run(batch))
 
     def run(self, batch: Batch) -> Finished:
         """Stops before a failing shard, unless that is the first. So an error is always the first shard's."""
         finished: Finished = []
-        with self.work.scope(self.device), hooks_held():
+        with self.work.scope(self.device):
             for task in batch:
                 try:
                     finished.append((task.position, self.produce(task.shard, task.header).joined()))

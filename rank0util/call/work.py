@@ -199,7 +199,9 @@ class _Run:
                     f"{self._work.title} made a {cls.__name__} for one of {count} ranks, so every rank would "
                     "get the same part of the data. Make it outside the function."
                 )
-        return [Row("job", name, job.answer(name)) for name in (job.SIZE, job.RANK) if counts]
+        holds_argv = any(type(item).__name__ == "CommandLine" for item in body.objects)
+        asked = [*(job.SIZE, job.RANK) * bool(counts), *[job.COMMAND_LINE] * holds_argv]
+        return [Row("job", name, job.answer(name)) for name in asked]
 
     def _sharing(self, effects: Mapping[str, Any] | None) -> list[Row]:
         assert self._scope is not None

@@ -141,6 +141,11 @@ def hooks_held() -> Iterator[None]:
             hooks().r0_switch(bool(_open))
 
 
+def keep_hooks() -> None:
+    """As `hooks_held`, for the life of a worker."""
+    _held[:] = [None]
+
+
 def note(kind: str, text: str = "") -> None:
     """Add an event to every open journal."""
     if context.muters:

@@ -60,6 +60,8 @@ class Recorder:
             place for path, place, _ in scope.named if path not in (*self.written_in, "", os.sep)
         }
         self._covered.update(map(os.path.realpath, scope.by_content))
+        if "times" in scope.mentions:  # Those are not part of a path's digest.
+            self._covered.clear()
         self._is_left_out = functools.cache(self._folder_is_left_out)
         self._used: set[str] = set()
         """The folders in which the work has read something."""

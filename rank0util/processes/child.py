@@ -4,9 +4,9 @@ It is a new interpreter that does not import the script, which therefore needs n
 """
 
 import contextlib
+import json
 import math
 import os
-import pickle
 import select
 import signal
 import socket
@@ -62,8 +62,6 @@ class Child:
         check: Callable[[], object] = lambda: None,
         forks: bool = False,
     ) -> None:
-        import json
-
         import psutil
 
         self._job: Job | None = job
@@ -74,7 +72,7 @@ class Child:
         with theirs:
             given = theirs.fileno(), os.getpid()
             if forks:
-                self._process = psutil.Process(os.fork() or inside.serve(*given))
+                self._process = psutil.Process(os.fork() or inside.serve(*given, is_fork=True))
             else:
                 words = [
                     *["-O"] * sys.flags.optimize,
@@ -105,7 +103,7 @@ class Child:
 
         Raises what the task raised, or how the process ended.
         """
-        while select.select([self._socket], [], [], 0)[0] or self._look_after():
+        while _is_ready([self._socket], 0) or self._look_after():
             size = int.from_bytes(self._fill(bytearray(8)), "little")
             answer = SharedBuffer.filled(size, self._fill)  # type: ignore[arg-type]
             if not (request := codec.summary_of(answer.buffer).header.get(inside.REQUEST)):
@@ -150,7 +148,7 @@ class Child:
                 status = self._process.status()
         except psutil.NoSuchProcess:
             status = psutil.STATUS_ZOMBIE
-        if status == psutil.STATUS_ZOMBIE and not select.select([self._socket], [], [], 0)[0]:
+        if status == psutil.STATUS_ZOMBIE and not _is_ready([self._socket], 0):
             raise self._ended()
         if status != psutil.STATUS_STOPPED:
             self._running_at = time.monotonic()
@@ -167,15 +165,11 @@ class Child:
         )
 
     def _send(self, message: object) -> None:
-        payload = message if type(message) is bytes else self._pickled(message)
-        for piece in len(payload).to_bytes(8, "little"), payload:
-            self._move(memoryview(piece), self._socket.send)
-
-    @staticmethod
-    def _pickled(message: object) -> bytes:
         import cloudpickle
 
-        return bytes(cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        payload = message if type(message) is bytes else cloudpickle.dumps(message)
+        for piece in len(payload).to_bytes(8, "little"), payload:
+            self._move(memoryview(piece), self._socket.send)
 
     def _fill(self, buffer: bytearray | memoryview) -> bytearray | memoryview:
         self._move(memoryview(buffer), self._socket.recv_into)
@@ -188,8 +182,7 @@ class Child:
                     raise ConnectionError
                 view = view[size:]
             except BlockingIOError:
-                own, sends = [self._socket], step == self._socket.send
-                if not any(select.select(*(([], own) if sends else (own, [])), [], _WAKE_SECONDS)):
+                if not _is_ready([self._socket], _WAKE_SECONDS, to_send=step == self._socket.send):
                     self._look_after()
             except ConnectionError:
                 raise self._ended() from None
@@ -197,7 +190,14 @@ class Child:
 
 def wait(children: Sequence[Child]) -> None:
     """Until one of them has something to say, or for a moment."""
-    select.select([child._socket for child in children], [], [], _WAKE_SECONDS)
+    _is_ready([child._socket for child in children], _WAKE_SECONDS)
+
+
+def _is_ready(sockets: Sequence[socket.socket], seconds: float, *, to_send: bool = False) -> bool:
+    poller = select.poll()  # `select` fails in a process with over 1,024 open files.
+    for each in sockets:
+        poller.register(each, select.POLLOUT if to_send else select.POLLIN)
+    return bool(poller.poll(1000 * seconds))
 
 
 def _describe_exit(code: int, kills_before: int | None) -> str:

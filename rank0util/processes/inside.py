@@ -47,7 +47,7 @@ class RemoteError(NamedTuple):
         return error
 
 
-def serve(descriptor: int, parent: int) -> NoReturn:
+def serve(descriptor: int, parent: int, *, is_fork: bool = False) -> NoReturn:
     """Ends when the parent closes the socket."""
     try:
         gc.freeze()  # A collection would write to, and so copy, the pages that a fork shares.
@@ -59,9 +59,8 @@ def serve(descriptor: int, parent: int) -> NoReturn:
         with open(descriptor, "rb") as reading, open(descriptor, "wb", buffering=0, closefd=False) as writing:
             _take_tasks(reading, writing)
     finally:
-        if sys.orig_argv[-3:-2] != ["-c"]:  # A fork must not run its parent's exit handlers.
+        if is_fork:  # It must not run its parent's exit handlers.
             os._exit(0)
-    # Python would wait at exit for any thread or process that the work left running; the parent does not.
     sys.exit()
 
 

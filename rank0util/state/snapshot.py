@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import contextvars
 import copy
 import operator
 import sys
+import threading
 import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -21,6 +23,7 @@ Step = str | int
 """.name" for an attribute, "[name" for an item with that text as its key, or an item's position."""
 _INNER = {"_modules", "_buffers", "_parameters", "_content", "_val", "_store", "_mapping"}
 """Where libraries keep the fields that their users see as the object's own."""
+_READ_ONLY = shapes.HOLDERS.keys() - {contextvars.ContextVar, threading.local}
 _NOTES = ("_dynamo_", "_is_torch_compile", "__slotnames__", *COPIED_BY_WRAPS)
 
 
@@ -173,7 +176,7 @@ def _changes_of(seen: Seen) -> Iterator[Change]:
         is_array = shape_of(seen.cls) is Shape.ARRAY
         how = "restore" if not is_array else "write" if memory_of(value) == seen.memory else "replace"
         yield Change(how, seen, seen.label(), ABSENT, seen.kept, seen.content.hex())
-    if seen.attributes is None or (seen.cls in shapes.HOLDERS and seen.cls.__module__ == "builtins"):
+    if seen.attributes is None or seen.cls in _READ_ONLY:
         return
     if seen.cls is not list and not _are_same(seen.attributes, attributes := shapes.attributes_of(value)):
         for name, new, old in _differences(seen.attributes, attributes):

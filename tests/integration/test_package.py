@@ -7,6 +7,7 @@ import shutil
 import sys
 import tarfile
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -95,3 +96,21 @@ def test_the_observer_builds_for_aarch64_without_a_warning(tmp_path):
     flags = ["-target", "aarch64-linux-gnu.2.17", "-O2", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
     run(sys.executable, "-m", "ziglang", "cc", *flags, *SOURCES, "-o", "observer.so", cwd=tmp_path)
     assert (tmp_path / "observer.so").read_bytes()[18] == 183  # The ELF header's number for that machine.
+
+
+def test_a_python_that_is_not_position_independent_is_observed(tmp_path):
+    python = Path(f"/usr/bin/python{sys.version_info.major}.{sys.version_info.minor}")
+    if not python.exists() or python.read_bytes()[16] != 2:  # Debian's is built with -no-pie.
+        pytest.skip("there is no such Python here")
+    environment = {
+        "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(lambda path: "-packages" in path, sys.path)])
+    }
+    outputs = []
+    for number in "112":
+        (tmp_path / "n").write_text(number)
+        outputs.append(run_commands([([python, "-c", OBSERVED], environment)], cwd=tmp_path)[0].output)
+    assert [(output[-2], "cache hit" in output) for output in outputs] == [
+        ("1", False),
+        ("1", True),
+        ("2", False),
+    ]
