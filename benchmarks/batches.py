@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -45,11 +46,13 @@ def packing(folder: Path) -> None:
 
 def two_ranks(folder: Path) -> None:
     print("A message-passing network on two DDP ranks: batches of 16 frames, over batches of as many edges")
-    results = []
-    for balanced in (False, True):
-        torch.multiprocessing.spawn(_rank, (folder, balanced), nprocs=2)
-        results.append([float(word) for word in (folder / "result").read_text().split()])
-    (fixed_time, fixed_peak), (our_time, our_peak) = results
+    # Large tensors then go back to the system when they are freed, so the resident size is what is in use.
+    with patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="65536", GLOO_SOCKET_IFNAME="lo"):
+        torch.multiprocessing.spawn(_rank, (folder,), nprocs=2)
+
+
+def _report(times: list[list[float]], peaks: list[float]) -> None:
+    (fixed_time, our_time), (fixed_peak, our_peak) = map(statistics.median, times), peaks
     report("time a step", fixed_time / our_time, f"{our_time * 1e3:.0f} ms against {fixed_time * 1e3:.0f}")
     report("peak memory of a step", fixed_peak / our_peak, f"{our_peak:.0f} MiB against {fixed_peak:.0f}")
 
@@ -61,32 +64,32 @@ def _frames(count: int) -> tuple[np.ndarray, np.ndarray]:
     return atoms, (atoms * random.lognormal(3.9, 0.4, count).clip(10, 100)).astype(int)
 
 
-def _rank(rank: int, folder: Path, balanced: bool) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def _rank(rank: int, folder: Path) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store{balanced}", rank=rank, world_size=2)
-    atoms, edges = _frames(1600)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    atoms, edges = _frames(960)
     fixed = BatchSampler(DistributedSampler(range(len(edges))), FRAMES_A_BATCH, drop_last=False)
-    sampler = BalancedBatchSampler(edges, FRAMES_A_BATCH * edges.mean() * 1.01) if balanced else fixed
-    messages = nn.Sequential(
-        nn.Linear(8, 128), nn.SiLU(), nn.Linear(128, 128), nn.SiLU(), nn.Linear(128, 128)
-    )
+    balanced = BalancedBatchSampler(edges, FRAMES_A_BATCH * edges.mean() * 1.01)
+    messages = nn.Sequential(nn.Linear(8, 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 64))
     model = nn.parallel.DistributedDataParallel(messages)
 
     def step(batch: list[int]) -> None:
-        features = torch.zeros(atoms[batch].sum(), 128)
+        features = torch.zeros(atoms[batch].sum(), 64)
         centres = torch.arange(edges[batch].sum()) % len(features)
         features.index_add(0, centres, model(torch.ones(len(centres), 8))).square().mean().backward()
 
     step([0])
-    before, times = process_memory()["VmRSS"], []
+    times: list[list[float]] = [[], []]
+    before, peaks = process_memory()["VmRSS"], torch.zeros(2)
     for _ in range(3):
-        start = time.perf_counter()
-        for batch in sampler:
-            step(batch)
-        times.append((time.perf_counter() - start) / len(fixed))
-    peak = torch.tensor(process_memory()["VmHWM"] - before)
-    dist.all_reduce(peak, dist.ReduceOp.MAX)
+        for side, sampler in enumerate([fixed, balanced]):
+            Path("/proc/self/clear_refs").write_text("5")
+            start = time.perf_counter()
+            for batch in sampler:
+                step(batch)
+            times[side].append((time.perf_counter() - start) / len(fixed))
+            peaks[side] = (process_memory()["VmHWM"] - before) / 2**20
+    dist.all_reduce(peaks, dist.ReduceOp.MAX)
     if not rank:
-        (folder / "result").write_text(f"{statistics.median(times)} {peak.item() / 2**20}")
+        _report(times, peaks.tolist())
     dist.destroy_process_group()

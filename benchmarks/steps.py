@@ -55,12 +55,13 @@ def in_lightning(folder: Path) -> None:
         return [after - before for before, after in pairwise(module.starts[2:])]
 
     print("A Lightning step that fits, with SplitOnOom against without; CPU time on one thread")
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     threads, data = torch.get_num_threads(), [(torch.rand(256, 512), torch.rand(256, 512))] * 13
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         rounds = [(step_times([SplitOnOom()]), step_times([])) for _ in range(12)]
     torch.set_num_threads(threads)
+    logging.disable(logging.NOTSET)
     ours, plain = (statistics.median(chain(*side)) for side in zip(*rounds, strict=True))
     report("one process", ours / plain, f"{ours * 1e3:.1f} ms against {plain * 1e3:.1f}", most=1.05)
 
@@ -99,7 +100,7 @@ def _compare(
         return [parameter.grad for parameter in model.parameters()]
 
     torch.testing.assert_close(ours(), plain())
-    our_time, plain_time = median_times(ours, plain, rounds=61)
+    our_time, plain_time = median_times(ours, plain, rounds=21 if size else 61)
     if not quiet:
         report(
             what, our_time / plain_time, f"{our_time * 1e3:.1f} ms against {plain_time * 1e3:.1f}", most=most

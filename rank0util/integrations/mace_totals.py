@@ -208,9 +208,9 @@ def _files(part: Any) -> list[str]:
 
 def _label_keys(part: Any) -> dict[str, Any]:
     """MACE gives a database row's own energy and forces the names of its default keys."""
-    if not hasattr(part, "AseDB"):
+    keys = part.kwargs.get("key_specification")  # Before 0.3.17, a database always has the default ones.
+    if not (keys and hasattr(part, "AseDB")):
         return {"energy_key": "energy", "forces_key": "forces"}
-    keys = part.kwargs["key_specification"]
     own = {"REF_energy": "energy", "REF_forces": "forces"}
     given = {"energy_key": keys.info_keys["energy"], "forces_key": keys.arrays_keys["forces"]}
     return {option: own.get(key, key) for option, key in given.items()}

@@ -22,8 +22,9 @@ def use(monkeypatch, trainer, version):
 def test_mace(tmp_path, monkeypatch, version):
     use(monkeypatch, "mace", version)
     mace.write_data(tmp_path)
-    database = {**mace.CASES["aselmdb"], "valid_file": "other.xyz", "scaling": "std_scaling"}
-    cases = {"heads": mace.CASES["heads"], "aselmdb": database}
+    prepare = ["--train_file=train.xyz", "--valid_file=other.xyz", "--r_max=3.5", "--E0s=average"]
+    run("mace", "mace_prepare_data", *prepare, "--h5_prefix=h5/", "--num_process=2", cwd=tmp_path)
+    cases = {name: mace.CASES[name] for name in ("heads", "aselmdb_folder", "hdf5")}
     steps = [
         [f"{side} {name}", tmp_path, side, *mace.flags(case)]
         for name, case in cases.items()
