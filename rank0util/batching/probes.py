@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from rank0util.base.errors import InexactSplitError
 from rank0util.batching.gradients import StepGradients, without_hooks
@@ -38,7 +39,8 @@ class Sketch:
         self.bins[self._places[parameter]] += bins.cpu()
 
     def take(self, parameter: Tensor) -> None:
-        self.add(parameter)
+        with _disable_current_modes():
+            self.add(parameter)
         parameter.grad = None
 
 

@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -82,22 +83,11 @@ class HeldRandomness(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not hasattr(func, "overloadpacket"):  # Such as flex_attention.
             return func(*args, **kwargs or {})
-        name = func.overloadpacket.__name__
-        names = [argument.name for argument in func._schema.arguments]
-        given = {**dict(zip(names, args, strict=False)), **(kwargs or {})}
-        rate = next((key for key in ("dropout_p", "dropout") if key in names), "p" * ("dropout" in name))
-        if rate in names:
-            self.drew |= bool(given.get(rate)) and given.get("train") is not False
-            given.update({rate: 0.0} if rate in given else {})
-        is_sampler = rate not in names and torch.Tag.nondeterministic_seeded in func.tags
-        if is_sampler and "generator" in given:
-            given["generator"] = None  # The caller's own would advance.
-        result = func(
-            *(given[key] for key in names[: len(args)]), **{key: given[key] for key in kwargs or {}}
-        )
-        if is_sampler:
-            self.drew = True
-            _replace_draw(name, given, result)
+        name, rate, is_sampler = _describe(func)
+        if rate or is_sampler:
+            result = self._held_call(func, args, kwargs or {})
+        else:
+            result = func(*args, **kwargs or {})
         if isinstance(result, Tensor) and result.is_floating_point() and result.numel() > 1:
             self.epsilon = max(self.epsilon, _epsilon(name, result))
         if self.shaken and name.rstrip("_") in _SUMS and result.dtype in (torch.float32, torch.float64):
@@ -105,6 +95,26 @@ class HeldRandomness(TorchDispatchMode):
                 torch.empty_like(result).uniform_(-1, 1).mul_(_ULPS * torch.finfo(result.dtype).eps).add_(1)
             )
         return result
+
+    def _held_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, rate, is_sampler = _describe(func)
+        positional = [argument.name for argument in func._schema.arguments[: len(args)]]
+        given = dict(zip(positional, args, strict=True)) | kwargs
+        self.drew |= is_sampler or (bool(given.get(rate)) and given.get("train") is not False)
+        # The caller's own generator would advance.
+        given |= {key: held for key, held in ((rate, 0.0), ("generator", None)) if key in given}
+        result = func(*map(given.get, positional), **{key: given[key] for key in kwargs})
+        if is_sampler:
+            _replace_draw(name, given, result)
+        return result
+
+
+@cache
+def _describe(operator: Any) -> tuple[str, str, bool]:
+    """Its name, the name of its argument for a rate of dropout if it has one, and whether it is a sampler."""
+    name, arguments = operator.overloadpacket.__name__, {each.name for each in operator._schema.arguments}
+    rates = arguments & {"dropout_p", "dropout", "p" if "dropout" in name else ""}
+    return name, min(rates, default=""), not rates and torch.Tag.nondeterministic_seeded in operator.tags
 
 
 def _position() -> int:
