@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 PRECOMPUTING = "RANK0UTIL_PRECOMPUTE"
 """The environment variable that `rank0util precompute` sets."""
 _INSIDE_CALL = "RANK0UTIL_INSIDE_CALL"
-"""Holds the id of the process that is in a call, for the processes that it starts."""
+"""For the processes that one in a call starts: its id and, if the call is in the background, its rank."""
+_MAIN_THREAD = threading.main_thread().ident
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,11 @@ class _Scope:
     device: str | None = None
     thread: int = field(default_factory=threading.get_ident)
 
+    @property
+    def is_in_background(self) -> bool:
+        """The main thread does not work for a call that another thread makes without the other ranks."""
+        return not self.joint and self.thread != threading.main_thread().ident
+
 
 _scopes: list[_Scope] = []
 muters: list[Callable[[bool], bool]] = []
@@ -27,28 +33,42 @@ muters: list[Callable[[bool], bool]] = []
 
 
 @contextlib.contextmanager
-def inside_call(*, joint: bool) -> Iterator[None]:
+def inside_call(*, joint: bool, rank: str) -> Iterator[None]:
     """Mark this process, its threads and its children as inside a call. Other ranks join a `joint` one."""
-    pid = str(os.getpid())
-    os.environ.setdefault(_INSIDE_CALL, pid)
     try:
         with _entered(_Scope(joint=joint)):
+            _mark(rank)
             yield
     finally:
-        if not _scopes and os.environ.get(_INSIDE_CALL) == pid:
-            os.environ.pop(_INSIDE_CALL, None)
+        _mark(rank)
 
 
-def is_nested() -> bool:
-    """Whether a call made now is part of a running one.
+def is_nested(rank: str | None = None) -> bool:
+    """Whether a call made now is part of a running one, of this process or of one that started it.
 
-    Any thread may be working for a running call, except that the main thread does not work for a call
-    that another thread makes without the other ranks.
+    While a call runs in the background, the main thread may start new ranks, as Lightning does. So a process
+    is part of such a call only if it has kept the caller's `rank`.
     """
-    if os.environ.get(_INSIDE_CALL) not in (None, str(os.getpid())):
-        return True
     main = threading.current_thread() is threading.main_thread()
-    return any(scope.joint or not main or scope.thread == threading.get_ident() for scope in list(_scopes))
+    return _is_started_by_a_call(rank) or any(
+        not (main and scope.is_in_background) for scope in list(_scopes)
+    )
+
+
+def _is_started_by_a_call(rank: str | None) -> bool:
+    pid, _, callers_rank = os.environ.get(_INSIDE_CALL, "").partition(" ")
+    return pid not in ("", str(os.getpid())) and callers_rank in ("", rank)
+
+
+def _mark(rank: str) -> None:
+    if _is_started_by_a_call(rank):
+        return
+    if not (scopes := list(_scopes)):
+        os.environ.pop(_INSIDE_CALL, None)
+        return
+    mark = f"{os.getpid()} {rank if all(scope.is_in_background for scope in scopes) else ''}"
+    if os.environ.get(_INSIDE_CALL) != mark:
+        os.environ[_INSIDE_CALL] = mark
 
 
 def working_on(device: str) -> contextlib.AbstractContextManager[None]:
@@ -92,3 +112,14 @@ def unobserved() -> Iterator[None]:
     finally:
         for mute, was in zip(muters, before, strict=False):
             mute(was)
+
+
+def _leave_background_calls() -> None:
+    """A child that the main thread forks has none of the threads that make them."""
+    pid, _, rank = os.environ.get(_INSIDE_CALL, "").partition(" ")
+    if rank and pid == str(os.getppid()) and threading.get_ident() == _MAIN_THREAD:
+        _scopes.clear()
+        del os.environ[_INSIDE_CALL]
+
+
+after_fork(_leave_background_calls)

@@ -1,9 +1,9 @@
 """How the ranks of a job find each other, agree on a call, wait for it, and get its result.
 
-A call meets at torch.distributed's store (`rendezvous`), where `history` shows who is late and `presence` who
-is gone. A small result that is ready at once goes back the same way. Anything slower or larger gets a `tree`
-of private Gloo links, which shows a death at once and carries the result (`delivery`). `coordinator` puts
-these in order.
+A call meets at torch.distributed's store (`rendezvous`), where `history` shows who is late and `presence` and
+`peers` who is gone. A small result that is ready at once goes back the same way. Anything slower or larger
+gets a `tree` of private Gloo links, which shows a death at once and carries the result (`delivery`).
+`coordinator` puts these in order.
 """
 
 from rank0util.ranks.collectives import forbid_collectives

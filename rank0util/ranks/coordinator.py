@@ -95,7 +95,7 @@ def coordinate(
     """
     alone = local or identity.acts_alone()
     address = None if alone else find_store(group)
-    with context.inside_call(joint=address is not None):
+    with context.inside_call(joint=address is not None, rank=identity.rank_variables()):
         if address is None:
             unreachable = not alone and group is None and identity.is_multi_rank()
             single = Coordinator(title, peers_unreachable=unreachable)

@@ -99,15 +99,20 @@ def process_table() -> str:
 
 def acts_alone() -> bool:
     """True where the other ranks are not making the same call: inside a call, or in a rank's worker."""
-    if context.is_nested():
+    group = default_group()
+    # A process that has made a group is a rank, whichever variables it has inherited.
+    has_own_group = group is not None and id(group) != _forked_from_group
+    if context.is_nested(None if has_own_group else rank_variables()):
         return True
     data = sys.modules.get("torch.utils.data")
     if hasattr(data, "get_worker_info") and data and data.get_worker_info() is not None:
         return True
-    group = default_group()
-    if group is not None:
-        return id(group) == _forked_from_group
-    return _is_worker_of_a_rank()
+    return _is_worker_of_a_rank() if group is None else not has_own_group
+
+
+def rank_variables() -> str:
+    """Equal for a process and a child that it has not given another rank."""
+    return str([integer("LOCAL_RANK") or 0, *(integer(launcher.rank) for launcher in LAUNCHERS)])
 
 
 def _job_size() -> int:

@@ -16,6 +16,7 @@ from rank0util.base.errors import CoordinationError
 from rank0util.ranks import identity
 from rank0util.ranks.failure import Failure, lost, name_ranks
 from rank0util.ranks.history import given_up, history_with
+from rank0util.ranks.peers import peers_at
 from rank0util.ranks.presence import Presence, is_running
 from rank0util.ranks.store import Store, StoreAddress, store_survives_restarts
 from rank0util.ranks.topology import MissedCall, RankInfo
@@ -31,6 +32,7 @@ class Rendezvous:
         self, address: StoreAddress, title: str, call: str, join_timeout: float, *, per_node: bool
     ) -> None:
         self._history = history_with(address.members)
+        self._peers = peers_at(address.members, address.place)
         where = identity.machine(), identity.node(), identity.process_table(), os.getpid()
         missed = list(self._history.missed.values())
         self.info = RankInfo(call, {}, None, *where, number=self._history.next_number, missed=missed)
@@ -75,6 +77,7 @@ class Rendezvous:
             for rank in (absent := self._absent()):
                 self._check_notice(rank)
             self.check()
+            self._check_not_ended(absent)
             if absent:
                 self._reminder.tick(f"{name_ranks(absent)} to make the same call")
 
@@ -84,13 +87,14 @@ class Rendezvous:
         if absent := self._absent():
             raise self._timed_out(absent)
         self.arrived = {rank: self.arrived[rank] for rank in self._address.members}
+        self._peers.invite(self.info, self.arrived, self.store.host)
         self._note_meeting(self._agreed_number())
 
     def reply(self, replies: Mapping[int, Mapping[str, Any]], payload: bytes = b"") -> None:
         self.store.delete("open")
-        number = self._agreed_number()
+        common = {"number": self._agreed_number(), "invitation": self._peers.invitation}
         self.store.write_all(
-            (self._slot(rank), json.dumps({**reply, "number": number}).encode() + b"\n" + payload)
+            (self._slot(rank), json.dumps({**reply, **common}).encode() + b"\n" + payload)
             for rank, reply in replies.items()
         )
 
@@ -139,6 +143,7 @@ class Rendezvous:
                 return
             self._check_notice(first)
             self._check_first_rank()
+            self._check_not_ended([first])
             self._reminder.tick(
                 f"rank {first} to {'finish the rendezvous' if self.token else 'make the same call'}"
             )
@@ -155,6 +160,7 @@ class Rendezvous:
             raise self._too_late(MissedCall(*reply["late"]), first)
         self.store.delete(self._slot(rank))
         self._note_meeting(reply["number"])
+        self._peers.follow(rank, first, self.watched.get(first), reply["invitation"])
         self.watched = dict(reply.get("watch", ()))
         if reply.get("last"):
             token, self.token = self.token, ""
@@ -269,6 +275,11 @@ class Rendezvous:
                 if rank != self._address.first:  # Only the first rank reads the others' notices.
                     self._presence.discard_file(rank)
                 raise
+
+    def _check_not_ended(self, ranks: list[int]) -> None:
+        for rank in self._peers.ended(ranks):
+            self._check_notice(rank)  # It may have said why, since we last looked.
+            raise lost(self._title, rank).error()
 
     def _check_first_rank(self) -> None:
         if (pid := self.watched.get(self._address.first)) and not is_running(pid):

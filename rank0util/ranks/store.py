@@ -43,6 +43,11 @@ class StoreAddress:
         return self.members[0]
 
     @property
+    def place(self) -> object:
+        """Equal for calls that meet at the same server, or in the same group."""
+        return self.server or self.group or weakref.ref(default_group())
+
+    @property
     def temporary(self) -> bool:
         """Whether the first rank starts a store server for the call."""
         return self.server is not None and not store_survives_restarts()

@@ -1,4 +1,4 @@
-"""Jobs in which a random rank gets KILL, TERM, INT or STOP at a random moment.
+"""Jobs in which a random rank gets KILL, TERM, INT or STOP at a random moment, in a call or between two.
 
 `python -m tests.call.chaos ROUNDS [FIRST_SEED]` runs them. A round fails on a hang, a wrong value, an error
 that is not one of ours, or a leftover. Its seed fixes the job and the signal, but not the scheduling.
@@ -49,6 +49,8 @@ class Plan:
     delay: float
     pause: float | None
     """How long a stopped rank stays so. None is until the others have ended."""
+    between: bool
+    """Whether the signal comes after that call instead, and before the next."""
 
     @classmethod
     def of(cls, seed):
@@ -67,7 +69,13 @@ class Plan:
             during=draw.randrange(2),
             delay=10 ** draw.uniform(-3.3, -0.3),
             pause=draw.choice([0.3, 2, 4] if far else [0.3, 2, 4, None]),
+            between=draw.random() < 0.3,
         )
+
+    @property
+    def join_timeout(self):
+        """A death between calls must be noticed without it, so there it is longer than the deadline."""
+        return 2 * DEADLINE if self.between and self.signal in ("SIGKILL", "SIGTERM") else JOIN_TIMEOUT
 
     @property
     def victim_returns(self):
@@ -92,7 +100,7 @@ def call(plan, kind, number):
     An interrupt that comes before a call has begun makes the rank skip it, which only arguments can show.
     """
     cache = kind == "cached" or (kind == "shards" and plan.signal != "SIGSTOP")
-    options = {"cache": cache, "join_timeout": JOIN_TIMEOUT}
+    options = {"cache": cache, "join_timeout": plan.join_timeout}
     options["key"] = None if cache or plan.signal == "SIGINT" else {"number": None}
     if kind == "shards":
         return on_shards(np.add, workers=plan.workers, **options)(work_on_shard)(range(8), number)
@@ -113,6 +121,10 @@ def be_a_rank(plan, rank):
     start_group(plan.group)
     line_up()
     for number, kind in enumerate(plan.calls, 1):
+        if plan.between and rank == plan.victim and number == plan.during + 2:
+            mark("between")
+            while not marks("signalled"):
+                time.sleep(0.02)
         mark(f"rank {rank} began")
         try:
             try:
@@ -190,11 +202,10 @@ def play(plan, folder):
             time.sleep(1)
             raise AssertionError("ranks hang; their logs say where")
 
-    until(
-        lambda: len(marks(f"rank {plan.victim} began")) > plan.during or not is_running(victim),
-        deadline,
-        0.005,
-    )
+    def is_time():
+        return marks("between") if plan.between else len(marks(f"rank {plan.victim} began")) > plan.during
+
+    until(lambda: is_time() or not is_running(victim), deadline, 0.005)
     time.sleep(plan.delay)
     os.kill(victim, signal.Signals[plan.signal])
     if plan.signal == "SIGSTOP":

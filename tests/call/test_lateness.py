@@ -95,6 +95,43 @@ def test_a_rank_that_goes_before_its_peer_comes_is_named_within_seconds(how, vic
     assert seconds_after_death(raised) < 20
 
 
+def die_between_calls(rank, how, victim, far):
+    settle_in(rank, "none" if how == "later" else how, far)
+    echo(1, 60)
+    if how == "later":
+        start_group("tcp")
+        line_up("in the group")
+    if rank == victim:
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=(FOR_EVER,)).start()
+        die()
+    wait_for(scene("death").exists)
+    return attempt(echo, 2, FOR_EVER)
+
+
+@pytest.mark.parametrize(
+    ("how", "victim", "far"),
+    [("tcp", 2, False), ("none", 0, False), ("tcp", 1, True), ("later", 2, True), ("file", 0, True)],
+)
+def test_a_death_between_two_calls_is_named_within_seconds(how, victim, far):
+    finished = fork_ranks(die_between_calls, 3, how, victim, far, check=False)
+    for raised in values(finished[:victim] + finished[victim + 1 :]):
+        assert raised.kind == "CoordinationError" and seconds_after_death(raised) < 20
+    assert f"rank {victim} died" in finished[victim == 0].value.message
+
+
+def pause_between_calls(rank):
+    settle_in(rank, "tcp", far=True)
+    results = [echo(1, 60)]
+    for slow in range(2):
+        time.sleep(0.6 * (rank == slow))
+        results.append(echo(2, 60))
+    return results
+
+
+def test_a_rank_that_is_slow_between_calls_is_waited_for():
+    assert values(fork_ranks(pause_between_calls, 2)) == [[1, 2, 2]] * 2
+
+
 def test_a_notice_that_an_earlier_job_left_is_ignored(tmp_path):
     ranks = rank_environments(2)
     fork_ranks(go_before_the_other_comes, ranks, "none", 0, signal.SIGKILL, False, check=False)

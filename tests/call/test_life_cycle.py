@@ -5,6 +5,8 @@ import gc
 import json
 import os
 import socket
+import subprocess
+import sys
 import time
 import weakref
 
@@ -104,6 +106,44 @@ def call_beside_a_thread(rank):
 
 def test_a_local_call_in_another_thread_does_not_keep_a_rank_from_the_others():
     assert values(fork_ranks(call_beside_a_thread, 2)) == [(0, [])] * 2
+
+
+ASK = "from rank0util import on_rank0, world; print(on_rank0(cache=False)(lambda: world().rank)())"
+
+
+@on_rank0(cache=False)
+def ask_in_the_background():
+    in_the_background.__wrapped__()
+    return subprocess.check_output([sys.executable, "-c", ASK], text=True)
+
+
+def become_rank_1():
+    os.environ["RANK"] = "1"
+    exec(ASK)
+
+
+def start_a_rank_beside_a_thread(rank, how):
+    with concurrent.futures.ThreadPoolExecutor(1) as threads:
+        background = threads.submit(ask_in_the_background.local)
+        wait_for_marks("background")
+        if how == "fork":
+            if not (pid := os.fork()):
+                become_rank_1()
+                sys.stdout.flush()
+                os._exit(0)
+        else:
+            pid = subprocess.Popen([sys.executable, "-c", ASK], env=os.environ | {"RANK": "1"}).pid
+        mark("done")
+        of_the_work = background.result()
+    exec(ASK)
+    return of_the_work, os.waitpid(pid, 0)[1]
+
+
+@pytest.mark.parametrize("how", ["subprocess", "fork"])
+def test_a_rank_that_starts_during_a_background_call_is_no_part_of_it_but_the_works_child_is(how):
+    (finished,) = fork_ranks(start_a_rank_beside_a_thread, rank_environments(2)[:1], how)
+    assert finished.value == ("0\n", 0)
+    assert [line for line in finished.output.splitlines() if line.isdigit()] == ["0", "0"]
 
 
 def resources():

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import time
 import pytest
 import torch
 
-from rank0util import ComputeError, on_rank0, pinned_device
+from rank0util import ComputeError, on_rank0, on_shards, pinned_device
 from rank0util.processes import child
 from rank0util.processes.masks import mask_for
 from tests.call.scene import attempt, is_running
@@ -271,6 +272,20 @@ def test_the_child_dies_with_its_parent(tmp_path):
 def test_a_timeout_ends_a_child_that_nothing_else_could_interrupt():
     with pytest.raises(TimeoutError):
         on_rank0(isolate=True, timeout=2)(lambda: sum(range(10**15)))()
+
+
+def suspend(shard=0):
+    return shard or os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@pytest.mark.parametrize("who", ["isolated", "worker"])
+def test_a_child_that_stays_suspended_is_named_and_ended(who):
+    with pytest.raises(ComputeError, match=r"was suspended.*join_timeout=0\.5") as raised:
+        if who == "isolated":
+            on_rank0(isolate=True, join_timeout=0.5)(suspend)()
+        else:
+            on_shards(workers=2, join_timeout=0.5)(suspend)([0, 1])
+    assert not is_running(int(re.search(r"\(process (\d+)\)", str(raised.value))[1]))
 
 
 def test_the_child_inherits_the_default_dtype():
