@@ -35,7 +35,11 @@ install_nequip() {
     add_older nequip 0.18.0
 }
 
-install_sevennet() { add sevenn==0.13.0; }
+install_sevennet() { add sevenn==0.13.0 --editable .; }
+
+install_metatrain() { add metatrain==2026.4.1 --editable .; }
+
+install_chemprop() { add chemprop==2.3.1 --editable .; }
 
 install_fairchem() {
     # Its requirements, less those that only a GPU uses.
@@ -44,15 +48,15 @@ install_fairchem() {
     add --no-deps fairchem-core==2.24.0
 }
 
-[ $# -gt 0 ] || set -- deepmd deepmd31 deepmd30 mace nequip sevennet fairchem
+[ $# -gt 0 ] || set -- deepmd deepmd31 deepmd30 mace nequip sevennet metatrain chemprop fairchem
 for trainer in "$@"; do
     if ! recipe="$(declare -f "install_$trainer")"; then
         echo "install.sh: no trainer is called $trainer" >&2
         exit 2
     fi
     venv=".venv-$trainer"
-    # The environment of a trainer with a launcher holds rank0util, and with it the requirements in setup.cfg.
-    case "$trainer" in deepmd* | mace | nequip) recipe+="$(declare -f add_deepmd; cat setup.cfg)" ;; esac
+    # The other environments hold rank0util, and with it the requirements in setup.cfg.
+    case "$trainer" in fairchem) ;; *) recipe+="$(declare -f add_deepmd; cat setup.cfg)" ;; esac
     wanted="$(cksum <<<"$torch $PWD $recipe")"
     if [ "$(cat "$venv/.ready" 2>/dev/null)" != "$wanted" ]; then
         echo "Installing $trainer in $venv"
