@@ -1,9 +1,8 @@
-"""Text from a command line as the value that a parameter's annotation asks for."""
+"""Text from a command line as the value that a parameter's annotation asks for. pydantic builds the value."""
 
 import ast
 import collections.abc
 import contextlib
-import dataclasses
 import enum
 import inspect
 import json
@@ -12,17 +11,18 @@ import pathlib
 import sys
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-_NONE = type(None)
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_COLLECTIONS: dict[Any, type] = {
+import pydantic
+
+_CONCRETE: dict[Any, Any] = {
     **{cls: cls for cls in (list, tuple, set, frozenset)},
     **dict.fromkeys((collections.abc.Sequence, collections.abc.Iterable, collections.abc.Collection), list),
     collections.abc.Set: set,
 }
 _PLAIN_DEFAULTS = (bool, int, float, str, pathlib.PurePath, enum.Enum, tuple, list)
+_FIT_ANY_TEXT = (str, pathlib.Path, os.PathLike)
 
 
 def annotation_of(parameter: inspect.Parameter, namespace: Mapping[str, Any]) -> Any:
@@ -31,121 +31,86 @@ def annotation_of(parameter: inspect.Parameter, namespace: Mapping[str, Any]) ->
         return _evaluated(parameter.annotation, namespace)
     default = parameter.default
     if isinstance(default, tuple | list) and len({type(item) for item in default}) == 1:
-        item = type(default[0])
-        return (
-            types.GenericAlias(tuple, (item, ...))
-            if isinstance(default, tuple)
-            else types.GenericAlias(list, item)
-        )
+        kind, rest = (tuple, (...,)) if isinstance(default, tuple) else (list, ())
+        return types.GenericAlias(kind, (type(default[0]), *rest))
     if type(default) is int:  # `cutoff=5` may well be given 5.5.
         return int | float
-    return type(default) if isinstance(default, _PLAIN_DEFAULTS) else Any
+    return next((type(default) for cls in _PLAIN_DEFAULTS if isinstance(default, cls)), Any)
 
 
-def convert(given: Any, annotation: Any) -> Any:
-    """`given` is text, or an item of a literal that has been parsed. Raises ValueError."""
-    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    if origin is typing.Annotated:
-        return convert(given, arguments[0])
-    if hasattr(origin, "__supertype__") or type(origin).__name__ == "TypeAliasType":
-        return convert(given, getattr(origin, "__supertype__", None) or origin.__value__)
-    if origin in (Any, object):
-        return _literal(given)
-    if origin in (typing.Union, types.UnionType):
-        return _first_fit(given, arguments)
-    if origin is typing.Literal:
-        return _choice(given, {str(choice): choice for choice in arguments})
-    if origin in _COLLECTIONS:
-        return _collection(given, _COLLECTIONS[origin], arguments)
-    if origin in (dict, collections.abc.Mapping):
-        names, values = arguments or (None, None)
-        return {_item(name, names): _item(value, values) for name, value in _dict(given).items()}
-    if isinstance(origin, type) and dataclasses.is_dataclass(origin):
-        hints = typing.get_type_hints(origin)
-        return origin(**{name: _item(value, hints.get(name)) for name, value in _dict(given).items()})
-    if isinstance(given, list | tuple | set | dict) or (given is None and origin is not _NONE):
-        raise ValueError(f"{given!r} is not one {_name(origin)}")
-    return _scalar(origin)(str(given))
+def convert(text: str, annotation: Any) -> Any:
+    """Raises ValueError."""
+    if annotation in (Any, object):
+        return _literal(text)
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    members = typing.get_args(annotation) if is_union else (annotation,)
+    problems = []
+    for member in sorted(members, key=lambda member: _turn(member, text)):
+        try:
+            return _validated(text, member)
+        except pydantic.ValidationError as error:
+            problems.append(error.errors()[0]["msg"])
+        except pydantic.PydanticUserError:
+            problems.append(f"{member} cannot be made from text; call the function from a script instead")
+    raise ValueError(", or ".join(problems))
 
 
-def _scalar(cls: Any) -> Callable[[str], Any]:
-    torch = sys.modules.get("torch")
-    if cls is _NONE:
-        return lambda text: _choice(text, {"None": None, "none": None, "null": None})
-    if cls is bool:
-        return lambda text: _choice(text.lower(), _BOOLEANS)
-    if cls is bytes:
-        return os.fsencode
-    if isinstance(cls, enum.EnumMeta):
-        members: Mapping[str, Any] = cls.__members__
-        return lambda text: _choice(text, {str(item.value): item for item in members.values()} | {**members})
-    if cls is os.PathLike or (isinstance(cls, type) and issubclass(cls, pathlib.PurePath)):
-        path_type: Any = pathlib.Path if cls is os.PathLike else cls
-        return lambda text: path_type(os.path.expanduser(text))
-    if torch and cls is torch.dtype:
+def _turn(member: Any, text: str) -> int:
+    origin = typing.get_origin(member) or member
+    if origin in _CONCRETE:
+        return 1 if text.startswith(("[", "(")) else 4
+    return 0 if origin is types.NoneType else 3 if origin in _FIT_ANY_TEXT else 2
+
+
+def _validated(text: str, member: Any) -> Any:
+    origin, arguments = typing.get_origin(member) or member, typing.get_args(member)
+    if text in (names := _names(member)):
+        return names[text]
+    if origin in _CONCRETE:
+        member = _CONCRETE[origin][arguments] if arguments else _CONCRETE[origin]
+    # Within a tuple, a dataclass takes this config too, and refuses a misspelt field.
+    within: Any = types.GenericAlias(tuple, pathlib.Path if origin is os.PathLike else member)
+    adapter: Any = pydantic.TypeAdapter(within, config=pydantic.ConfigDict(extra="forbid"))
+    *readings, last = _readings(text, origin, is_path="Path" in str(member))
+    for reading in readings:
+        with contextlib.suppress(pydantic.ValidationError):
+            return adapter.validate_python((reading,), strict=True)[0]
+        with contextlib.suppress(pydantic.ValidationError, TypeError):
+            return adapter.validate_json(json.dumps([reading]), strict=True)[0]
+    return adapter.validate_python((last,), strict=origin is int)[0]
+
+
+def _readings(text: str, origin: Any, *, is_path: bool) -> Iterator[Any]:
+    """What the text may mean. All but the last must have the right type already, as JSON has types."""
+    expand = os.path.expanduser if is_path else str
+    value = _literal(text)
+    if origin not in _CONCRETE:
+        yield from [value] * (not isinstance(value, str))
+        yield value if isinstance(value, dict) and origin not in _FIT_ANY_TEXT else expand(text)
+    elif text.startswith(("[", "(", "{")) and not isinstance(value, str):
+        yield from (value, value)
+    else:
+        inner = text[1:-1] if text[:1] + text[-1:] in ("[]", "()", "{}") else text
+        words = [expand(word.strip()) for word in inner.split(",") if word.strip()]
+        yield from ([_literal(word) for word in words], words)
+
+
+def _names(member: Any) -> Mapping[str, Any]:
+    """The values that are written by a name that pydantic does not know."""
+    if member is types.NoneType:
+        return {"none": None}
+    if (torch := sys.modules.get("torch")) and member is torch.dtype:
         dtypes = {name: item for name, item in vars(torch).items() if isinstance(item, torch.dtype)}
-        return lambda text: _choice(text.removeprefix("torch."), dtypes)
-    is_number = isinstance(cls, type) and cls.__module__ == "numpy" and hasattr(cls, "is_integer")
-    if cls in (str, int, float, complex) or is_number or (torch and cls is torch.device):
-        return typing.cast(Callable[[str], Any], cls)
-    raise ValueError(f"a {_name(cls)} cannot be made from text; call the function from a script instead")
+        return dtypes | {f"torch.{name}": item for name, item in dtypes.items()}
+    return member.__members__ if isinstance(member, enum.EnumMeta) else {}
 
 
-def _first_fit(given: Any, choices: tuple[Any, ...]) -> Any:
-    """None first, then what can refuse the text, then the rest in the order written."""
-    is_list = isinstance(given, list | tuple) or str(given).startswith(("[", "("))
-
-    def turn(choice: Any) -> int:
-        origin = typing.get_origin(choice) or choice
-        if origin in _COLLECTIONS:
-            return 1 if is_list else 4
-        return 0 if choice is _NONE else 3 if origin in (str, pathlib.Path, os.PathLike) else 2
-
-    for choice in sorted(choices, key=turn):
-        with contextlib.suppress(ValueError, TypeError, RuntimeError):
-            return convert(given, choice)
-    raise ValueError(f"it is none of {', '.join(map(_name, choices))}")
-
-
-def _collection(given: Any, cls: type, arguments: tuple[Any, ...]) -> Any:
-    """A literal such as `[1, 2]`, or items between commas."""
-    items = _literal(given) if str(given).startswith(("[", "(", "{")) else given
-    if isinstance(items, str):
-        inner = items[1:-1] if items[:1] + items[-1:] in ("[]", "()", "{}") else items
-        items = [word.strip() for word in inner.split(",") if word.strip()]
-        items = list(map(_literal, items)) if arguments in ((), (Any,), (Any, ...)) else items
-    if not isinstance(items, list | tuple | set):
-        raise ValueError(f"{given!r} is not a {cls.__name__}")
-    if cls is tuple and arguments and arguments[-1] is not ...:
-        if len(items) != len(arguments):
-            raise ValueError(f"it takes {len(arguments)} items, not {len(items)}")
-        return tuple(map(convert, items, arguments))
-    return cls(_item(item, arguments[0] if arguments else None) for item in items)
-
-
-def _item(given: Any, annotation: Any) -> Any:
-    return given if annotation in (None, Any, object) else convert(given, annotation)
-
-
-def _dict(given: Any) -> dict[Any, Any]:
-    if not isinstance(parsed := _literal(given), dict):
-        raise ValueError("""write it as a dict, such as '{"name": 1}'""")
-    return parsed
-
-
-def _literal(given: Any) -> Any:
+def _literal(text: str) -> Any:
     """A Python or JSON literal's value, or else the text itself."""
-    if isinstance(given, str):
-        for parse in (ast.literal_eval, json.loads):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                return parse(given)
-    return given
-
-
-def _choice(given: Any, choices: Mapping[str, Any]) -> Any:
-    if str(given) not in choices:
-        raise ValueError(f"choose from {', '.join(choices)}")
-    return choices[str(given)]
+    for parse in (ast.literal_eval, json.loads):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return parse(text)
+    return text
 
 
 def _evaluated(annotation: Any, namespace: Mapping[str, Any]) -> Any:
@@ -156,7 +121,3 @@ def _evaluated(annotation: Any, namespace: Mapping[str, Any]) -> Any:
         return typing.get_type_hints(holder, usual | {"os": os, "pathlib": pathlib, **namespace})["value"]
     except (NameError, AttributeError, SyntaxError, TypeError) as error:
         raise ValueError(f"its annotation {annotation!r} cannot be evaluated: {error}") from None
-
-
-def _name(annotation: Any) -> str:
-    return "None" if annotation is _NONE else getattr(annotation, "__name__", str(annotation))
