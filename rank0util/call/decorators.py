@@ -96,9 +96,27 @@ def on_rank0(
     return functools.partial(_decorate, options) if function is None else _decorate(options, function)
 
 
+@overload
 def on_shards(
-    merge: Callable[[Any, Any], Any] | None = None,
+    function: Callable[Concatenate[Any, P], Any], /
+) -> Decorated[Concatenate[Iterable[Any] | None, P], Any]: ...
+@overload
+def on_shards(
     *,
+    merge: Callable[[Any, Any], Any] | None = ...,
+    workers: int = ...,
+    device: "str | torch.device" = ...,
+    cache: bool | str | os.PathLike[str] = ...,
+    key: Mapping[str, Callable[[Any], Any] | None] | None = ...,
+    version: object = ...,
+    join_timeout: float = ...,
+    group: "ProcessGroup | None" = ...,
+) -> Callable[[Callable[Concatenate[Any, P], Any]], Decorated[Concatenate[Iterable[Any] | None, P], Any]]: ...
+def on_shards(
+    function: Any = None,
+    /,
+    *,
+    merge: Callable[[Any, Any], Any] | None = None,
     workers: int = 1,
     device: "str | torch.device" = "cpu",
     cache: bool | str | os.PathLike[str] = True,
@@ -106,7 +124,7 @@ def on_shards(
     version: object = None,
     join_timeout: float = JOIN_TIMEOUT,
     group: "ProcessGroup | None" = None,
-) -> Callable[[Callable[Concatenate[Any, P], Any]], Decorated[Concatenate[Iterable[Any] | None, P], Any]]:
+) -> Any:
     """Divide work among all ranks. The function is written for one shard, and called with a sequence of them.
 
     Each shard's result is cached. Every rank gets the results merged in the shards' order, or without
@@ -133,15 +151,30 @@ def on_shards(
         merge=merge,
         workers=workers,
     )
-
-    def decorate(function: Any, *others: Any, **keywords: Any) -> Any:
-        if merge is not None and (
-            others or keywords or not (callable(function) or isinstance(function, classmethod))
-        ):
-            raise TypeError(f"write @on_shards() above {title_of(merge)}, with the parentheses")
+    if function is None:
+        return functools.partial(_decorate, options)
+    if merge is not None:
         return _decorate(options, function)
+    # `@on_shards` above a function and `@on_shards(merge)` are the same call. The next one tells which.
+    try:
+        return _decorate(dataclasses.replace(options, or_merge=function), function)
+    except (TypeError, ValueError) as error:  # It is not fit for a shard, as many a built-in merge is not.
+        return functools.partial(_merging_or_raising, dataclasses.replace(options, merge=function), error)
 
-    return decorate
+
+def _merging_or_raising(options: Options, error: Exception, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or not _is_a_function(args):
+        raise error
+    return _decorate(options, args[0])
+
+
+def _is_a_function(args: Sequence[Any]) -> bool:
+    """Whether these are the arguments of a decorator, and not a sequence of shards."""
+    return (
+        len(args) == 1
+        and not isinstance(args[0], Iterable)
+        and (callable(args[0]) or isinstance(args[0], classmethod))
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,6 +192,16 @@ class Definition:
             bound.apply_defaults()
             args, kwargs = bound.args, bound.kwargs
         return ShardedCall(self.function, args, kwargs, self.options)
+
+    def used_as_merge(self, args: Sequence[Any]) -> Any:
+        """The function in `args`, decorated, if this turns out to be the `merge` of `@on_shards(merge)`."""
+        merge, given = self.options.or_merge, args[self.options.is_bound :]
+        if merge is None or not _is_a_function(given):
+            return None
+        if self.options.position and hasattr(given[0], self.function.__name__):  # That is the method's self.
+            return None
+        options = dataclasses.replace(self.options, merge=merge, or_merge=None, position=0, is_bound=False)
+        return _decorate(options, given[0])
 
     def identity(self) -> dict[str, Any]:
         """The options that can change the result, for the key of a function that calls this one."""
@@ -209,6 +252,8 @@ def _wrap(function: Callable[..., Any], options: Options) -> Any:
     def variant(**how: bool) -> Any:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
+            if not kwargs and (decorated := definition.used_as_merge(args)):
+                return decorated
             return definition.call(args, kwargs).run(**how).value
 
         vars(call)["__rank0__"] = definition

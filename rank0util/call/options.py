@@ -31,6 +31,8 @@ class Options:
     sharded: bool = False
     merge: Callable[[Any, Any], Any] | None = None
     workers: int = 1
+    or_merge: Callable[..., Any] | None = None
+    """What `on_shards` was given by position. It is the merge if the result is then used as a decorator."""
     position: int = 0
     """Of the parameter that takes a shard: 1 in a method."""
     is_bound: bool = False

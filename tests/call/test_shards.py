@@ -129,12 +129,43 @@ def test_what_is_no_sequence_of_shards_is_refused(shards):
         concatenated(shards)
 
 
+@on_shards
+def scaled(shard, factor=1):
+    return shard * factor
+
+
+class Sums:
+    def __call__(self):
+        pass
+
+    @on_shards
+    def doubled(self, shard=(1, 2)):
+        return 2 * shard
+
+    def add(self, one, other):
+        return one + other
+
+
+def test_it_needs_no_parentheses():
+    assert (scaled([1, 2]), scaled([1, 2], 3), scaled.local(shard=[4])) == ([1, 2], [3, 6], [4])
+    assert (Sums().doubled([3]), Sums().doubled()) == ([6], [2, 4])
+
+
+@pytest.mark.parametrize(
+    ("merge", "expected"),
+    [(lambda a, b: a - b, -4), (operator.add, 6), (max, 3), (int.__add__, 6), (Sums().add, 6)],
+)
+def test_merge_may_be_given_by_position(merge, expected):
+    assert on_shards(merge)(scaled.__wrapped__)([1, 2, 3]) == expected
+    assert on_shards(merge, key={"factor": None})(scaled.__wrapped__)([1, 2, 3]) == expected
+
+
 def test_mistakes_in_the_decorator_are_explained():
     assert on_shards()(spell)([]) == []
     with pytest.raises(ValueError, match="no shards"):
         concatenated([])
-    with pytest.raises(TypeError, match="parentheses"):
-        on_shards(spell)([1, 2])
+    with pytest.raises(TypeError, match="first parameter"):
+        on_shards(lambda: 1)([1, 2])
     with pytest.raises(TypeError, match="first parameter"):
         on_shards()(lambda *shards: 1)
     with pytest.raises(ValueError, match="workers"):
