@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from rank0util import __version__, by_content, on_rank0
 from rank0util.base.context import precomputing
-from rank0util.base.log import logger
+from rank0util.base.errors import Rank0Error
 from rank0util.cache import cache_directory
 from rank0util.state import FileSet
 
@@ -174,18 +174,14 @@ class _Task:
         return sorted(FileSet(self._files, cache_directory(True)).digests)
 
     def _use_filled(self, compute_or_load: Callable[[Any], None], stat_file: Any, found: _Arrays) -> None:
-        """The user's `stat_file` wins. One that is new to us is judged by its age."""
+        """The user's `stat_file` is used, unless it is stale. One that is new to us is judged by its age."""
         path, data = self.data_section["stat_file"], self._data_digests()
         origin = data
         if found:
             older = _last_written([path]) < _last_written(self._files)
-            origin = deepmd_stat_file_origin(found, [] if older else data)
+            origin = deepmd_stat_file_origin(found, data, path if older else None)
         if origin != data:
-            logger.warning(
-                "the training data has changed since the stat_file %s was written, and DeePMD-kit uses "
-                "its old statistics. Delete it, or remove stat_file from the input, to compute them again",
-                path,
-            )
+            raise _stale(path, "To train with the old ones on purpose, run `dp` itself.")
         if not precomputing():
             compute_or_load(stat_file)
             if (now := _read(stat_file)).keys() != found.keys():
@@ -212,10 +208,19 @@ def deepmd_data_stat(compute_or_load: Callable[[Any], None], identity: object) -
     return arrays, [before, torch.get_rng_state()]
 
 
-@on_rank0(key={"data": None}, version=1)
-def deepmd_stat_file_origin(arrays: _Arrays, data: list[str]) -> list[str]:
-    """The digests of the data that a `stat_file` with these arrays was first seen with."""
+@on_rank0(key={"data": None, "older_file": None}, version=1)
+def deepmd_stat_file_origin(arrays: _Arrays, data: list[str], older_file: str | None = None) -> list[str]:
+    """The digests of the data that a `stat_file` with these arrays was first accepted with."""
+    if older_file:
+        raise _stale(older_file, "If the data was only copied, `touch` the stat_file, or a file in it.")
     return data
+
+
+def _stale(path: str, otherwise: str) -> Rank0Error:
+    return Rank0Error(
+        f"the training data has changed since the stat_file {path} was written, and DeePMD-kit would use its "
+        f"old statistics. Delete it, or remove stat_file from the input, to compute them again. {otherwise}"
+    )
 
 
 @contextlib.contextmanager

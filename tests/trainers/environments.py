@@ -27,14 +27,14 @@ def ask(trainer, script, *arguments, cwd):
     return json.loads(answer.read_text())
 
 
-def ask_each(trainer, script, steps, root):
+def ask_each(trainer, script, steps, root, *, check=True):
     """Run the steps that `scripts/forked.py` describes, with one cache, and return their outcomes by name."""
     (root / "steps.json").write_text(json.dumps(steps, default=str))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RANK0UTIL_CACHE_DIR", str(root / "cache"))
         outcomes = ask(trainer, script, "steps.json", cwd=root)
     failed = {name: outcome["log"] for name, outcome in outcomes.items() if outcome.get("failed")}
-    assert not failed, "\n".join(f"--- {name} ---\n{log[-3000:]}" for name, log in failed.items())
+    assert not (check and failed), "\n".join(f"--- {name} ---\n{log[-3000:]}" for name, log in failed.items())
     return outcomes
 
 

@@ -103,11 +103,11 @@ def test_a_second_run_samples_nothing(runs, case):
     assert SAMPLED in runs[f"miss {case}"]["log"] and SAMPLED not in runs[f"hit {case}"]["log"]
 
 
-def test_they_follow_the_data_unless_a_stat_file_holds_them(release, tmp_path):
+def test_they_follow_the_data_and_a_stale_stat_file_is_an_error(release, tmp_path):
     files = {"folder": "../stat", "hdf5": "../stat.hdf5", "stocks": "../stocks"}
     configs = {name: seeded(PLAIN, stat_file=file) for name, file in files.items()} | {"none": seeded(PLAIN)}
 
-    def run_all(when, stock):
+    def run_all(when, stock, check=True):
         steps = [
             step(
                 tmp_path,
@@ -119,7 +119,7 @@ def test_they_follow_the_data_unless_a_stat_file_holds_them(release, tmp_path):
             for time in when
             for name, config in configs.items()
         ]
-        return ask_each(release, "deepmd_figures.py", steps, tmp_path)
+        return ask_each(release, "deepmd_figures.py", steps, tmp_path, check=check)
 
     def bias(run):
         return run["figures"]["model.Default.atomic_model.out_bias"]
@@ -128,10 +128,9 @@ def test_they_follow_the_data_unless_a_stat_file_holds_them(release, tmp_path):
     before = run_all(["first", "second"], stock=["stocks"])
     shutil.rmtree(tmp_path / "data" / "b")
     np.save(tmp_path / "data" / "a" / "set.000" / "energy.npy", np.full(6, -50.0))
-    after = run_all(["later"], stock=[])
+    after = run_all(["later"], stock=[], check=False)
     assert not any(STALE in run["log"] for run in before.values())
     assert bias(after["none later"]) != pytest.approx(bias(before["none first"]))
     for name in files:
         check_equal(before[f"{name} second"]["figures"], before["stocks second"]["figures"], name)
-        assert bias(after[f"{name} later"]) == pytest.approx(bias(before["stocks first"]))
-        assert STALE in after[f"{name} later"]["log"]
+        assert after[f"{name} later"].get("failed") and STALE in after[f"{name} later"]["log"]
