@@ -39,7 +39,10 @@ def run(args: argparse.Namespace) -> int:
     make_a_world_of_one()
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    watcher = _Watcher(args.until and args.until.rpartition(":")[2])
+    until = args.until and args.until.rpartition(":")[2]
+    if any(text.endswith(f":{until}") for text in (*args.wrap, *args.wrap_local)):
+        until = until.rpartition(".")[2]  # The class may have inherited the method.
+    watcher = _Watcher(until)
     Call.around = watcher.listing
     register_optimizer_step_pre_hook(watcher.before_step)
     wrapping.resume(is_starting=False)

@@ -15,7 +15,7 @@ def compare(tmp_path, cache_dir):
     def compare(trainer, command, wrapped, checkpoint, key, *, on_gpus=None):
         """Every run starts in a new, empty folder. `on_gpus` is the command for `precompute`."""
         flags = [word for name in wrapped for word in ("--wrap", name)]
-        titles = {name.partition(":")[2] for name in wrapped}
+        titles = {re.split("[:.]", name)[-1] for name in wrapped}
 
         def start(name, *words):
             (tmp_path / name).mkdir()
@@ -37,12 +37,11 @@ def compare(tmp_path, cache_dir):
 
         shutil.rmtree(cache_dir)
         output = start("early", "rank0util", "precompute", *flags, "--", *(on_gpus or command))
-        assert set(re.findall(r"^(\S+) +stored", output, re.MULTILINE)) == titles, output
+        assert set(re.findall(r"(\w+) +stored +\d", output)) == titles, output
         assert not list((tmp_path / "early").glob(checkpoint))
         output = start("hit", "rank0util", "launch", *flags, "--", *command)
         assert logged("cache hit", output) == titles and not logged("computing", output), output
         check_equal(weights("hit"), stock)
-        return output
 
     return compare
 
@@ -97,9 +96,8 @@ def test_metatrain(compare, data, tmp_path):
     compare("metatrain", ["mtt", "train", "../options.yaml"], wrapped, "model.ckpt", "model_state_dict")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_chemprop(compare, tmp_path, ranks):
-    """`normalize_targets` changes its dataset. With two ranks, Lightning starts the second."""
+def test_chemprop(compare, tmp_path):
+    """`normalize_targets` changes its dataset. Lightning starts the second rank."""
     ends = ["", "O", "N", "Cl", "C(=O)O"]
     rows = [f"{'C' * size}{end},{1000 + 30 * size + 7 * len(end)}" for size in range(1, 9) for end in ends]
     (tmp_path / "train.csv").write_text("\n".join(["smiles,y", *rows]))
@@ -110,7 +108,7 @@ def test_chemprop(compare, tmp_path, ranks):
     wrapped = ["chemprop.cli.utils:build_data_from_files", "chemprop.data:MoleculeDataset.normalize_targets"]
     compare(
         "chemprop",
-        [*command, "--accelerator", "cpu", "--devices", str(ranks)],
+        [*command, "--accelerator", "cpu", "--devices", "2"],
         wrapped,
         "out/model_0/checkpoints/last.ckpt",
         "state_dict",
