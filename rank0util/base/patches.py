@@ -56,6 +56,12 @@ class Patches(Generic[T]):
                     self._installed = False
                     self._removal.close()
 
+    def renew(self) -> None:
+        """Add those whose module has been imported since."""
+        with self._lock:
+            if self._installed:
+                self._install(self._removal)
+
     def values(self, *, all_threads: bool = False) -> list[T]:
         """Those of the blocks that this thread works for, innermost first.
 
@@ -68,10 +74,13 @@ class Patches(Generic[T]):
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any], removal: contextlib.ExitStack) -> None:
     """Until `removal` is closed, calls of `owner.name` go to `wrapper(original, ...)`, if there is that name.
 
-    It may be a function, a method, a class or static method, or a property.
+    It may be a function, a method, a class or static method, or a property. A second time changes nothing.
     """
-    if (member := getattr(owner, "__dict__", {}).get(name)) is None:
+    done, place = vars(removal).setdefault("wrapped", set()), (id(owner), name)
+    if (member := getattr(owner, "__dict__", {}).get(name)) is None or place in done:
         return
+    removal.callback(done.discard, place)
+    done.add(place)
     original: Any = member.fget if isinstance(member, property) else member
     original = member.__func__ if isinstance(member, classmethod | staticmethod) else original
 

@@ -25,22 +25,28 @@ def reduce(value: Any) -> Any:
 def left_out(value: Any, state: Any) -> dict[str, Any]:
     """The attributes that its pickled `state` lacks. A library's private ones are its caches."""
     cls, attributes = type(value), getattr(value, "__dict__", {})
-    if not is_library_class(cls):
+    if not all(map(is_library_class, _picklers(cls))):
         kept = state if type(state) is dict else {}
         return {name: item for name, item in attributes.items() if kept.get(name, kept) is not item}
     if type(state) is not dict and "numpy ndarray" not in class_names(cls):
         return {}
     kept = state if type(state) is dict else {}
-    return {name: item for name, item in attributes.items() if name[:1] != "_" and name not in kept}
+    return {
+        name: item
+        for name, item in attributes.items()
+        if name not in kept and (name[:1] != "_" or not is_library_class(cls))
+    }
+
+
+def has_own_pickle(cls: type) -> bool:
+    """Whether a class outside the standard library decides what its pickle holds."""
+    return bool(_picklers(cls))
 
 
 @per_class
-def has_own_pickle(cls: type) -> bool:
-    """Whether a class outside the standard library decides what its pickle holds."""
+def _picklers(cls: type) -> list[type]:
     bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in sys.stdlib_module_names]
-    return any(
-        name in vars(base) for base in bases for name in ("__getstate__", "__reduce__", "__reduce_ex__")
-    )
+    return [base for base in bases if vars(base).keys() & {"__getstate__", "__reduce__", "__reduce_ex__"}]
 
 
 def molecule_bytes(molecule: Any) -> bytes:

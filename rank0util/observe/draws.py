@@ -3,7 +3,7 @@
 import contextlib
 import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import xxhash
@@ -66,6 +66,15 @@ class Draws:
             self._drawn.add(name)
         self.seeded.add(name)
 
+    @contextlib.contextmanager
+    def excusing(self) -> Iterator[None]:
+        """What a library draws while it is imported, for a name or an id, is not in the work's result."""
+        self._drawn |= self.drawn()
+        try:
+            yield
+        finally:
+            self._digests |= {name: digest for name, digest in digests().items() if name != "torch"}
+
     def changed(self) -> dict[str, Any]:
         """The present states of those that were seeded or drawn from."""
         now = states()
@@ -76,7 +85,7 @@ class Draws:
                 now["torch"], torch.Generator("cpu").manual_seed(torch.initial_seed()).get_state()
             ):
                 changed.remove("torch")
-        return {name: now[name] for name in sorted(changed | self.seeded)}
+        return {name: now[name] for name in sorted(changed | self.seeded | self._drawn) if name in now}
 
     def drawn(self) -> set[str]:
         """Those whose earlier state the work has used, other than for a DataLoader's base seed."""

@@ -175,28 +175,6 @@ def install(askers: Callable[[], list[Asker]], removal: contextlib.ExitStack) ->
             answer(SIZE) if name == "size" else in_shard() or answer(RANK)
         return object.__getattribute__(own, name)
 
-    class CommandLine(list[str]):
-        def __getitem__(self, index: Any) -> Any:
-            if index != 0 and by_user(sys._getframe(1), _PARSERS):
-                answer(COMMAND_LINE)
-            return super().__getitem__(index)
-
-        def __reduce_ex__(self, _: Any) -> Any:
-            return list, (super().copy(),)
-
-    def asking_for_the_command_line(name: str) -> Callable[..., Any]:
-        def method(words: list[str], *others: Any) -> Any:
-            if by_user(sys._getframe(1), _PARSERS):
-                answer(COMMAND_LINE)
-            return getattr(list, name, lambda words, other: other + list.copy(words))(words, *others)
-
-        return method
-
-    for name in ["iter", "len", "contains", "add", "radd", "eq", "ne", "repr", "reversed"]:
-        setattr(CommandLine, f"__{name}__", asking_for_the_command_line(f"__{name}__"))
-    for name in ["index", "count", "copy", "pop"]:
-        setattr(CommandLine, name, asking_for_the_command_line(name))
-
     environment = type(os.environ)
     wrap(environment, "__getitem__", get_variable, removal)
     check_before(environment, "__iter__", list_variables, removal)
@@ -209,8 +187,32 @@ def install(askers: Callable[[], list[Asker]], removal: contextlib.ExitStack) ->
         default_group,
         removal,
     )
-    removal.callback(delattr, World, "__getattribute__")
-    World.__getattribute__ = world_field  # type: ignore[method-assign, assignment]
+    if "__getattribute__" not in vars(World):
+        removal.callback(delattr, World, "__getattribute__")
+        World.__getattribute__ = world_field  # type: ignore[method-assign, assignment]
+        _watch_command_line(lambda: by_user(sys._getframe(2), _PARSERS) and answer(COMMAND_LINE), removal)
+
+
+def _watch_command_line(asked: Callable[[], object], removal: contextlib.ExitStack) -> None:
+    class CommandLine(list[str]):
+        def __getitem__(self, index: Any) -> Any:
+            if index != 0:
+                asked()
+            return super().__getitem__(index)
+
+        def __reduce_ex__(self, _: Any) -> Any:
+            return list, (super().copy(),)
+
+    def asking(name: str) -> Callable[..., Any]:
+        def method(words: list[str], *others: Any) -> Any:
+            asked()
+            return getattr(list, name, lambda words, other: other + list.copy(words))(words, *others)
+
+        return method
+
+    special = ("iter", "len", "contains", "add", "radd", "eq", "ne", "repr", "reversed")
+    for name in (*(f"__{name}__" for name in special), "index", "count", "copy", "pop"):
+        setattr(CommandLine, name, asking(name))
     given, watched = sys.argv, CommandLine(sys.argv)
     removal.callback(_put_back, given, watched)
     sys.argv = watched

@@ -67,7 +67,7 @@ class Recorder:
         """The folders in which the work has read something."""
         ran_scripts = unseen.ran_scripts(self.events, self._is_input)
         self._asks = {*scope.mentions, *["existence", "names"] * ran_scripts} - (
-            {"existence", "names", "creation", "sizes"} if self.is_vouched else set()
+            {"existence", "errors", "names", "creation", "sizes"} if self.is_vouched else set()
         )
 
     def finish(self, result_paths: Iterable[str]) -> Record:
@@ -183,9 +183,10 @@ class Recorder:
             return
         reads = touched.reads_before()
         reads += [event for event in touched.before if event.kind == "S" and {"sizes", "times"} & self._asks]
-        was_absent = any(
-            event.kind == "a" or (event.kind == "A" and "existence" in self._asks) for event in touched.before
-        ) or ("creation" in self._asks and (first.kind == "M" or first[1:3] == ("W", 1)))
+        # A library looks before it writes, and ends the same either way. The user's code may go another way.
+        misses = {"A": {"existence"}, "a": {"existence", "errors"}}
+        was_absent = any(misses.get(event.kind, set()) & self._asks for event in touched.before)
+        was_absent |= "creation" in self._asks and (first.kind == "M" or first[1:3] == ("W", 1))
         in_own_folder = os.path.dirname(self._history.place(path)) in self._history.touched
         if not os.path.lexists(absolute):
             if reads or (first.kind == "X" and not in_own_folder):
@@ -193,7 +194,7 @@ class Recorder:
             elif not in_own_folder and first.kind in "WX" and first.number == 0:
                 record.rows.add(Row("path", path, MISSING))
             return
-        if was_absent and not self.is_vouched:
+        if was_absent:
             self.doubts.append(f"it looked for {path} before it made it, so a second run may go another way")
         status = os.lstat(absolute)
         if stat.S_ISLNK(status.st_mode) and first.kind in "HXV":

@@ -1,5 +1,6 @@
 """Watching one piece of work, in this process and in the Python workers that it uses."""
 
+import builtins
 import contextlib
 import glob
 import importlib.machinery
@@ -9,6 +10,7 @@ import multiprocessing.reduction
 import os
 import pathlib
 import sys
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +33,13 @@ class Watch:
     draws: Draws = field(default_factory=Draws)
     pid: int = field(default_factory=os.getpid)
     in_loader: bool = False
+
+
+class _Importing(threading.local):
+    is_library = False
+
+
+_importing = _Importing()
 
 
 def watching(watch: Watch | None) -> contextlib.AbstractContextManager[None]:
@@ -94,9 +103,12 @@ def _install(removal: contextlib.ExitStack) -> None:
     wrap(glob, "iglob", _glob, removal)
     for name in ("glob", "rglob"):
         wrap(pathlib.Path, name, _glob, removal)
+    wrap(sys.modules["importlib._bootstrap"], "_find_and_load", _import, removal)
     # An import lists the script's folder, whose other files are none of its business.
     wrap(importlib.machinery.FileFinder, "_fill_cache", _unobserved, removal)
-    wrap(getattr(sys.modules.get("importlib.metadata"), "FastPath", None), "children", _unobserved, removal)
+    for name in ("importlib.metadata", "importlib_metadata"):
+        wrap(getattr(sys.modules.get(name), "FastPath", None), "children", _unobserved, removal)
+    check_before(builtins, "input", lambda *_: journal.note("!", "it read the standard input"), removal)
     wrap(multiprocessing.process.BaseProcess, "start", _start, removal)
     wrap(sys.modules.get("multiprocessing.util"), "spawnv_passfds", _unobserved, removal)
     had_workers = bool(multiprocessing.process._children)  # type: ignore[attr-defined]
@@ -126,6 +138,22 @@ def _install(removal: contextlib.ExitStack) -> None:
                 lambda *_, __module=module, **__: journal.note("!", f"it used a cluster of {__module}"),
                 removal,
             )
+
+
+def _import(original: Any, name: str, *others: Any) -> Any:
+    """The folders that a library lists on its import are no inputs. It may bring something to patch."""
+    watches = [] if _importing.is_library else _all()
+    if not watches or any(watch.asker.origins.is_users(name) for watch in watches):
+        return original(name, *others)
+    with contextlib.ExitStack() as meanwhile:
+        meanwhile.callback(setattr, _importing, "is_library", False)
+        _importing.is_library = True
+        meanwhile.enter_context(job.matching("*.dist-info"))
+        for watch in watches:
+            meanwhile.enter_context(watch.draws.excusing())
+        module = original(name, *others)
+    _patches.renew()
+    return module
 
 
 def _unobserved(original: Any, /, *args: Any, **kwargs: Any) -> Any:

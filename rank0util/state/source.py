@@ -26,6 +26,7 @@ _MEANINGFUL_FLAGS = (
 )
 _QUESTIONS = {
     "existence": "exists lexists isfile isdir is_file is_dir access stat FileNotFoundError OSError CDLL",
+    "errors": "ExceptHandler suppress",
     "creation": "FileExistsError",
     "names": "listdir scandir iterdir glob iglob rglob walk CDLL",
     "sizes": "getsize st_size",
@@ -66,7 +67,7 @@ def _source_of(code: CodeType, identity: int) -> FunctionText:
         if bytecode_of(compiled) == running:
             return _unparse(node)
     names = {name for inner in nested_code(code) for name in inner.co_names}
-    return FunctionText(f"{sys.implementation.cache_tag} {running}", (), _questions(names))
+    return FunctionText(f"{sys.implementation.cache_tag} {running}", (), _questions(names) | {"errors"})
 
 
 @functools.lru_cache(maxsize=16)
@@ -116,7 +117,7 @@ def _names(node: ast.AST) -> Iterator[str]:
         if isinstance(node.body[0], ast.Raise) or getattr(call, "attr", getattr(call, "id", "")) in _TIDYING:
             return
     if not isinstance(node, ast.Assert | ast.Raise):
-        yield getattr(node, "attr", getattr(node, "id", ""))
+        yield getattr(node, "attr", getattr(node, "id", type(node).__name__))
         for child in ast.iter_child_nodes(node):
             yield from _names(child)
 

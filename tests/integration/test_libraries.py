@@ -72,7 +72,7 @@ def closing(opened, read):
 
 READERS = {
     "zarr": lambda: int(zarr.open("a.zarr", mode="r")[0]),
-    "DuckDB": lambda: duckdb.connect().sql("from read_parquet('tab*/*.parquet')").fetchone()[0],
+    "DuckDB": lambda: duckdb.connect().sql("from read_parquet('tab*/*.parquet')").fetchall()[0][0],
     "tensorstore": lambda: int(
         tensorstore.open({"driver": "zarr3", "kvstore": "file://" + os.path.abspath("a.zarr")})
         .result()[0]

@@ -570,3 +570,16 @@ def test_two_images_with_fixed_times_are_told_apart(how, tmp_path):
     finally:
         subprocess.run(["umount", "--lazy", tmp_path / "data"], capture_output=True)
     assert len(signatures) == 1
+
+
+def test_what_a_library_lists_and_draws_when_the_work_imports_it_does_not_count(project):
+    project.write("site-packages/noisy.py", "import random\nID, PLUGINS = random.random(), os.listdir('.')")
+    project.write(
+        "job.py",
+        """
+        sys.path.append(os.path.abspath('site-packages'))
+        on_rank0(lambda: __import__('noi' + 'sy').__name__)()
+        Path(f'slurm-{os.getpid()}.out').touch()
+        """,
+    )
+    assert [project.run("job.py").hit for _ in range(2)] == [False, True]

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import h5py
+import lmdb
 import numpy as np
 import pytest
 import torch
@@ -21,6 +22,12 @@ from tests.state.calls import stamp, stamped, warnings_in
 def with_hdf5(number, path):
     with h5py.File(path, "w") as file:
         file["x"] = [number]
+
+
+def with_lmdb(number, path):
+    shutil.rmtree(path, ignore_errors=True)
+    with lmdb.open(str(path), lock=False) as environment, environment.begin(write=True) as transaction:
+        transaction.put(b"x", b"%d" % number)
 
 
 def by_renaming(number, path):
@@ -58,7 +65,15 @@ WRITERS = {
     "zarr": lambda number, path: zarr.save_array(path, np.array([number]), mode="w"),
     **{
         each.__name__: each
-        for each in (with_hdf5, by_renaming, by_copying, after_removing, by_a_program, as_a_renamed_folder)
+        for each in (
+            with_hdf5,
+            with_lmdb,
+            by_renaming,
+            by_copying,
+            after_removing,
+            by_a_program,
+            as_a_renamed_folder,
+        )
     },
 }
 

@@ -1,6 +1,7 @@
 """What could not be seen is delivered and not stored, unless `depends_on` or `version` vouches for it."""
 
 import contextlib
+import io
 import os
 import socket
 import subprocess
@@ -104,3 +105,9 @@ def test_loopback_within_the_work_is_no_doubt(caplog):
 
     follows_edits(write, on_rank0(work))
     assert warnings_in(caplog) == []
+
+
+def test_what_is_typed_in_is_not_stored(monkeypatch):
+    for text in "12":
+        monkeypatch.setattr("sys.stdin", io.StringIO(text))
+        assert on_rank0(lambda: input())() == text
