@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 NATIVE := rank0util/observe/native
 
-.PHONY: demo lint test test-integration test-trainers test-gpu test-chaos bench bench-gpu
+.PHONY: demo lint test test-integration test-trainers test-versions test-gpu test-chaos bench bench-gpu
 
 $(READY): setup.cfg setup.py $(wildcard $(NATIVE)/*)
 	$(PYTHON) -m venv $(VENV)
@@ -32,6 +32,9 @@ lint: $(READY)
 test: $(READY)
 	$(BIN)/python -m compileall -q rank0util
 	$(BIN)/pytest -q -n 3 --dist worksteal
+
+test-versions:
+	tests/versions.sh
 
 test-chaos: $(READY)
 	$(BIN)/python -m tests.call.chaos 1000
