@@ -129,7 +129,7 @@ def staging_name() -> str:
 
 
 def abandoned_folders(parent: Path) -> list[Path]:
-    """The staging folders in `parent` whose jobs were killed."""
+    """The staging folders in `parent` whose jobs were killed, and that this user may remove."""
     import psutil
 
     folders = []
@@ -141,7 +141,7 @@ def abandoned_folders(parent: Path) -> list[Path]:
             else:  # Some file systems do not show one machine's locks to another.
                 written = max(path.lstat().st_mtime for path in (folder, *folder.iterdir()))
                 abandoned = time.time() - written > _ABANDONED_SECONDS and not is_in_use(folder / LOCK)
-            if abandoned and stat.S_ISDIR(folder.lstat().st_mode):
+            if abandoned and stat.S_ISDIR(folder.lstat().st_mode) and os.access(folder, os.R_OK | os.W_OK):
                 folders.append(folder)
     return folders
 

@@ -18,7 +18,7 @@ from rank0util.base.origins import class_names, is_library_class, per_class
 
 def reduce(value: Any) -> Any:
     """As `__reduce__`, or None if the object's own will do."""
-    reducer = _reducer(type(value))
+    reducer = reducer_for(type(value))
     return reducer and reducer(value)
 
 
@@ -56,7 +56,7 @@ def molecule_bytes(molecule: Any) -> bytes:
 
 
 @per_class
-def _reducer(cls: type) -> Callable[[Any], Any] | None:
+def reducer_for(cls: type) -> Callable[[Any], Any] | None:
     names = class_names(cls)
     if "rdkit Mol" in names:
         return lambda value: (

@@ -57,7 +57,9 @@ def assemble(layout: str, dtype: str, shape: list[int], flags: list[str], parts:
         )
     else:
         options["layout"] = vars(torch)[layout]
-        tensor = torch.sparse_compressed_tensor(parts[0], parts[1], parts[2], shape, **options)
+        tensor = torch.sparse_compressed_tensor(
+            parts[0], parts[1], parts[2], shape, check_invariants=True, **options
+        )
     if "parameter" in flags:
         return torch.nn.Parameter(tensor, requires_grad="requires_grad" in flags)
     return tensor.detach().requires_grad_("requires_grad" in flags)

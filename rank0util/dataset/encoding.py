@@ -7,6 +7,7 @@ any result. Items of plain data have no definitions, and reading them can call n
 Stored items name the functions in `_BUILDERS`: none may move or change its parameters.
 """
 
+import ctypes
 import functools
 import io
 import pickle
@@ -24,6 +25,7 @@ _DTYPES = {code: np.dtype(code) for code in "?bBhHiIlLqQefdgFDG"}
 _CODES = {id(dtype): code for code, dtype in _DTYPES.items()}
 _LARGE_BYTES = 1 << 15
 """From here on, copying an array costs more than exporting its buffer."""
+_LARGEST_STRING = 2**31 - 1
 
 
 def _array(code: str, shape: tuple[int, ...], data: bytes | bytearray) -> Any:
@@ -53,6 +55,12 @@ def _from_numpy() -> Callable[[Any], Any]:
     return torch.from_numpy
 
 
+@functools.cache
+def _tensor_codes() -> dict[Any, str]:
+    """A complex tensor may be the conjugate of its memory."""
+    return {_from_numpy()(np.empty(0, code)).dtype: code for code in "?bBhiqefd"}
+
+
 _BUILDERS: dict[str, Any] = {
     builder.__name__: builder for builder in (_array, _scalar, _tensor, _other_tensor, _definition)
 }
@@ -65,8 +73,8 @@ class ItemEncoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._pieces: list[Any] = []
         super().__init__(types.SimpleNamespace(write=self._pieces.append), protocol=5)
         self.definitions: list[Any] = []
-        self._reducers: dict[type, Callable[[Any], Any]] = {}
-        self._reduced: dict[int, Any] = {id(builder): NotImplemented for builder in _BUILDERS.values()}
+        self._reducers: dict[type, Callable[[Any], Any] | None] = {}
+        self._reduced: dict[int, Any] = dict.fromkeys(map(id, _BUILDERS.values()))
 
     def encode(self, item: Any) -> bytes:
         try:
@@ -78,13 +86,13 @@ class ItemEncoder(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, target: Any) -> Any:
         """The pickler asks this about everything but Python's own numbers, strings and containers."""
-        if (reduced := self._reduced.get(id(target))) is not None:
-            return reduced
-        if (reducer := self._reducers.get(cls := type(target))) is None:
-            reducer = self._reducers[cls] = self._reducer_for(cls)
-        return reducer(target)
+        try:
+            reducer = self._reducers[type(target)]
+        except KeyError:
+            reducer = self._reducers[type(target)] = self._reducer_for(type(target))
+        return (reducer and reducer(target)) or NotImplemented
 
-    def _reducer_for(self, cls: type) -> Callable[[Any], Any]:
+    def _reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
         torch = sys.modules.get("torch")
         if torch and cls in (torch.Tensor, torch.nn.Parameter):
             return self._reduce_tensor if cls is torch.Tensor else self._reduce_other_tensor
@@ -97,7 +105,7 @@ class ItemEncoder(cloudpickle.Pickler):  # type: ignore[misc]
         if torch and issubclass(cls, torch.Tensor | torch.jit.ScriptModule):
             return self._reduce_object
         self._leave_plain_data()
-        return lambda target: faithful.reduce(target) or NotImplemented
+        return faithful.reducer_for(cls)
 
     def _reduce_array(self, array: Any) -> Any:
         fields = _array_fields(array) if array.flags.c_contiguous or not array.flags.f_contiguous else None
@@ -107,17 +115,26 @@ class ItemEncoder(cloudpickle.Pickler):  # type: ignore[misc]
         return _array, fields
 
     def _reduce_tensor(self, tensor: Any) -> Any:
-        try:
-            array = tensor.numpy()
-        except (TypeError, RuntimeError):  # numpy has no such type, layout or device, or no gradients.
+        """Its memory is read directly: `numpy()` is slower, and would forbid the generator to resize it."""
+        code = _tensor_codes().get(tensor.dtype)
+        if not code or not tensor.is_cpu or tensor.requires_grad or tensor.is_neg() or tensor.__dict__:
             return self._reduce_other_tensor(tensor)
-        return self._reduce_object(tensor) if tensor.__dict__ else (_tensor, _array_fields(array))
+        try:
+            dense, shape = tensor.contiguous(), tuple(tensor.shape)
+            address, size = dense.data_ptr(), dense.nbytes
+        except RuntimeError:  # It is sparse or nested.
+            return self._reduce_other_tensor(tensor)
+        if address and size < _LARGEST_STRING:
+            return _tensor, (code, shape, ctypes.string_at(address, size))
+        return _tensor, _array_fields(dense.clone().numpy())
 
     def _reduce_other_tensor(self, tensor: Any) -> Any:
         fields = None if tensor.__dict__ else tensors.take_apart(tensor)
         return self._reduce_object(tensor) if fields is None else (_other_tensor, fields)
 
     def _reduce_definition(self, target: Any) -> Any:
+        if id(target) in self._reduced:
+            return self._reduced[id(target)]
         self._leave_plain_data()
         if not isinstance(target, type) and "<" in target.__qualname__:  # A closure may hold the item's data.
             return super().reducer_override(target)
@@ -127,7 +144,7 @@ class ItemEncoder(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_object(self, target: Any) -> Any:
         self._leave_plain_data()
-        return pickles.reduce_torch(target) or NotImplemented
+        return pickles.reduce_torch(target)
 
     def _leave_plain_data(self) -> None:
         """A class is no data to the codec, so the entry is then trusted only as far as a pickle is."""

@@ -108,7 +108,7 @@ def plain(value):
     if isinstance(value, torch.Tensor):
         dense = value.detach() if value.layout == torch.strided else value.detach().to_dense()
         flat = (
-            dense.resolve_conj().reshape(-1)
+            dense.resolve_conj().resolve_neg().reshape(-1)
             if dense.element_size() > 1
             else dense.view(torch.uint8).reshape(-1)
         )

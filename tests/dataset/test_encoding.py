@@ -26,6 +26,12 @@ def test_tensors_of_every_kind_are_plain_data():
     items = [torch.arange(32, dtype=torch.uint8).view(dtype) for dtype in TORCH_DTYPES if dtype != torch.bool]
     items += [torch.eye(3).to_sparse(), torch.ones(2, requires_grad=True), torch.nn.Parameter(torch.ones(2))]
     items += [torch.ones(3, 2).T, torch.ones(1).expand(4), torch.tensor([1j]).conj(), torch.ones(0, 3)]
+    items += [
+        torch.tensor([1j]).conj().imag,
+        torch.eye(3).to_sparse_csr(),
+        torch.tensor(3),
+        torch.ones(5)[2:],
+    ]
     items += [{"a": [np.float32(1), np.ones((2, 2)), "text", None]}]
     decoded, definitions = round_trip(*items)
     assert plain(decoded) == plain(items) and definitions == []
@@ -33,6 +39,11 @@ def test_tensors_of_every_kind_are_plain_data():
 
 def test_a_view_is_stored_without_the_rest_of_its_tensor():
     assert len(ItemEncoder().encode(torch.zeros(100_000)[:3])) < 200
+
+
+def test_the_generator_may_still_resize_what_it_has_yielded():
+    round_trip(buffer := torch.ones(2))
+    assert buffer.resize_(1000).shape == (1000,)
 
 
 def test_arrays_are_writable_and_hold_only_their_own_memory():
