@@ -20,6 +20,7 @@ import grid_exports
 import grids
 import kernel
 import parallel
+import shared_dataset
 import steps
 import trainers
 
@@ -47,6 +48,10 @@ BENCHMARKS: dict[str, Callable[[Path], object]] = {
     "deepmd": trainers.deepmd_start_up,
     "mace": lambda folder: trainers.statistics_pass("mace", folder),
     "nequip": lambda folder: trainers.statistics_pass("nequip", folder),
+    "items": shared_dataset.open_read_and_miss,
+    "copies": shared_dataset.copies_in_memory,
+    "graphs": shared_dataset.graphs_against_vesin,
+    "mace-loading": shared_dataset.mace_loading,
     "cache": cache.run,
     "observer": cache.checked_files,
     "objects": cache.small_objects,
