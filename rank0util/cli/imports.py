@@ -2,6 +2,7 @@
 
 import functools
 import importlib.machinery
+import importlib.util
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -60,11 +61,7 @@ def as_the_script_defines(wanted: Sequence[tuple[str, str, Callable[[types.Modul
             return None
         if "__file__" not in namespace:  # multiprocessing's `-c`, which goes on to load the script.
             return None
-        own = [
-            (name, change)
-            for module, name, change in wanted
-            if module in ("__main__", module_name(namespace))
-        ]
+        own = [(name, change) for module, name, change in wanted if _is_the_module(namespace, module)]
         return functools.partial(on_line, own)
 
     def on_line(pending: list[Any], frame: types.FrameType, event: str, _: object) -> None:
@@ -78,3 +75,11 @@ def as_the_script_defines(wanted: Sequence[tuple[str, str, Callable[[types.Modul
             sys.settrace(before)
 
     sys.settrace(on_call)
+
+
+def _is_the_module(script: dict[str, Any], module: str) -> bool:
+    """A console script often has the name of the package that it starts."""
+    if module != module_name(script):
+        return False
+    is_source = script["__file__"].endswith(".py")
+    return is_source or importlib.util.find_spec(module.partition(".")[0]) is None

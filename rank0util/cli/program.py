@@ -48,6 +48,11 @@ class Program(NamedTuple):
         return [*["-m"] * self.is_module, self.name, *self.arguments]
 
     @property
+    def module(self) -> str:
+        """The name by which `--wrap` knows the script."""
+        return self.name if self.is_module else Path(self.name).stem
+
+    @property
     def folder(self) -> str:
         """What Python puts first on its path."""
         return os.getcwd() if self.is_module else str(Path(self.name).resolve().parent)

@@ -65,8 +65,7 @@ def resume(*, is_starting: bool = True) -> None:
     wrapper = _Wrapper(targets)
     changes = [(target, functools.partial(wrapper.wrap, target)) for target in targets]
     for target, change in changes:
-        if target.module != "__main__":
-            after_import(target.module, change)
+        after_import(target.module, change)
     has_script = sys.argv[0] not in ("", "-", "-c") or "from multiprocessing." in " ".join(sys.orig_argv)
     if has_script or not is_starting:
         as_the_script_defines(
@@ -82,11 +81,13 @@ def report_uncalled() -> None:
 
 def _target(text: str, program: Program, local: bool) -> Target:
     module, _, name = text.rpartition(":")
-    if module.endswith(".py") and os.path.isfile(module):
+    if module == "__main__":
+        module = program.module
+    elif module.endswith(".py") and os.path.isfile(module):
         module = Path(module).stem
     if not module or not all(map(str.isidentifier, name.split("."))):
         raise Rank0Error(f"--wrap {text} names no function; write MODULE:FUNCTION or MODULE:Class.method")
-    if module not in ("__main__", Path(program.name).stem) and not program.finds(module):
+    if module != program.module and not program.finds(module):
         raise Rank0Error(f"--wrap {text}: there is no module {module} beside the script or on PYTHONPATH")
     return Target(module, name, local)
 
@@ -129,8 +130,10 @@ class _Wrapper:
             return
         with self._file:
             called = self._called | set(self._file.read().splitlines())
-        for target in self._targets if world().rank == 0 else ():
-            if str(target) not in called:
+        place = world()
+        for target in self._targets if place.rank == 0 else ():
+            # Another rank may be the one that calls a local function.
+            if str(target) not in called and not (target.local and place.size > 1):
                 logger.warning(
                     "--wrap %s was never called. Check the name, unless the program found the result in a "
                     "cache of its own",

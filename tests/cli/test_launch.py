@@ -59,8 +59,8 @@ def own(number):
 
 scaler = Scaler()
 assert scaler.fit([1, 5]) is scaler
-print("got", mean([1, 5]), BY_NAME["mean"]([1, 5]), scaler.twice, scaler.thrice, end=" ")
-print(scaler.static(1), Scaler.made(2), own(7))
+values = mean([1, 5]), BY_NAME["mean"]([1, 5]), scaler.twice, scaler.thrice
+print("got", *values, scaler.static(1), Scaler.made(2), own(7))
 print("as", __name__, sys.argv[1:], sys.gettrace())
 """
 NAMES = [
@@ -77,7 +77,7 @@ def wraps(*names):
 @pytest.fixture
 def folder(tmp_path):
     (tmp_path / "trainer").mkdir()
-    (tmp_path / "trainer/__init__.py").write_text("from trainer.scan import Scaler, mean")
+    (tmp_path / "trainer/__init__.py").write_text("from trainer.scan import Base, Scaler, mean")
     (tmp_path / "trainer/scan.py").write_text(SCAN)
     (tmp_path / "train.py").write_text(TRAIN)
     (tmp_path / "bin").mkdir()
@@ -104,19 +104,20 @@ def test_functions_and_methods_work_once(folder, program):
     assert (miss.output.count("worked:"), hit.output.count("worked:")) == (7, 0)
 
 
-def test_one_rank_works_for_all(folder):
-    words = ["-m", "rank0util", "launch", *wraps(*NAMES, "__main__:own"), "--", "train.py"]
-    first, second = launch(words, 2, cwd=folder)
-    assert GOT in first.output and GOT in second.output
-    assert (first.output.count("worked:"), second.output.count("worked:")) == (7, 0)
+def test_a_command_may_have_the_name_of_its_package(folder):
+    (folder / "bin/train").rename(folder / "bin/trainer")
+    run = command(folder, "--wrap", "trainer:Base.fit", "--", "trainer")
+    assert run.code == 0 and "Base.fit: computing" in run.output, run.output
 
 
-def test_a_function_that_one_rank_calls_waits_for_no_other(folder):
-    (folder / "train.py").write_text("import os, trainer\nif os.environ['RANK'] == '0': trainer.mean([1])")
-    first, second = launch(
-        ["-m", "rank0util", "launch", "--wrap-local", NAMES[0], "--", "train.py"], 2, cwd=folder
-    )
-    assert "mean: computing" in first.output and not second.output
+def test_one_rank_works_for_all_and_a_local_function_waits_for_no_other(folder):
+    alone = "import os\ndef alone(): worked('alone')\nif os.environ['RANK'] == '1': alone()"
+    (folder / "train.py").write_text(TRAIN + alone)
+    flags = [*wraps(*NAMES, "train.py:own"), "--wrap-local", "train:alone"]
+    first, second = launch(["-m", "rank0util", "launch", *flags, "--", "train.py"], 2, cwd=folder)
+    assert GOT in first.output and GOT in second.output and "alone: computing" in second.output
+    assert (first.output.count("worked:"), second.output.count("worked:")) == (7, 1)
+    assert "never called" not in first.output
 
 
 def test_processes_that_the_program_starts_are_wrapped_and_their_calls_count(folder):
@@ -136,7 +137,7 @@ def test_processes_that_the_program_starts_are_wrapped_and_their_calls_count(fol
             (spawned := multiprocessing.get_context("spawn").Process(target=rank)).start()
             spawned.join()
     """
-    run = command(folder, "--wrap", "train.py:own", "--", "train.py", script=script)
+    run = command(folder, "--wrap", "__main__:own", "--", "train.py", script=script)
     assert (run.output.count("worked:"), run.output.count("cache hit")) == (1, 1), run.output
     assert "never called" not in run.output
 
