@@ -96,6 +96,8 @@ def command(folder, *words, script=None, env=None):
 
 @pytest.mark.parametrize("program", ["train.py", "-m train", "train"])
 def test_functions_and_methods_work_once(folder, program):
+    if program == "train":
+        (folder / "train.py").unlink()
     words = [*wraps(*NAMES, "train:own"), "--", *program.split(), "--wrap", "--", "x"]
     miss, hit = command(folder, *words), command(folder, *words)
     for run in miss, hit:
