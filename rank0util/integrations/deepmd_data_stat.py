@@ -213,7 +213,7 @@ def deepmd_stat_file_origin(arrays: _Arrays, data: list[str], older_file: str | 
     """The digests of the data that a `stat_file` with these arrays was first accepted with."""
     if older_file:
         raise _stale(older_file, "If the data was only copied, `touch` the stat_file, or a file in it.")
-    return data
+    return list(data)  # For `data` itself, a hit would give the later caller's own list.
 
 
 def _stale(path: str, otherwise: str) -> Rank0Error:
