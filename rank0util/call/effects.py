@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from rank0util import codec
 from rank0util.base.errors import ComputeError
+from rank0util.base.origins import class_names
+from rank0util.call.views import views_among
 from rank0util.observe import draws
 from rank0util.state import Invocation, shapes
 from rank0util.state.arguments import variable_of
@@ -66,6 +68,16 @@ class Recording:
                 with self._blaming(change):
                     codec.Body(step, home, self._refer)
             raise error
+        old = (
+            seen.value for seen in self._snapshot.seen.values() if seen.content is not None and seen.has_path
+        )
+        payloads = {
+            id(step[3]) for change, step in zip(self._changes, steps, strict=False) if change.is_of_content
+        }
+        if self._changes and (
+            views := views_among((it for it in body.objects if id(it) not in payloads), old)
+        ):
+            body = codec.Body(self._whole, home, self._refer, views)
         if not steps and not self._used:
             return body, None
         compared = [number for number, compares in self._used.items() if compares]
@@ -177,11 +189,8 @@ class Replay:
         for step in map(Step._make, decoded[2]):
             if has_run and step.how not in ("assign", "attribute", "item", "items", "order"):
                 continue
-            if (
-                step.how in ("generator", "loader seeds")
-                and generators
-                and own.get(step.target) != generators.get(step.target)
-            ):
+            is_draw = step.how in ("generator", "loader seeds") and not step.name
+            if is_draw and generators and own.get(step.target) != generators.get(step.target):
                 continue  # This rank has a seed of its own.
             try:
                 self._take(step, is_first=generators is None)
@@ -189,6 +198,11 @@ class Replay:
                 raise ComputeError(
                     f"{self._title} changed {step.label}, and that cannot be repeated here ({error})"
                 ) from error
+        for referent in self.referents:
+            if "torch_geometric InMemoryDataset" in class_names(type(referent)):
+                referent._data_list = (
+                    None  # Its cache of items, which it clears itself when its data is changed.
+                )
         return decoded[0]
 
     def _take(self, step: Step, *, is_first: bool) -> None:
@@ -253,6 +267,12 @@ def path_labels(effects: Mapping[str, Any]) -> list[str]:
     return labels
 
 
+def _skip_hook_ids(number: int) -> None:
+    from torch.utils.hooks import RemovableHandle
+
+    RemovableHandle.next_id = max(RemovableHandle.next_id, number)
+
+
 _SETTINGS: dict[str, Callable[[Any, Any, Any], object]] = {
     "generator": lambda name, seeded, state: draws.set_state(name, state, seeded),
     "loader seeds": lambda name, _, count: draws.set_state(
@@ -261,6 +281,7 @@ _SETTINGS: dict[str, Callable[[Any, Any, Any], object]] = {
     "variable": lambda name, _, text: (
         os.environ.pop(name, None) if text is None else os.environ.update({name: text})
     ),
+    "hook ids": lambda _, __, number: _skip_hook_ids(number),
     "folder": lambda _, __, path: os.chdir(path),
     "modes": lambda _, __, modes: set_torch_modes({"torch's default dtype": None, **modes}),
 }

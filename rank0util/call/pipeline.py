@@ -7,6 +7,7 @@ of the same types, and a node holds one copy of a large one.
 import contextlib
 import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -196,7 +197,7 @@ class Call:
         job = Job(functools.partial(_produce, work), work.call, f"{self.title}: isolate=True", device)
         name = f"the isolated process of {self.title}"
         with contextlib.closing(Child(job, name, environment, patience=self.options.join_timeout)) as child:
-            child.submit(device)
+            child.submit((device, draws.portable_states()))
             answer = child.result()
             child.close(at_once=False)
         finished()
@@ -424,5 +425,10 @@ class Call:
         return entry.shared() if entry else None
 
 
-def _produce(work: Work, device: str) -> codec.Encoded:
+def _produce(work: Work, task: tuple[str, Mapping[str, Any]]) -> codec.Encoded:
+    """In an isolated child, whose generators go on where the parent's are."""
+    device, states = task
+    for name, state in states.items():
+        if name != "torch" or name in sys.modules or name in work.call.reach(skim=True).libraries:
+            draws.set_state(name, state)
     return work.produce(device).encoded

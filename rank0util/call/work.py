@@ -22,10 +22,11 @@ from rank0util.dataset import Items, Staging, consumed, header_of
 from rank0util.observe import Journal, Record, Recorder, Reporting, Row, Watch, draws, job, watching
 from rank0util.processes import pinned
 from rank0util.state import Invocation, Scope
-from rank0util.state.calls import SHARING
+from rank0util.state.calls import SHARING, texts_in
 from rank0util.state.changes import Change
 from rank0util.state.handles import without_first_use
 from rank0util.state.introspection import torch_modes
+from rank0util.state.shapes import cached_properties
 from rank0util.state.snapshot import Snapshot
 
 _LAZY = {
@@ -109,7 +110,7 @@ class _Run:
         directory = Path(self._scope.directory) if self._scope and self._scope.directory else None
         self._watch = Watch(job.Asker(origins, work.wants_all, work.carried is not None), directory)
         self._folder, self._modes, self._modules = _working_directory(), torch_modes(), list(sys.modules)
-        self._on_accelerator = _accelerator_state(device)
+        self._on_accelerator, self._hook_id = _accelerator_state(device), _next_hook_id()
 
     def produce(self, finished: Callable[[], object], started: float) -> Produced:
         work, header = self._work, self._header
@@ -121,6 +122,12 @@ class _Run:
             with unobserved(), codec.without_collections():
                 recorder = Recorder(journal, self._scope, self._modules) if journal and self._scope else None
                 changes = self._changes()
+                self._texts = [
+                    text
+                    for each in (value, *work.call.args, *work.call.kwargs.values())
+                    for text in texts_in(each)
+                ]
+                self._has_changes = bool(changes)
                 recording = Recording(work.title, self._snapshot, changes)
                 drawn = self._drawn(recorder)
                 body, effects = recording.encode(value, self._settings(drawn), self._home)
@@ -146,7 +153,7 @@ class _Run:
         if self._reached is None:
             return []
         helpers = [function for function in self._reached.functions if function is not self._work.call.root]
-        return without_first_use(self._snapshot.changes(), self._snapshot, helpers)
+        return without_first_use(self._snapshot.changes(), self._snapshot, helpers, self._work.call.root)
 
     def _drawn(self, recorder: Recorder | None) -> set[str]:
         """The global generators on whose earlier state the result depends."""
@@ -174,7 +181,9 @@ class _Run:
                 draws.set_state(name, own.before[name])
             return steps
         for name, state in changed.items():
-            if name in own.seeded or name in drawn or name not in own.before:
+            if name not in own.before and name not in own.seeded:
+                continue  # The work imported it, so its state is as good as any.
+            if name in own.seeded or name in drawn:
                 steps.append(Step("generator", name, name in own.seeded, state, f"the generator of {name}"))
             else:
                 steps.append(Step("loader seeds", name, None, own.loader_seeds, f"the generator of {name}"))
@@ -186,6 +195,8 @@ class _Run:
             Step("folder", None, None, now, "the working directory")
             for now in {_working_directory()} - {self._folder}
         ]
+        if self._has_changes and (hook_id := _next_hook_id()) != self._hook_id:
+            steps.append(Step("hook ids", None, None, hook_id, "the ids of torch's hooks"))
         if torch_modes() != self._modes:
             steps.append(Step("modes", None, None, torch_modes(), "torch's modes"))
         return steps
@@ -226,6 +237,10 @@ class _Run:
             and _accelerator_state(self._device) != self._on_accelerator
         ):
             recorder.doubts.append(f"it drew from the generator of {self._device} without seeding it")
+        recorder.doubts += [
+            f"it wrote to the {label}, which a hit would not" for label in self._snapshot.written_to()
+        ]
+        rows += [Row("fact", name, self._scope.facts.get(name)) for name in _memos_filled(changes)]
         if _working_directory() != self._folder:
             rows.append(Row("job", job.FOLDER, self._folder))
         changed = {f"earlier value of {change.label}" for change in changes}
@@ -236,11 +251,23 @@ class _Run:
             if name.startswith("earlier value") and name not in changed
         ]
         with _back_in(self._folder):
-            record = recorder.finish(str(item) for item in body.objects if issubclass(type(item), Path))
+            record = recorder.finish(
+                (str(item) for item in body.objects if issubclass(type(item), Path)), self._texts
+            )
         record.rows.update(rows)
         if self._work.merges is not None:
             record.include(self._work.merges[2])
         return record
+
+
+def _memos_filled(changes: Sequence[Change]) -> set[str]:
+    """The facts that say whether a `cached_property` has a value, which a hit would overwrite."""
+    return {
+        f"what {name} has memoised"
+        for change in changes
+        if change.how == "attribute" and change.name in cached_properties(change.target.cls)
+        for name in (change.label, f"{change.target.cls.__name__}.{change.name}")
+    }
 
 
 def _notes(body: codec.Body) -> list[str]:
@@ -261,6 +288,12 @@ def _accelerator_state(device: str) -> bytes | None:
         if hasattr(backend, "get_rng_state") and backend
         else None
     )
+
+
+def _next_hook_id() -> int:
+    """A hook that is registered after a hit must not take the id of one that the work registered."""
+    hooks = sys.modules.get("torch.utils.hooks")
+    return int(hooks.RemovableHandle.next_id) if hooks else 0
 
 
 def _is_main_thread() -> bool:

@@ -69,7 +69,7 @@ class Names:
         if module == HOME and "<locals>" in qualname:
             return self._find_in_closure(qualname)
         first, *rest = qualname.split(".")
-        for namespace in self._namespaces(module):
+        for namespace in self.namespaces(module):
             found = namespace.get(first)
             for name in rest:
                 found = inspect.getattr_static(found, name, None)
@@ -86,7 +86,7 @@ class Names:
             raise DecodeError(f"it needs {qualname} from {where}, which is not defined or not imported here")
         return found
 
-    def _namespaces(self, module: str) -> list[dict[str, Any]]:
+    def namespaces(self, module: str) -> list[dict[str, Any]]:
         if module == HOME:
             return [self._globals]
         if module == MAIN:

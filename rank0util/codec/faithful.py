@@ -9,11 +9,15 @@ import io
 import mmap
 import os
 import pickle
+import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from rank0util.base.origins import class_names, is_library_class, per_class
+
+LARGEST_COPY = 64 << 20
+"""Of a memory map, in bytes."""
 
 
 def reduce(value: Any) -> Any:
@@ -66,6 +70,10 @@ def reducer_for(cls: type) -> Callable[[Any], Any] | None:
             None,
             None,
             _restore,
+        )
+    if where := next((_GLOBAL_GENERATORS[name] for name in names[:1] if name in _GLOBAL_GENERATORS), None):
+        return lambda value: (
+            (pkgutil.resolve_name, (where,)) if value is pkgutil.resolve_name(where) else None
         )
     if opener := next((_OPEN_FILES[name] for name in names if name in _OPEN_FILES), None):
         return lambda value: (steps := opener(value)) and (_reopen, steps)
@@ -152,7 +160,11 @@ def _mapped_array(array: Any) -> Any:
     )
     options = {"dtype": array.dtype, "mode": "r", "offset": array.offset, "shape": array.shape}
     options["order"] = "C" if array.flags.c_contiguous else "F"
-    return ("numpy", "memmap", str(array.filename), options) if is_whole and array.nbytes > 1 << 30 else None
+    return (
+        ("numpy", "memmap", str(array.filename), options)
+        if is_whole and array.nbytes > LARGEST_COPY
+        else None
+    )
 
 
 _OPEN_FILES: dict[str, Callable[[Any], Any]] = {
@@ -161,3 +173,9 @@ _OPEN_FILES: dict[str, Callable[[Any], Any]] = {
     "builtins Environment": _lmdb,
     "numpy memmap": _mapped_array,
 }
+_GLOBAL_GENERATORS = {
+    "numpy RandomState": "numpy.random.mtrand:_rand",
+    "torch Generator": "torch:default_generator",
+    "random Random": "random:_inst",
+}
+"""A scipy distribution, for one, holds numpy's. A copy would draw the same numbers under every seed."""

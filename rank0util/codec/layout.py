@@ -94,20 +94,24 @@ class Summary:
 class Body:
     """A value as data if all of it is data, and else as one pickle, which keeps shared parts shared.
 
-    `objects` are those that it holds. For `home` and `refer`, see `Names`.
+    `objects` are those that it holds. For `home` and `refer`, see `Names`. `reduced` says by id how
+    to pickle some of them.
     """
 
     def __init__(
-        self, value: Any, home: Home = None, refer: Callable[[Any], int | None] | None = None
+        self,
+        value: Any,
+        home: Home = None,
+        refer: Callable[[Any], int | None] | None = None,
+        reduced: Mapping[int, Any] | None = None,
     ) -> None:
-        names = Names(home, refer=refer)
-        try:
-            self._node, self._buffers, self.objects = tree.flatten(value, names)
-            self._pickled = False
-        except (tree.NotData, RecursionError):
-            self._node, self._pickled = None, True
+        names, self._node, self._pickled = Names(home, refer=refer), None, True
+        if not reduced:
+            with contextlib.suppress(tree.NotData, RecursionError):
+                self._node, self._buffers, self.objects = tree.flatten(value, names)
+                self._pickled = False
         if self._pickled:
-            self._buffers, self.objects = pickles.dump(value, names)
+            self._buffers, self.objects = pickles.dump(value, names, reduced or {})
 
     def encoded(self, header: Mapping[str, Any]) -> Encoded:
         spans, end = [], 0

@@ -1,6 +1,7 @@
 """Values that are not plain data: one cloudpickle, with the bytes of arrays and tensors kept outside it.
 
-Stored pickles name `_find`, `_set_attributes` and `tensors.assemble`: none may move or change parameters.
+Stored pickles name `_find`, `_globals_of`, `_set_attributes` and `tensors.assemble`: none may move or change
+parameters.
 """
 
 import functools
@@ -8,7 +9,7 @@ import io
 import pickle
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rank0util.base.errors import ComputeError
@@ -19,14 +20,17 @@ _MOVED = {"rank0util.errors": "rank0util.base.errors"}
 """Modules that stored pickles know by an earlier name."""
 
 
-def dump(value: Any, names: Names) -> tuple[list[memoryview], list[Any]]:
+def dump(value: Any, names: Names, reduced: Mapping[int, Any]) -> tuple[list[memoryview], list[Any]]:
     """The pickle followed by its buffers, and the objects in it."""
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, target: Any) -> Any:
             objects.append(target)
-            return _reduce(target, names) or faithful.reduce(target) or super().reducer_override(target)
+            if type(target) is _Globals:
+                return _globals_of, (target.module,)
+            own = reduced.get(id(target)) or _reduce(target, names) or faithful.reduce(target)
+            return own or _with_live_globals(target, super().reducer_override(target), names)
 
         if names.refer is not None:
             persistent_id = staticmethod(names.refer)
@@ -53,7 +57,7 @@ def load(buffers: Sequence[memoryview], names: Names) -> Any:
                 found = super().find_class(_MOVED.get(module, module), name)
             except (ImportError, AttributeError):
                 return names.require(module, name)
-            return functools.partial(_find, names) if found is _find else found
+            return functools.partial(found, names) if found in (_find, _globals_of) else found
 
         def persistent_load(self, number: int) -> Any:
             return names.referents[number]
@@ -62,7 +66,7 @@ def load(buffers: Sequence[memoryview], names: Names) -> Any:
 
 
 def _reduce(target: Any, names: Names) -> Any:
-    if isinstance(target, type | types.FunctionType) and target is not _find:
+    if isinstance(target, type | types.FunctionType) and target not in (_find, _globals_of):
         return _reduce_definition(target, names)
     return reduce_torch(target)
 
@@ -98,6 +102,27 @@ def _reduce_definition(target: Any, names: Names) -> Any:
         # An isolated child holds copies of the script's classes, but the reader may have the originals.
         return _find, (module, qualname, cloudpickle.dumps(target))
     return None
+
+
+class _Globals:
+    def __init__(self, module: str) -> None:
+        self.module = module
+
+
+def _with_live_globals(function: Any, reduced: Any, names: Names) -> Any:
+    """cloudpickle gives a lambda or an inner function a copy of its globals, which later changes would
+    miss."""
+    if type(function) is not types.FunctionType or reduced is NotImplemented:
+        return reduced
+    module = names.name(function)[0]
+    if not any(function.__globals__ is each for each in names.namespaces(module)):
+        return reduced
+    make, (code, _, *arguments), (state, slots), *rest = reduced
+    return make, (code, _Globals(module), *arguments), (state, {**slots, "__globals__": {}}), *rest
+
+
+def _globals_of(names: Names, module: str) -> dict[str, Any]:
+    return names.namespaces(module)[0]
 
 
 def _find(names: Names, module: str, qualname: str, copy: bytes | None) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from rank0util.base.patches import check_before
+from rank0util.base.patches import check_before, unpatched
 
 
 def states() -> dict[str, Any]:
@@ -21,6 +21,11 @@ def states() -> dict[str, Any]:
     return found
 
 
+def portable_states() -> dict[str, Any]:
+    """For a process that may have no use for torch."""
+    return {name: state.numpy() if name == "torch" else state for name, state in states().items()}
+
+
 def digests(of: Mapping[str, Any] | None = None) -> dict[str, str]:
     return {name: _digest(state) for name, state in (states() if of is None else of).items()}
 
@@ -30,17 +35,18 @@ def set_state(name: str, state: Any, seeded: bool = False) -> None:
     call."""
     if name == "random":
         random.seed(0) if seeded else None
-        random.setstate(state)
+        unpatched(random.setstate)(state)
     elif name == "numpy":
         import numpy.random
 
         numpy.random.seed(0) if seeded else None
-        numpy.random.set_state(state)
+        unpatched(numpy.random.set_state)(state)
     else:
         import torch
 
-        torch.manual_seed(torch.Generator("cpu").set_state(state.clone()).initial_seed()) if seeded else None
-        torch.set_rng_state(state.clone())
+        state = torch.as_tensor(state, device="cpu").clone()
+        torch.manual_seed(torch.Generator("cpu").set_state(state).initial_seed()) if seeded else None
+        torch.default_generator.set_state(state)
 
 
 def after_loader_seeds(state: Any, count: int) -> Any:
@@ -65,6 +71,11 @@ class Draws:
         if name in self.drawn():
             self._drawn.add(name)
         self.seeded.add(name)
+
+    def about_to_restore(self, name: str) -> None:
+        """What was drawn since the state was saved would leave no trace, and a seed no longer holds."""
+        self.about_to_seed(name)
+        self.seeded.remove(name)
 
     @contextlib.contextmanager
     def excusing(self) -> Iterator[None]:
@@ -108,6 +119,9 @@ def install(each: Callable[[], list[Draws]], removal: contextlib.ExitStack) -> N
 
         return tell
 
+    def restoring(name: str) -> Callable[..., object]:
+        return lambda *_, **__: [draws.about_to_restore(name) for draws in each()]
+
     def loading(_: Any, loader: Any) -> None:
         for draws in each():
             draws.loaders += 1
@@ -119,6 +133,14 @@ def install(each: Callable[[], list[Draws]], removal: contextlib.ExitStack) -> N
     check_before(sys.modules.get("numpy.random"), "seed", seeding("numpy"), removal)
     # `torch.manual_seed` has many names, but calls this first under all.
     check_before(sys.modules.get("torch.cuda"), "manual_seed_all", seeding("torch"), removal)
+    setters = {
+        "random": "setstate",
+        "numpy.random": "set_state",
+        "torch": "set_rng_state",
+        "torch.random": "set_rng_state",
+    }
+    for module, setter in setters.items():
+        check_before(sys.modules.get(module), setter, restoring(module.partition(".")[0]), removal)
     iterator = getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", None)
     check_before(iterator, "__init__", loading, removal)
 

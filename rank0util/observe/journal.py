@@ -13,7 +13,7 @@ An event is a kind, a number and a text, most often a path as the work spelled i
 | F, E, Z | was refused, met another error, or opened a pipe or a device | errno |
 | L, G | listed the folder, or did so for this glob pattern | the listing's id; names |
 | T | had libc walk the tree, or match the pattern | 1 for a pattern |
-| W, P, M, X | wrote the file anew, appended to it, made the folder, or removed it | 1 if it had to be new |
+| W, P, M, X | wrote the file anew, appended to it, made the folder, or removed it | 1 if it is new |
 | V, H | renamed something to this, or made this symbolic link | the old name, or the target |
 | B, b, h, w | tried to start a program, failed to, heard from it, or gave it this word | the start's id |
 | n, l, c | connected, listened, or asked for its working directory | the port |

@@ -70,11 +70,16 @@ class Recorder:
             {"existence", "errors", "names", "creation", "sizes"} if self.is_vouched else set()
         )
 
-    def finish(self, result_paths: Iterable[str]) -> Record:
+    def finish(self, result_paths: Iterable[str], texts: Iterable[str]) -> Record:
+        """`result_paths` must exist for a hit. `texts` are those of the arguments and of the result."""
         record, rows = self.record, self.record.rows
         self._add_inputs()
         rows.update(self._event_rows())
+        named = set(map(os.path.basename, texts))
         for touched in self._history.touched.values():
+            # A file that it began by appending is a log, unless it was given its name or made room for it.
+            if touched.first[1:3] == ("P", 1) and (touched.before or os.path.basename(touched.path) in named):
+                touched.only_appended = False
             self._add_own(touched)
         rows.update(self._listing_rows())
         self._add_contents()

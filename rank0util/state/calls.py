@@ -5,7 +5,6 @@ A miss costs time, and a stale hit costs a wrong model. When in doubt, miss.
 
 import collections
 import inspect
-import os
 import pathlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -122,7 +121,7 @@ def key_of(
             _add_version(parts, call, version)
         parts.finish()
     if extra is not None:
-        modes = torch_modes() if "torch" in parts.libraries or version is not None else {}
+        modes = torch_modes() if parts.libraries - {"numpy"} or version is not None else {}
         parts.digests |= {label: digest_of(value) for label, value in {**extra, **modes}.items()}
     (key,) = keys_of(call, call.name, [(parts, arguments)], directory)
     key.details.update(_details(parts))
@@ -186,7 +185,9 @@ def _scope(
     directory: pathlib.Path | None,
 ) -> Scope:
     reached = [one for label, one in parts.paths.items() if not label.startswith("argument ")]
-    ignored = {label: _texts(parts.variables[label].value) for label in call.key if label in parts.variables}
+    ignored = {
+        label: texts_in(parts.variables[label].value) for label in call.key if label in parts.variables
+    }
     facts = parts.facts | {place: contents[root] for root, place, _ in roots}
     facts |= {f"argument {label}": digest_of(texts) for label, texts in ignored.items() if texts}
     functions = parts.functions or [call.root] * inspect.isfunction(call.root)
@@ -204,12 +205,13 @@ def _scope(
     )
 
 
-def _texts(value: Any, depth: int = 2) -> list[str]:
-    if issubclass(type(value), str | os.PathLike):
-        return [os.fsdecode(value)]
+def texts_in(value: Any, depth: int = 2) -> list[str]:
+    """The texts and paths near its surface."""
+    if issubclass(type(value), str | pathlib.PurePath):
+        return [str(value)]
     inner = value if type(value) in (list, tuple) else (depth and all_fields(value)) or {}
     items = inner.values() if type(inner) is dict else inner
-    return [text for item in items for text in _texts(item, depth - 1)] if depth else []
+    return [text for item in items for text in texts_in(item, depth - 1)] if depth else []
 
 
 def _details(parts: Parts) -> dict[str, str]:

@@ -42,7 +42,7 @@ class Change(NamedTuple):
 def memory_of(value: Any) -> object:
     """What changes when a tensor is given other memory, which its views then do not share."""
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):
-        return value.data_ptr(), value.shape, value.dtype
+        return value.data_ptr(), value.shape, value.stride(), value.dtype
     return None
 
 

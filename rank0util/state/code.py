@@ -21,10 +21,10 @@ from rank0util.state.fields import Identities
 from rank0util.state.introspection import UNDEFINED, closure_values
 from rank0util.state.paths import Content, Named, Prober
 from rank0util.state.references import Reference, references, stored_names
-from rank0util.state.shapes import DEFINITIONS, is_plumbing
+from rank0util.state.shapes import DEFINITIONS, Shape, is_plumbing, shape_of
 from rank0util.state.source import source_of
 from rank0util.state.tokens import PER_RANK, combine, hex_digest, text_token
-from rank0util.state.variables import ABSENT, Variable
+from rank0util.state.variables import Variable
 from rank0util.state.walk import COPIED_BY_WRAPS, Walk, file_behind, is_for_writing
 
 # What the interpreter and the standard library note on a class, some of it only once the class is used.
@@ -75,6 +75,7 @@ class Parts:
         )
         self._origins, self._root, self._key, self._how = origins, root, key, how
         self._notes_memos = True
+        self._assigned: dict[str, Any] = {}
         self._labels: dict[object, tuple[str, Any]] = {}
         self._uses: collections.Counter[str] = collections.Counter()
         self._pending: collections.deque[Callable[[], object]] = collections.deque()
@@ -110,6 +111,12 @@ class Parts:
     def finish(self) -> None:
         while self._pending:
             self._pending.popleft()()
+        for name, value in self._assigned.items():
+            # An object that the code has not reached is not one that it can have assigned.
+            is_value = shape_of(type(value)) is Shape.VALUE or type(value) is tuple
+            self.facts[name] = hex_digest(
+                Walk(skim=True).token(value) if is_value else self.walk.known(value)
+            )
 
     def class_token(self, cls: type) -> bytes:
         """The token of an instance's class."""
@@ -213,11 +220,8 @@ class Parts:
     def note_assigned(self, label: str, value: Any) -> None:
         """To assign a field the value that it has is no change, so the result then holds for that value
         alone."""
-        is_small = value is ABSENT or issubclass(type(value), int | float | str | bytes | enum.Enum | None)
         if label not in self._key:
-            self.facts[f"earlier value of {label}"] = hex_digest(
-                Walk().token(value if is_small else type(value))
-            )
+            self._assigned[f"earlier value of {label}"] = value
 
     def _add_library_closure(self, label: str, function: types.FunctionType) -> None:
         """A library's wrapper holds the user's function, and settings such as autocast's dtype."""

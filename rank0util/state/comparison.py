@@ -10,7 +10,7 @@ from rank0util.base.origins import class_names, is_library_class
 from rank0util.state.arguments import Invocation
 from rank0util.state.fields import Absent, ClassOnly, Identities, Memoised, all_fields
 from rank0util.state.identities import Text, declared_identity
-from rank0util.state.shapes import DEFINITIONS, SEQUENCES, SETS, Shape, shape_of
+from rank0util.state.shapes import DEFINITIONS, SEQUENCES, SETS, Shape, attributes_of, shape_of
 from rank0util.state.tokens import PER_RANK, hex_digest, is_device
 from rank0util.state.walk import Walk
 
@@ -29,6 +29,11 @@ def argument_digests(call: Invocation) -> dict[str, str | None]:
 
 
 def _digests(label: str, value: Any, key: Identities, depth: int) -> Iterator[tuple[str, str | None]]:
+    for name in value.assigned if type(value) is ClassOnly else ():
+        # To assign a field the value that it has is no change, and would not reach a rank that has another.
+        earlier = attributes_of(value.value).get(name)
+        if type(earlier) in (bool, int, str) and not PER_RANK.fullmatch(name):
+            yield from _digests(f"{label}.{name}", earlier, key, 0)
     if label in key or is_device(label, value) or type(value) in (ClassOnly, Memoised):
         yield label, None
     elif value is None or value is Absent.FIELD:

@@ -63,12 +63,13 @@ def stored_names(code: CodeType, operation: str) -> tuple[str, ...]:
 
 def touched_attributes(cls: type, codes: Iterable[CodeType]) -> tuple[set[str], set[str]]:
     """The attributes that some code assigns and those that it names, through the methods of `cls` too."""
-    members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
     pending, assigned, mentioned = list(codes), set[str](), {"__init__"}
     while pending:
         code = pending.pop()
         names = {name for inner in nested_code(code) for name in inner.co_names}
-        pending += filter(None, (code_of(members.get(name)) for name in names - mentioned))
+        # Overridden ones too, which `super()` reaches.
+        members = (vars(base).get(name) for name in names - mentioned for base in cls.__mro__)
+        pending += filter(None, map(code_of, members))
         assigned.update(stored_names(code, "STORE_ATTR"))
         mentioned |= names
     return assigned, mentioned

@@ -97,7 +97,7 @@ _OPEN_NAMES = {
     *("omegaconf Node", "torch_geometric Data", "xarray Dataset", "xarray DataArray", "xarray Variable"),
     "torch Module",
 }
-_CACHES = {"xarray MemoryCachedArray", "xarray CopyOnWriteArray", "xarray CachingFileManager"}
+_CACHES = {"xarray CachingFileManager", "xarray AbstractDataStore", "xarray BackendArray"}
 
 
 @per_class
@@ -189,6 +189,9 @@ def items_of(value: Any) -> Any:
     base = next((base for base in (*SEQUENCES, *SETS) if issubclass(cls, base)), None)
     if base is not None:
         return list(base.__iter__(value))
+    if "pandas NDFrame" in class_names(cls):  # The objects in its cells.
+        columns = [value] if value.ndim == 1 else [value.iloc[:, at] for at in range(value.shape[1])]
+        return [cell for column in columns if column.dtype == object for cell in column]
     is_array = shape_of(cls) is Shape.ARRAY and getattr(value.dtype, "kind", "") == "O"
     return list(value.flat) if is_array else None
 

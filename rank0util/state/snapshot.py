@@ -11,13 +11,14 @@ import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from rank0util.base.origins import class_names
 from rank0util.base.patches import unpatched
 from rank0util.state import shapes
 from rank0util.state.changes import Change, can_be_restored, memory_of, state_of
 from rank0util.state.shapes import Shape, elements_of, shape_of
 from rank0util.state.tokens import SCALARS
 from rank0util.state.variables import ABSENT, Variable
-from rank0util.state.walk import COPIED_BY_WRAPS, Walk, is_for_writing
+from rank0util.state.walk import COPIED_BY_WRAPS, Walk, digest_of, is_for_writing
 
 Step = str | int
 """.name" for an attribute, "[name" for an item with that text as its key, or an item's position."""
@@ -112,6 +113,11 @@ class Snapshot:
         prefixes = tuple(label + end for label in self._ignored for end in ".[")
         return [change for change in found if not (prefixes and f"{change.label}.".startswith(prefixes))]
 
+    def written_to(self) -> list[str]:
+        """The labels of the files that were open for writing, and have grown."""
+        files = (seen for seen in self.seen.values() if seen.content is None and seen.memory is not None)
+        return [seen.label() for seen in files if _position_in(seen.value) != seen.memory]
+
     def _add(self, value: Any, parent: Seen | None, step: Step | None) -> Seen | None:
         if id(value) in self.seen or shape_of(type(value)) is Shape.VALUE:
             return None
@@ -120,10 +126,14 @@ class Snapshot:
 
     def _note(self, seen: Seen) -> None:
         value, shape = seen.value, shape_of(seen.cls)
-        if shape is Shape.PLUMBING or (shape is Shape.SEALED and is_for_writing(value)):
+        if shape is Shape.SEALED and is_for_writing(value):
+            seen.memory = _position_in(value)
             return
+        if shape is Shape.PLUMBING:
+            return
+        seen.items = shapes.items_of(value)
         if shape is not Shape.SEALED:
-            seen.attributes, seen.items = shapes.attributes_of(value), shapes.items_of(value)
+            seen.attributes = shapes.attributes_of(value)
         if shape is Shape.OPEN or (shape is Shape.ARRAY and (seen.items is not None or _is_read_only(value))):
             return
         seen.content, seen.memory = (walk := Walk()).content(value), memory_of(value)
@@ -180,7 +190,7 @@ def _changes_of(seen: Seen) -> Iterator[Change]:
         return
     if seen.cls is not list and not _are_same(seen.attributes, attributes := shapes.attributes_of(value)):
         for name, new, old in _differences(seen.attributes, attributes):
-            if not name.startswith(_NOTES):
+            if not name.startswith(_NOTES) and not _was_only_loaded(seen.cls, old, new):
                 yield Change("attribute", seen, seen.label(f".{name}"), new, old, name)
     if seen.items is None or _are_same(seen.items, items := shapes.items_of(value)):
         return
@@ -218,3 +228,21 @@ def _was_closed(handle: Any) -> bool:
         return False
     (walk := Walk()).content(handle)
     return bool(walk.unreadable) and getattr(handle, "closed", True) is not False
+
+
+def _was_only_loaded(cls: type, old: Any, new: Any) -> bool:
+    """xarray keeps what it has read of a file. That is a change only if it has then been written to."""
+    if class_names(cls)[0] != "xarray MemoryCachedArray" or old is ABSENT:
+        return False
+    return digest_of(old.get_duck_array()) == digest_of(new.get_duck_array())
+
+
+def _position_in(file: Any) -> int | None:
+    """None for a log: a standard stream, or a file that is appended to."""
+    with contextlib.suppress(Exception):
+        return (
+            None
+            if "a" in file.mode or file.fileno() < 3 or file in (sys.stdout, sys.stderr)
+            else int(file.tell())
+        )
+    return None

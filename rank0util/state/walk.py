@@ -146,6 +146,10 @@ class Walk:
         """The token of a variable's value."""
         return b"device" if is_device(name, value) else self.token(value)
 
+    def known(self, value: Any) -> bytes:
+        """Its token, if the walk has met it."""
+        return self._finished.get(id(value), b"")
+
     def content(self, value: Any) -> bytes:
         """The token of an array's elements, or of all of a sealed object, whatever the user says identifies
         it."""

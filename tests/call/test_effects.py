@@ -439,3 +439,102 @@ def test_a_key_that_is_slow_says_so_and_is_a_warning_if_the_work_is_quicker(monk
     call(1)
     assert "still making the cache key" in caplog.text
     assert "longer than the work" in warnings_in(caplog)[0]
+
+
+def under_a_temporary_seed():
+    with torch.random.fork_rng():
+        torch.manual_seed(7)
+        return torch.rand(1)
+
+
+def leaving_no_trace():
+    state = np.random.get_state()
+    return np.random.rand(), np.random.set_state(state)
+
+
+@pytest.mark.parametrize("function", [under_a_temporary_seed, leaving_no_trace])
+def test_work_that_puts_a_generator_back_follows_each_seed(function):
+    def run(call, seed):
+        torch.manual_seed(seed), np.random.seed(seed)
+        return digest_of([call(), torch.rand(1), np.random.rand()])
+
+    assert [run(on_rank0(function), seed) for seed in (0, 1, 0)] == [
+        run(function, seed) for seed in (0, 1, 0)
+    ]
+
+
+def test_an_isolated_child_draws_on_from_the_parents_generators(project):
+    script = "import random\nrandom.seed(0)\nprint({}(lambda: random.random())(), random.random())"
+    plain = project.run(project.write("job.py", script.format(""))).out
+    runs = [project.run(project.write("job.py", script.format("on_rank0(isolate=True)"))) for _ in range(2)]
+    assert [(run.hit, run.out) for run in runs] == [(False, plain), (True, plain)]
+
+
+def seeded_inside(rank):
+    torch.manual_seed(rank)
+    on_rank0(lambda: torch.manual_seed(5) and None)()
+    return torch.rand(1).item()
+
+
+def test_work_that_sets_the_seed_sets_it_on_every_rank():
+    torch.manual_seed(5)
+    assert values(fork_ranks(seeded_inside, 2)) == [torch.rand(1).item()] * 2
+
+
+SHIFT = 1
+
+
+def split(data):
+    data.all, data.rows = np.arange(8.0).reshape(4, 2), torch.arange(4.0)
+    data.train, data.val, data.first = data.all[:3, 1], data.rows[2:], data.x[:2]
+    data.model.register_forward_hook(lambda module, inputs, output: output + SHIFT)
+    data.table.loc[0, "note"]["y"] = 1
+
+
+def test_views_hooks_globals_and_the_objects_in_a_table_stay_connected(monkeypatch, caplog):
+    for _ in range(2):
+        monkeypatch.setattr(torch.utils.hooks.RemovableHandle, "next_id", 0)
+        monkeypatch.setitem(globals(), "SHIFT", 1)
+        data = types.SimpleNamespace(
+            x=np.zeros(3), model=torch.nn.Identity(), table=pd.DataFrame({"note": [note := {}]})
+        )
+        on_rank0(split)(data)
+        data.all -= 1
+        data.rows -= 1
+        data.x += 1
+        monkeypatch.setitem(globals(), "SHIFT", 10)
+        data.model.register_forward_hook(lambda module, inputs, output: 2 * output)
+        assert (data.train.tolist(), data.val.tolist(), data.first.tolist()) == ([0, 2, 4], [1, 2], [1, 1])
+        assert (data.model(0), note) == (20, {"y": 1}) and data.table.loc[0, "note"] is note
+    assert "cache hit" in caplog.text
+
+
+def test_an_object_that_was_assigned_to_the_field_that_held_it_is_assigned_for_others():
+    def choose(self):
+        self.active, self.kind = self.train, float
+
+    for first, kind in ("train", float), ("val", int):
+        data = types.SimpleNamespace(train=[1], val=[2], kind=kind)
+        data.active = getattr(data, first)
+        on_rank0(choose)(data)
+        assert data.active is data.train and data.kind is float
+
+
+def test_a_cached_property_that_was_set_by_hand_is_not_overwritten():
+    (data := Data()).size = 9
+    assert [on_rank0(lambda self: self.size)(each) for each in (Data(), data)] == [4, 9]
+
+
+def test_what_is_fitted_beside_a_lazy_handle_travels():
+    class Fitted(Rows):
+        def __getitem__(self, index):
+            return super().__getitem__(index) - self._stats.get("mean", 0)
+
+        def learn(self):
+            self._stats["mean"] = self[0]
+
+    sqlite3.connect("a.db").execute("create table t(x)")
+    for _ in range(2):
+        (rows := Fitted())._stats = {}
+        on_rank0(lambda rows: rows.learn())(rows)
+        assert rows[0] == 0

@@ -36,7 +36,7 @@ from omegaconf import OmegaConf
 from polars import read_parquet
 from pymatgen.core import Lattice, Structure
 from rdkit import Chem
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data, HeteroData, InMemoryDataset
 
 from rank0util import on_rank0
 from rank0util.state import call_key
@@ -312,3 +312,19 @@ def test_a_result_from_a_dask_cluster_is_not_stored(cache_dir, caplog):
             Path("n").write_text(str(number))
             assert on_rank0(lambda: dask.delayed(Path("n").read_text)().compute())() == str(number)
     assert "not cached" in caplog.text and not list(cache_dir.glob("*.r0"))
+
+
+def test_a_change_to_lazily_opened_data_and_to_a_dataset_with_cached_items_is_repeated(caplog):
+    def normalise(grid, graphs):
+        grid["x"].values[:] -= 1
+        graphs._data.x -= 1
+        graphs._data_list = None
+
+    write(3)
+    InMemoryDataset.save([Data(x=torch.ones(1))] * 2, "graphs.pt")
+    for _ in range(2):
+        (graphs := InMemoryDataset()).load("graphs.pt")
+        with xr.open_dataset("a.nc") as grid:
+            graphs[0], on_rank0(normalise)(grid, graphs)
+            assert (grid.x.item(), graphs[0].x.item()) == (2, 0)
+    assert "cache hit" in caplog.text

@@ -1,5 +1,6 @@
 """A hit finds the work's files as the work left them, and a key keeps the results of several experiments."""
 
+import functools
 import json
 import os
 import shutil
@@ -200,3 +201,20 @@ def test_the_least_recently_used_entries_go_when_the_cache_is_too_large(monkeypa
     monkeypatch.setenv("RANK0UTIL_CACHE_SIZE", "plenty")
     with pytest.raises(Rank0Error, match="RANK0UTIL_CACHE_SIZE"):
         call(0)
+
+
+def test_a_file_that_the_work_starts_afresh_and_appends_to_is_an_output():
+    @on_rank0
+    def save(cutoff):
+        Path("all.xyz").unlink(missing_ok=True)
+        with open("all.xyz", "a") as file:
+            file.write(str(cutoff))
+
+    assert [save(cutoff) or Path("all.xyz").read_text() for cutoff in (5, 6, 5)] == ["5", "6", "5"]
+
+
+def test_work_that_writes_to_a_file_that_was_open_before_is_not_stored():
+    for _ in range(2):
+        with open("out.csv", "w") as file:
+            on_rank0(functools.partial(file.write, "1"))()
+        assert Path("out.csv").read_text() == "1"

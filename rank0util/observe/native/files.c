@@ -83,7 +83,7 @@ static void opened(int file, int error, int folder, Path path, int flags) {
     if (reads_only || !S_ISREG(status.st_mode))
         found(flags & O_PATH || access == O_WRONLY ? 'S' : 'R', folder, path, &status);
     else if (flags & O_APPEND && access == O_WRONLY && !(flags & (O_TRUNC | O_EXCL)))
-        note_path('P', 0, folder, path, NULL);
+        note_path('P', !status.st_size, folder, path, NULL);
     else if (flags & O_TRUNC || (flags & O_CREAT && !status.st_size))
         note_path('W', !!(flags & O_EXCL), folder, path, NULL);
     else
