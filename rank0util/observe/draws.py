@@ -120,7 +120,11 @@ def install(each: Callable[[], list[Draws]], removal: contextlib.ExitStack) -> N
         return tell
 
     def restoring(name: str) -> Callable[..., object]:
-        return lambda *_, **__: [draws.about_to_restore(name) for draws in each()]
+        def tell(*_: Any, **__: Any) -> None:
+            for draws in each():
+                draws.about_to_restore(name)
+
+        return tell
 
     def loading(_: Any, loader: Any) -> None:
         for draws in each():

@@ -233,6 +233,9 @@ class Parts:
             held = {}
         elif module == "functools" and "registry" in vars(function):  # singledispatch also holds a cache.
             held = {"registry": vars(function)["registry"]}
+        elif type(method := vars(function).get("__wrapped__")) is types.MethodType:
+            # torchmetrics wraps each metric's own `update`, which changes that metric.
+            self._note_variable(f"object of {label}", Variable(method.__self__, None, ""))
         held["__wrapped__"] = vars(function).get("__wrapped__")
         self.add_reached(label, "", [f"{module} {function.__code__.co_name}".encode(), held])
 

@@ -90,7 +90,10 @@ class Snapshot:
                 for step, child in () if id(seen.value) in roots_in_part else _children(seen):
                     if type(child) in SCALARS or type(child) is str:
                         continue
-                    if step is None:
+                    if id(child) in roots_in_part:  # Through this reference, all of it can change.
+                        roots_in_part.remove(id(child))
+                        pending.append(self.seen[id(child)])
+                    elif step is None:
                         unordered.append((child, seen))
                     elif new := self._add(child, seen, step):
                         pending.append(new)

@@ -290,7 +290,8 @@ class Walk:
         return self._between_ranks and PER_RANK.fullmatch(name) is not None
 
     def _object(self, value: Any) -> bytes:
-        cls, attributes = type(value), shapes.attributes_of(value)
+        cls: Any = type(value)
+        attributes = shapes.attributes_of(value)
         if (start := self._layouts.get(layout := (cls, *attributes))) is None:  # Many objects are alike.
             names = None if _not_counted(cls, layout[1:]) else self._names_token(layout[1:])
             start = self._layouts[layout] = self._class_token(cls) + names if names else b""

@@ -538,3 +538,23 @@ def test_what_is_fitted_beside_a_lazy_handle_travels():
         (rows := Fitted())._stats = {}
         on_rank0(lambda rows: rows.learn())(rows)
         assert rows[0] == 0
+
+
+@pytest.mark.parametrize("way", ["wrapper", "method", "parent"])
+def test_a_change_through_a_reference_back_to_the_argument_travels(way):
+    class Metric:
+        def __init__(self):
+            self.seen = []
+            self.update = {
+                "wrapper": torch.no_grad()(self.add),
+                "method": self.add,
+                "parent": functools.partial(lambda owner, x: owner.seen.append(x), self),
+            }[way]
+
+        def add(self, x):
+            self.seen.append(x)
+
+    fit = on_rank0(lambda metric: metric.update(3) or stamp())
+    first, second = Metric(), Metric()
+    assert fit(first) == fit(second)
+    assert first.seen == second.seen == [3]

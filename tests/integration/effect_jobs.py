@@ -72,6 +72,13 @@ def chgnet():
 
 
 def schnetpack():
+    import typing
+
+    import torch.utils.data.dataloader
+
+    torch.utils.data.dataloader.T_co = typing.TypeVar(
+        "T_co"
+    )  # SchNetPack 2.0 imports it from an older torch.
     from ase import Atoms
     from schnetpack.data import ASEAtomsData, AtomsDataModule
 
