@@ -17,7 +17,7 @@ from rank0util import ComputeError, on_rank0, world
 @on_rank0
 def scan(label, size):
     with Path(sys.argv[1], f"computed {label}").open("a") as file:
-        print(world().rank, file=file)
+        print(os.getpid(), file=file)  # The rank would count as an input.
     return np.arange(size)
 
 
@@ -123,7 +123,7 @@ def main(folder, how):
     early = int(scan("early", 1_000_000).sum())
 
     def report(facts):
-        facts = {"before": dataclasses.asdict(before), "early": early, **facts}
+        facts = {"before": dataclasses.asdict(before), "pid": str(os.getpid()), "early": early, **facts}
         Path(folder, f"report {world().rank}").write_text(json.dumps(facts))
 
     globals()[how](report)

@@ -36,9 +36,9 @@ def check_job(folder, ranks, *, source, meets_early=True, heads=None):
             (n, ranks) for n in range(ranks)
         ]
     if meets_early:
-        assert early == ["0"]
+        assert early == [reports[0]["pid"]]
     if heads is not None:
-        assert (folder / "computed late").read_text().split() == ["0"]
+        assert (folder / "computed late").read_text().split() == [reports[0]["pid"]]
         assert [report["late"] for report in reports] == [TOTAL] * ranks
         assert [report["raised"] for report in reports] == ["ValueError"] + ["ComputeError"] * (ranks - 1)
         assert [report["head"] for report in reports] == heads
