@@ -201,8 +201,9 @@ def _arrow_dataset(dataset: Any) -> Any:
 
 
 def _streaming_dataset(dataset: Any) -> Any:
-    """Its epoch is in shared memory, and its position and `info` change with use."""
-    state = _without(dataset, "_epoch", "_info", "_state_dict", "_prepared_ex_iterable", "_token_per_repo_id")
+    """Its epoch is in shared memory, its position and `info` change with use, and its clients by process."""
+    clients = ("_token_per_repo_id", "_IterableDataset__hffs_cache")
+    state = _without(dataset, "_epoch", "_info", "_state_dict", "_prepared_ex_iterable", *clients)
     return state, dataset.epoch, Text(repr(dataset.features))
 
 
