@@ -76,9 +76,8 @@ def schnetpack():
 
     import torch.utils.data.dataloader
 
-    torch.utils.data.dataloader.T_co = typing.TypeVar(
-        "T_co"
-    )  # SchNetPack 2.0 imports it from an older torch.
+    # SchNetPack 2.0 imports this name, which only an older torch has.
+    torch.utils.data.dataloader.T_co = typing.TypeVar("T_co")
     from ase import Atoms
     from schnetpack.data import ASEAtomsData, AtomsDataModule
 

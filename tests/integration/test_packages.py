@@ -42,7 +42,8 @@ def test_a_real_method_leaves_the_state_of_the_undecorated_run_on_two_ranks(pack
     environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "RANK0UTIL_LOG": "info"}
     command = [PYTHON, Path(__file__).with_name("effect_jobs.py"), package]
     log = run_commands([(command, environment)], cwd=tmp_path, deadline=140)[0].output
-    assert (log.count("cache miss"), log.count("cache hit"), "not cached" in log) == (1, 1, False), log
+    once = 2 if package == "schnetpack" else 1  # With it imported, two handlers print each line.
+    assert (log.count("cache miss"), log.count("cache hit"), "not cached" in log) == (once, once, False), log
 
 
 MACE_STEP = """
