@@ -20,6 +20,7 @@ from rank0util.call.guards import guarded
 from rank0util.call.loaders import replicas_of
 from rank0util.dataset import Items, Staging, consumed, header_of
 from rank0util.observe import Journal, Record, Recorder, Reporting, Row, Watch, draws, job, watching
+from rank0util.observe.record import UNSET_OR
 from rank0util.processes import pinned
 from rank0util.state import Invocation, Scope
 from rank0util.state.calls import SHARING, texts_in
@@ -28,6 +29,7 @@ from rank0util.state.handles import without_first_use
 from rank0util.state.introspection import torch_modes
 from rank0util.state.shapes import cached_properties
 from rank0util.state.snapshot import Snapshot
+from rank0util.state.walk import digest_of
 
 _LAZY = {
     *("polars LazyFrame", "pyarrow Dataset", "pyarrow Scanner", "datasets IterableDataset", "zarr Array"),
@@ -240,7 +242,7 @@ class _Run:
         recorder.doubts += [
             f"it wrote to the {label}, which a hit would not" for label in self._snapshot.written_to()
         ]
-        rows += [Row("fact", name, self._scope.facts.get(name)) for name in _memos_filled(changes)]
+        rows += [row for row in _memos_filled(changes) if row.name not in self._scope.facts]
         if _working_directory() != self._folder:
             rows.append(Row("job", job.FOLDER, self._folder))
         changed = {f"earlier value of {change.label}" for change in changes}
@@ -260,14 +262,17 @@ class _Run:
         return record
 
 
-def _memos_filled(changes: Sequence[Change]) -> set[str]:
-    """The facts that say whether a `cached_property` has a value, which a hit would overwrite."""
-    return {
-        f"what {name} has memoised"
-        for change in changes
-        if change.how == "attribute" and change.name in cached_properties(change.target.cls)
-        for name in (change.label, f"{change.target.cls.__name__}.{change.name}")
-    }
+def _memos_filled(changes: Sequence[Change]) -> list[Row]:
+    """A hit overwrites a `cached_property` that the work filled, so it must be empty or hold that value."""
+    filled: dict[str, list[Any]] = {}
+    for change in changes:
+        if change.how == "attribute" and change.name in cached_properties(change.target.cls):
+            for name in {change.label, f"{change.target.cls.__name__}.{change.name}"}:
+                filled.setdefault(f"what {name} has memoised", []).append(change.new)
+    return [
+        Row("fact", name, UNSET_OR + digest_of(values[0]) if len(values) == 1 else None)
+        for name, values in filled.items()
+    ]
 
 
 def _notes(body: codec.Body) -> list[str]:

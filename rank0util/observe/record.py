@@ -156,13 +156,18 @@ class Present:
 
     def holds(self, row: Row, scope: Scope) -> bool:
         if row.kind == "fact":
-            return scope.facts.get(row.name) == row.state
+            fact, state = scope.facts.get(row.name), str(row.state)
+            if row.name.endswith(" memoised") and state.startswith(UNSET_OR):
+                return fact in (None, state.removeprefix(UNSET_OR))
+            return fact == row.state
         try:
             return row.kind in self._probes and self._state(row.kind, row.name, row.detail) == row.state
         except OSError:
             return False
 
 
+UNSET_OR = "unset or "
+"""Starts the state of a memo that the work filled itself."""
 _NOUNS = {
     "listed": "folder",
     "tree": "files at",

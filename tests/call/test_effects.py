@@ -525,6 +525,11 @@ def test_a_cached_property_that_was_set_by_hand_is_not_overwritten():
     assert [on_rank0(lambda self: self.size)(each) for each in (Data(), data)] == [4, 9]
 
 
+def test_a_cached_property_that_the_first_call_filled_costs_no_miss():
+    data, call = Data(), on_rank0(lambda self: (self.size, stamp()))
+    assert call(data) == call(data) == call(Data())
+
+
 def test_what_is_fitted_beside_a_lazy_handle_travels():
     class Fitted(Rows):
         def __getitem__(self, index):
