@@ -291,9 +291,9 @@ class Walk:
 
     def _object(self, value: Any) -> bytes:
         cls: Any = type(value)
-        attributes = shapes.attributes_of(value)
+        attributes = self._counted(cls, shapes.attributes_of(value))
         if (start := self._layouts.get(layout := (cls, *attributes))) is None:  # Many objects are alike.
-            names = None if _not_counted(cls, layout[1:]) else self._names_token(layout[1:])
+            names = self._names_token(layout[1:])
             start = self._layouts[layout] = self._class_token(cls) + names if names else b""
         if start:
             return b"#" + xxhash.xxh3_128_digest(start + b"".join(map(self.token, attributes.values())))
@@ -304,11 +304,14 @@ class Walk:
             return combine("pair", (self._state(cls, part) for part in state))
         if type(state) is not dict:
             return self._fields("attributes", {}) if state is None else self.token(state)
+        return self._fields("attributes", self._counted(cls, state))
+
+    def _counted(self, cls: Any, state: dict[Any, Any]) -> dict[Any, Any]:
         if dropped := _not_counted(cls, tuple(state)):
             for name in shapes.cached_properties(cls).intersection(state):
                 self._code.add_memo(f"{cls.__name__}.{name}", state[name])
             state = {name: item for name, item in state.items() if name not in dropped}
-        return self._fields("attributes", state)
+        return state
 
     def _class_token(self, cls: type) -> bytes:
         return self._class_tokens.get(cls) or self._class_tokens.setdefault(cls, self._code.class_token(cls))

@@ -528,6 +528,8 @@ def test_a_cached_property_that_was_set_by_hand_is_not_overwritten():
 def test_a_cached_property_that_the_first_call_filled_costs_no_miss():
     data, call = Data(), on_rank0(lambda self: (self.size, stamp()))
     assert call(data) == call(data) == call(Data())
+    whole = on_rank0(lambda self: (type(self).__name__, stamp()))
+    assert whole(Data()) == whole(data)
 
 
 def test_what_is_fitted_beside_a_lazy_handle_travels():

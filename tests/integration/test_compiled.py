@@ -18,7 +18,7 @@ def test_a_read_only_install_compiles_once_says_so_and_survives_damage(tmp_path)
     package = tmp_path / "site" / "rank0util"
     shutil.copytree(Path(rank0util.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
     # Permissions do not stop root, but a file in the place of a folder stops everyone.
-    for blocked in (package / "__pycache__", tmp_path / "home"):
+    for blocked in (package / "scan" / "__pycache__", tmp_path / "home"):
         blocked.touch()
     environment = {
         **os.environ,

@@ -134,7 +134,8 @@ __attribute__((noinline)) static void *open_by_path(const char *path, int flags)
 
 JUMPING static void *hook_dlopen(const char *path, int flags) {
     if (path && strchr(path, '/') && !strchr(path, '$')) return open_by_path(path, flags);
-    JUMP real_dlopen(path, flags);
+    void *(*volatile next)(const char *, int) = real_dlopen; /* aarch64 cannot jump to a weak symbol by name. */
+    JUMP next(path, flags);
 }
 
 /* ctypes and just-in-time compilers look libc's functions up by name. */
@@ -147,7 +148,8 @@ __attribute__((noinline)) static void *hook_to_hand_out(void *handle, const char
 JUMPING static void *hook_dlsym(void *handle, const char *name) {
     void *hook = hook_to_hand_out(handle, name);
     if (hook) return hook;
-    JUMP real_dlsym(handle, name);
+    void *(*volatile next)(void *, const char *) = real_dlsym;
+    JUMP next(handle, name);
 }
 
 static void *hook_named(const char *name) {
