@@ -1,7 +1,7 @@
 """`dataset_stats`: the scan of a dataset as a call that runs once, is cached, and reaches every rank."""
 
 import os
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rank0util.atoms.finalize import finalize
@@ -11,10 +11,10 @@ from rank0util.atoms.per_frame import FrameResults
 from rank0util.atoms.readers import ReadOptions, paths_or_objects, read_objects, source_name
 from rank0util.atoms.report import DatasetStats
 from rank0util.atoms.scan import Dataset, FrameChoice, Job, Scan, chosen_chunks, parse_choice
+from rank0util.atoms.scan.request import cpus_of_rank, require_distinct, to_agree_on
 from rank0util.base.errors import DatasetError
 from rank0util.cache import cache_directory
 from rank0util.call import Call, Options
-from rank0util.ranks import ranks_on_node
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -79,19 +79,11 @@ def scan_dataset(
 ) -> DatasetStats:
     """`dataset_stats`, which on rank 0 also fills `per_frame`. A command `may_fork` its workers."""
     job = Job(_cutoffs(cutoff), reading)
-    cpus = Engine.chosen("cpu", threads).threads
-    if threads is None and distributed:
-        cpus = max(1, min(cpus, (os.cpu_count() or 1) // ranks_on_node()))
+    cpus = cpus_of_rank(threads, distributed)
     names = job.options.type_map
-    if names is not None and len(set(names)) < len(names):
-        raise DatasetError(f"the type map {list(names)} holds a name twice")
+    require_distinct(names)
     files, objects = ([], ()) if paths is None else paths_or_objects(paths)
-    agree = {
-        "paths": files or None,
-        "cutoff": job.cutoffs,
-        **{name: value or None for name, value in vars(job.options).items()},
-        "frames": _comparable(frames),
-    }
+    agree = to_agree_on(files, job, frames)
 
     call: Call
     if files is not None:
@@ -150,10 +142,3 @@ def _cutoffs(cutoff: object) -> tuple[float, ...]:
     if not several:
         raise DatasetError("give at least one cutoff")
     return tuple(map(checked_cutoff, several))
-
-
-def _comparable(frames: FrameChoice | None) -> object:
-    """What the ranks compare of a selection. An iterator is left for rank 0 to consume."""
-    if frames is None or isinstance(frames, slice | range | str | os.PathLike):
-        return repr(frames)
-    return frames if isinstance(frames, Sized) else None

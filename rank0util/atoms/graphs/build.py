@@ -12,11 +12,11 @@ from rank0util.atoms.graphs.edges import NeighborLists, neighbor_lists
 from rank0util.atoms.graphs.layout import encoded
 from rank0util.atoms.readers import Chunk, ReadOptions, read_chunks
 from rank0util.atoms.remarks import Remarks
-from rank0util.atoms.scan import Dataset, Job
+from rank0util.atoms.scan import Dataset, DatasetCall, Job
 from rank0util.atoms.scan import job as scan_job
 from rank0util.atoms.scan.shards import Shard, shards_of
 from rank0util.base.errors import DatasetError
-from rank0util.call import Call, Options, ShardedCall
+from rank0util.call import Options
 from rank0util.dataset import Items, Staging, consumed, joined
 from rank0util.processes import WorkerOptions
 from rank0util.state import CallKey, call_key
@@ -118,11 +118,7 @@ def _whole(dataset: Dataset, cutoff: float) -> None:
 _shard_graphs.__qualname__ = _whole.__qualname__ = TITLE  # as logs and `cache list` call them
 
 
-class Build(ShardedCall):
-    """Only the first rank looks at the dataset. Each shard carries all that another rank needs."""
-
-    observed = False
-    self_explanatory = (DatasetError,)
+class Build(DatasetCall):
     worker_options = WorkerOptions(lean=True)
 
     def __init__(
@@ -140,22 +136,10 @@ class Build(ShardedCall):
     def shards(self) -> Sequence[Shard]:
         return list(shards_of(self._dataset, self._job, self.options.workers))
 
-    def compared(self) -> dict[str, str | None]:
-        return Call.compared(self)
-
     def key(self, directory: Path) -> CallKey:
         """Made without cutting up any file, so that a hit opens none."""
         arguments = self._dataset, self._job.cutoffs[0]
         return call_key(_whole, arguments, {}, key={"dataset": Dataset.identity}, version=VERSION)
-
-    def changed_inputs(self, key: CallKey) -> list[str]:
-        return self._dataset.changed()
-
-    def changed_in_shard(self, index: int) -> list[str]:
-        return self._dataset.changed(self.shards[index].numbers)
-
-    def name_of(self, shard: Shard) -> str:
-        return shard.name
 
     def useful_workers(self, pending: Sequence[Shard]) -> int:
         return min(len(pending), sum(shard.size for shard in pending) // _BYTES_WORTH_A_WORKER)

@@ -4,18 +4,17 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from rank0util.atoms.dataset import _comparable
 from rank0util.atoms.frames import Frames
 from rank0util.atoms.graphs.build import TITLE, Build, assembled, graphs_of
-from rank0util.atoms.neighbors import Engine, checked_cutoff
+from rank0util.atoms.neighbors import checked_cutoff
 from rank0util.atoms.readers import ReadOptions, paths_or_objects, read_objects
 from rank0util.atoms.scan import Dataset, FrameChoice, Job, chosen_chunks, parse_choice
+from rank0util.atoms.scan.request import cpus_of_rank, require_distinct, to_agree_on
 from rank0util.base.errors import DatasetError
 from rank0util.base.log import logger
 from rank0util.cache import cache_directory
 from rank0util.call import Call, Options
 from rank0util.dataset import Items, Staging, consumed
-from rank0util.ranks import ranks_on_node
 
 if TYPE_CHECKING:
     import torch
@@ -74,16 +73,9 @@ def _call(
     cache: bool | str | os.PathLike[str],
     distributed: bool,
 ) -> Call:
-    cpus = Engine.chosen("cpu", threads).threads
-    if threads is None and distributed:
-        cpus = max(1, min(cpus, (os.cpu_count() or 1) // ranks_on_node()))
+    cpus = cpus_of_rank(threads, distributed)
     files, objects = ([], ()) if paths is None else paths_or_objects(paths)
-    agree = {
-        "paths": files or None,
-        "cutoff": job.cutoffs,
-        **{name: value or None for name, value in vars(job.options).items()},
-        "frames": _comparable(frames),
-    }
+    agree = to_agree_on(files, job, frames)
     call: Call
     if files is not None:
         dataset = Dataset(files, frames, job.options, cache_directory(cache))
@@ -116,8 +108,7 @@ def _type_names(items: Items, type_map: Sequence[str] | None) -> list[str]:
         logger.info("%s: %s", TITLE, note)
     if type_map is None:
         return list(items.returned["types"])
-    if len(set(type_map)) < len(type_map):
-        raise DatasetError(f"the type map {list(type_map)} holds a name twice")
+    require_distinct(type_map)
     if missing := [name for name in items.returned["types"] if name not in type_map]:
         raise DatasetError(f"the data has the types {missing}, which the type map {list(type_map)} lacks")
     return list(type_map)

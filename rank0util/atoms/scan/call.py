@@ -43,12 +43,27 @@ def _report(dataset: Dataset, cutoff: tuple[float, ...]) -> None:
 _scan_shard.__qualname__ = _report.__qualname__ = "dataset_stats"  # as logs and `cache list` call them
 
 
-class Scan(ShardedCall):
+class DatasetCall(ShardedCall):
     """Only the first rank looks at the dataset. Each shard carries all that another rank needs."""
 
     observed = False
     self_explanatory = (DatasetError,)
+    _dataset: Dataset
 
+    def compared(self) -> dict[str, str | None]:
+        return Call.compared(self)
+
+    def changed_inputs(self, key: CallKey) -> list[str]:
+        return self._dataset.changed()
+
+    def changed_in_shard(self, index: int) -> list[str]:
+        return self._dataset.changed(self.shards[index].numbers)
+
+    def name_of(self, shard: Shard) -> str:
+        return shard.name
+
+
+class Scan(DatasetCall):
     def __init__(
         self,
         dataset: Dataset,
@@ -105,21 +120,9 @@ class Scan(ShardedCall):
             _report, (self._dataset, cutoffs), {}, key={"dataset": Dataset.identity}, version=VERSION
         )
 
-    def compared(self) -> dict[str, str | None]:
-        return Call.compared(self)
-
     def key(self, directory: Path) -> CallKey:
         """Made without cutting up any file, so that a hit opens none."""
         return self._key_at(self._job.cutoffs)
-
-    def changed_inputs(self, key: CallKey) -> list[str]:
-        return self._dataset.changed()
-
-    def changed_in_shard(self, index: int) -> list[str]:
-        return self._dataset.changed(self.shards[index].numbers)
-
-    def name_of(self, shard: Shard) -> str:
-        return shard.name
 
     def useful_workers(self, pending: Sequence[Shard]) -> int:
         if self.device() != "cpu":  # Each worker would hold a context of its own on the accelerator.
