@@ -556,7 +556,7 @@ def test_two_images_with_fixed_times_are_told_apart(how, tmp_path):
             os.utime("source/n.txt", (1, 1)),
             Path("data").mkdir(exist_ok=True),
         )
-        build = f"mke2fs -q -t ext2 -I 128 -d source {number}.img 64k"
+        build = f"mke2fs -q -t ext2 -I 128 -b 4096 -d source {number}.img 2M"
         fix = f"debugfs -w -R 'set_inode_field n.txt ctime 1' {number}.img"
         command = f"{build} && {fix} && mount -o loop,ro {number}.img data"
         if subprocess.run(command, shell=True, capture_output=True).returncode:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from ase.constraints import FixAtoms
 
-from rank0util import DatasetError, SharedDataset, on_rank0
+from rank0util import BalancedBatchSampler, DatasetError, SharedDataset, on_rank0
 from rank0util.atoms import Frames, dataset_stats, read_graphs
 from rank0util.atoms.graphs import build
 from rank0util.atoms.scan import shards
@@ -38,6 +38,15 @@ def test_a_graph_holds_the_frame_its_labels_and_its_edges(data):
         (i, j), positions = graph["edge_index"], graph["positions"]
         lengths = (positions[j] - positions[i] + graph["shifts"] @ graph["cell"]).norm(dim=1)
         assert len(lengths) == edges and ((lengths > 1) & (lengths < 3)).all()
+
+
+def test_the_numbers_of_edges_serve_as_a_samplers_costs(data):
+    graphs = read_graphs(data, 3.0)
+    most = 2 * int(graphs.num_edges.max())
+    sampler = BalancedBatchSampler(graphs.num_edges, max_cost=most)
+    batches = list(torch.utils.data.DataLoader(graphs, batch_sampler=sampler, collate_fn=list))
+    edges = [sum(len(graph["shifts"]) for graph in batch) for batch in batches]
+    assert sum(map(len, batches)) == 12 and sum(edges) == graphs.num_edges.sum() and max(edges) <= most
 
 
 def test_a_frame_has_only_its_own_labels_but_all_have_the_fixed_atoms(tmp_path):
