@@ -36,7 +36,8 @@ def check_job(folder, ranks, *, source, meets_early=True, heads=None):
             (n, ranks) for n in range(ranks)
         ]
     if meets_early:
-        assert early == [reports[0]["pid"]]
+        # Until Lightning launches, the first process of each node is a rank 0.
+        assert [r["before"]["rank"] for r in reports if r["pid"] in early] == [0]
     if heads is not None:
         assert (folder / "computed late").read_text().split() == [reports[0]["pid"]]
         assert [report["late"] for report in reports] == [TOTAL] * ranks
