@@ -15,7 +15,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from rank0util.atoms.readers import names
-from rank0util.atoms.readers.contents import is_packed_copy, kind_of
+from rank0util.atoms.readers.contents import is_packed_copy, kind_of, unread_data
 from rank0util.atoms.readers.deepmd import may_be_read
 from rank0util.atoms.readers.formats import dataset_format
 from rank0util.atoms.readers.options import ReadOptions
@@ -154,17 +154,14 @@ class _Finder:
         name, plain = entry.name, names.without_compression(entry.name)
         if names.is_sidecar(name) or names.is_cp2k_vectors(name) or names.is_cp2k_cell(name, entries):
             return False
-        if names.is_stray(name) and not dataset_format(name):
-            if name != "lock.mdb":
-                self._leave_out(entry.path, "not in a format that is read from folders")
+        if names.original_of(name) in entries:
+            self._leave_out(entry.path, "a backup of the file beside it")
             return False
-        kind = kind_of(entry)
+        kind = None if names.opaque_kind(name) else kind_of(entry)
         is_dataset = not names.table_suffix(name) and dataset_format(name)
         if not (kind or is_dataset):
-            if names.holds_unread_structures(name):
-                raise _undecided(
-                    entry.path, "seems to hold structures, but is not read from a folder. Name it"
-                )
+            if fault := unread_data(entry):
+                raise _undecided(entry.path, fault)
             if entry.is_symlink() and not os.path.exists(entry.path) and names.may_be_a_data_folder(name):
                 raise _undecided(entry.path, "is a link to nothing, and may be a folder of data. Mend it")
             return False

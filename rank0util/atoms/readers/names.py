@@ -9,8 +9,8 @@ _COMPRESSIONS = (".gz", ".bz2", ".xz", ".lzma", ".zst")
 _TABLES = (".parquet", ".pq", ".jsonl", ".ndjson", ".json", ".xml")
 """They may hold structures, or logs and settings."""
 
-_SIDECARS = re.compile(r"metadata\.npz|thumbs\.db", re.IGNORECASE)
-"""fairchem's index of the databases beside it, and Windows' previews."""
+_SIDECARS = re.compile(r"metadata\.npz|lock\.mdb|thumbs\.db", re.IGNORECASE)
+"""fairchem's index of the databases beside it, LMDB's lock, and Windows' previews."""
 
 _STRUCTURE_FILE = re.compile(
     r"(OUTCAR|POSCAR|CONTCAR|XDATCAR|vasprun(?=.*\.xml)|^input\.data$|^dump(?=\.(?!txt)))"
@@ -25,7 +25,14 @@ _NO_DATA = re.compile(
     r"|idx|index|md5|sha\d*|dvc|lock|tmp|swp)$"
 )
 """Scripts, plots and indices, which are often named after the data."""
-_STRAYS = re.compile(r"\.(npy|mdb|pkl|pickle|pt|zip|tar|tgz|bak|backup|orig|old)$", re.IGNORECASE)
+_OPAQUE = {
+    "an array": r"npy",
+    "a pickle": r"pkl|pickle|joblib|pth?",
+    "an archive": r"zip|tar|t[gx]z|tbz2?|7z|rar",
+    "a database": r"mdb",
+}
+_MODEL = re.compile(r"(?i)(?!.*data).*(model|ckpt|checkpoint|epoch).*\.pth?")
+_BACKUP = re.compile(r"(?i)(.+)\.(bak|backup|orig|old)")
 _CP2K_POSITIONS = re.compile(r"(.*)-pos(-\d+)\.xyz")
 _VASP_FILES = ("POSCAR", "CONTCAR", "OUTCAR", ".vasp", ".poscar")
 _CP2K_VECTORS = re.compile(r"-(frc|vel)-\d+\.xyz$")
@@ -87,7 +94,7 @@ def is_sidecar(name: str) -> bool:
 def structure_kind(name: str) -> str | None:
     """The kind of a simulation's own input or output file. One run leaves the same structure in several."""
     match = _STRUCTURE_FILE.search(without_compression(name))
-    if _NO_DATA.search(without_compression(name)):
+    if is_no_data(name):
         return None
     return match and (match[1] or "." + match[2].lower())
 
@@ -97,9 +104,12 @@ def table_suffix(name: str) -> str | None:
     return suffix if suffix in _TABLES else None
 
 
+def is_no_data(name: str) -> bool:
+    return bool(_NO_DATA.search(without_compression(name)))
+
+
 def holds_unread_structures(name: str) -> bool:
-    plain = without_compression(name)
-    return bool(_UNREAD_DATA.search(plain)) and not _NO_DATA.search(plain)
+    return bool(_UNREAD_DATA.search(without_compression(name))) and not is_no_data(name)
 
 
 def may_be_a_data_folder(name: str) -> bool:
@@ -107,6 +117,14 @@ def may_be_a_data_folder(name: str) -> bool:
     return "." not in name and not name.startswith(("latest", "last", "best"))
 
 
-def is_stray(name: str) -> bool:
-    """An array, a pickle, an archive or a backup: most often a split, a model or a copy of the data."""
-    return bool(_STRAYS.search(without_compression(name)))
+def opaque_kind(name: str) -> str | None:
+    """What a file is, if it may hold anything and is never read from a folder. A trained model is no data."""
+    plain = without_compression(name)
+    kinds = (kind for kind, ends in _OPAQUE.items() if re.search(rf"(?i)\.({ends})$", plain))
+    return None if _MODEL.fullmatch(plain) else next(kinds, None)
+
+
+def original_of(name: str) -> str | None:
+    """The name of the file that this is a backup of."""
+    match = _BACKUP.fullmatch(without_compression(name))
+    return match and match[1]

@@ -119,7 +119,7 @@ def utf8_pieces(path: str, offset: int = 0) -> Iterator[bytes]:
     if head.startswith(tuple(KNOWN_STARTS)) or b"\0\0" in head[:16]:
         raise DatasetError(f"{path} is not a text file{describe_start(head)}")
     for text in decode_stream(chain([head], pieces)):
-        if "\0\0" in text or text.endswith("\0"):
+        if "\0" in text and ("\0\0" in text or text.endswith("\0")):  # One is found much faster.
             raise DatasetError(
                 f"{path} is damaged: part of it is zero bytes, as a crash or a full disk leaves them"
             )

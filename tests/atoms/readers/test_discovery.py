@@ -3,6 +3,7 @@ import os
 import shutil
 
 import ase.io
+import numpy as np
 import pytest
 
 from rank0util.atoms.readers import ReadOptions, find_sources
@@ -60,11 +61,37 @@ def test_repeated_paths_and_link_loops_are_read_once(tmp_path, caplog):
     assert "read once" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["a.xyz.bak", "split.npy", "x.tar.gz", "model.pt"])
-def test_a_stray_file_is_passed_over_with_a_warning(tmp_path, caplog, name):
-    touch(tmp_path, "a.xyz", "md-frc-1.xyz", name)
+def test_what_is_no_data_is_passed_over(tmp_path):
+    touch(tmp_path, "a.xyz", "a.xyz.bak", "md-frc-1.xyz", "input.json.old", "loss.png", "lcurve.out")
+    touch(tmp_path, "model.ckpt-100.pt", "frozen_model.pth", "checkpoints/run_epoch-3.pt")
+    np.save(tmp_path / "split.npy", np.arange(5))
+    (tmp_path / "frames.txt").write_text("1\n2\n3\n4\n")
+    (tmp_path / "LICENSE").write_text("Version 2\n\nIt has 3 parts.\n")
+    os.mkfifo(tmp_path / "pipe")
     assert relatives(tmp_path) == ["a.xyz"]
-    assert name in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("R.npy", "an array"),
+        ("more.pkl.gz", "a pickle"),
+        ("model_data.pt", "a pickle"),
+        ("OUTCAR.tar.gz", "an archive"),
+        ("more.ZIP", "an archive"),
+        ("b.xyz.bak", "seems to hold"),
+        ("more.txt", "seems to hold"),
+        ("more.dat.gz", "seems to hold"),
+    ],
+)
+def test_a_file_that_may_be_data_is_an_error_unless_it_is_excluded(tmp_path, name, cause):
+    content = write(tmp_path, "data.xyz", IMAGES).read_bytes()
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    if name == "R.npy":
+        np.save(tmp_path / name, np.zeros((2, 4, 3)))
+    with pytest.raises(DatasetError, match=f"{name} .*{cause}.*--exclude {name}"):
+        relatives(tmp_path)
+    assert [each.relative for each in find_sources([tmp_path], ReadOptions(exclude=name))] == ["data.xyz"]
 
 
 @pytest.mark.parametrize(
