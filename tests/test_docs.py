@@ -35,3 +35,13 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_tutorial_goes_as_it_says(project):
+    page = (ROOT / "docs" / "tutorial.md").read_text()
+    data, script, edit, *_ = re.findall(r"^```python.*?\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    (project.folder / "train.py").write_text(script.replace("def ", edit.partition("def ")[0] + "def "))
+    project.run("-c", data)
+    assert [project.run("train.py").hit for _ in range(2)] == [False, True]
+    project.run("-c", data.replace("a.npy", "b.npy"))
+    assert project.run("train.py").changed == {"files of argument folder"}

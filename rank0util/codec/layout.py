@@ -1,6 +1,15 @@
 """The bytes of an encoded value: prefix, header, body, aligned buffers, checksum.
 
-docs/cache.md describes the layout. Every later release must read what format 1 wrote.
+Every later release must read what format 1 wrote. A cache entry, `KEY.r0` or `KEY-N.r0`, holds:
+
+- `RANK0UTL`, then four little-endian 64-bit integers: the format, and the sizes of the header, the body and
+  the whole file.
+- The header, in JSON. `pickled_by` is null or a Python version. `about` has the call, its key, its `record`
+  and its `effects`. Long text arguments and variables' values, which may be secrets, are left out.
+- The body, in JSON. `value` is a tree of the kinds in `kinds.py`, or null for one cloudpickle. `buffers`
+  gives each buffer's offset and size.
+- The buffers: the bytes of arrays and tensors, each aligned to 64.
+- The 16 bytes of the XXH3-128 of all before them.
 """
 
 import contextlib
