@@ -13,6 +13,7 @@ from typing import Any
 
 from rank0util.base.context import after_fork, unobserved
 from rank0util.ranks.presence import is_running
+from rank0util.ranks.slurm import ended_tasks
 from rank0util.ranks.sockets import outward_address
 from rank0util.ranks.topology import RankInfo
 
@@ -62,16 +63,16 @@ class Peers:
     def ended(self, ranks: Sequence[int]) -> list[int]:
         """Those of `ranks` that are known to have ended."""
         self._accept()
-        return [
-            rank
-            for rank in ranks
-            if (not is_running(self._pids[rank]) if rank in self._pids else _is_closed(self._lines.get(rank)))
-        ]
+        tasks = ended_tasks()
+        return [rank for rank in ranks if rank in tasks or self._has_ended(rank)]
 
     def close(self) -> None:
         for own in filter(None, [self._listener, *self._lines.values()]):
             own.close()
         self._listener, self._lines = None, {}
+
+    def _has_ended(self, rank: int) -> bool:
+        return not is_running(self._pids[rank]) if rank in self._pids else _is_closed(self._lines.get(rank))
 
     def _accept(self) -> None:
         """Connections stay in the kernel's queue until a rank is late, and get a quarter of our files."""

@@ -107,3 +107,47 @@ def test_a_batch_script_without_srun_is_one_process(cluster, tmp_path):
     script.write_text(f'#!/bin/sh\nexport WORLD_SIZE="$SLURM_NTASKS"\n{command}\n')
     run_commands([([program("sbatch"), "--wait", "-n", 4, script], cluster)], env=address(), cwd=tmp_path)
     check_job(tmp_path, 1, source="single process")
+
+
+LOSES_A_RANK = """
+import os, sys, time
+from rank0util import CoordinationError, on_rank0
+
+task, victim, delay = int(os.environ["SLURM_PROCID"]), int(sys.argv[1]), float(sys.argv[2])
+if task == victim:
+    time.sleep(delay)
+    os._exit(0)
+try:
+    on_rank0(lambda: 1)()
+except CoordinationError as error:
+    print(f"task {task}: {error}")
+"""
+
+
+@pytest.mark.parametrize(("victim", "delay", "shell"), [(0, 0, False), (1, 5, False), (1, 0, True)])
+def test_a_task_that_ends_before_the_first_call_is_noticed(cluster, tmp_path, victim, delay, shell):
+    (tmp_path / "job.py").write_text(LOSES_A_RANK)
+    words = [*["sh", "-c", '"$@"; true', "sh"] * shell, sys.executable, "job.py", victim, delay]
+    (job,) = run_commands([([program("srun"), "-n", 2, *words], cluster)], env=address(), cwd=tmp_path)
+    assert f"task {1 - victim}: <lambda>: rank {victim} died" in job.output
+
+
+STARTS_ITS_OWN_RANKS = """
+import os, subprocess, sys, time
+from rank0util import on_rank0
+
+if "RANK" in os.environ:
+    time.sleep(5 * int(os.environ["RANK"]))
+    print("got", on_rank0(lambda: 7)())
+elif os.environ["SLURM_PROCID"] == "0":
+    environments = [{**os.environ, "RANK": rank, "WORLD_SIZE": "2"} for rank in "01"]
+    ranks = [subprocess.Popen([sys.executable, __file__], env=own) for own in environments]
+    sys.exit(any([rank.wait() for rank in ranks]))
+"""
+
+
+def test_a_task_that_is_no_rank_may_end(cluster, tmp_path):
+    (tmp_path / "job.py").write_text(STARTS_ITS_OWN_RANKS)
+    command = [program("srun"), "-n", 2, sys.executable, "job.py"]
+    (job,) = run_commands([(command, cluster)], env=address(), cwd=tmp_path)
+    assert job.output.count("got 7") == 2
