@@ -24,7 +24,7 @@ def against_vesin() -> None:
     for name, (frames, target) in cases.items():
         ours, peer = partial(neighbor_stats, frames, CUTOFF, threads=1), partial(_peer, frames)
         require_equal(name, [Answer.of(ours()), peer()])
-        mine, theirs = (1e6 * seconds / len(frames.types) for seconds in median_times(ours, peer, rounds=11))
+        mine, theirs = (1e6 * seconds / len(frames.types) for seconds in median_times(ours, peer, rounds=31))
         report(name, theirs / mine, f"{mine:.3f} against {theirs:.2f} µs an atom", least=target)
 
 

@@ -14,7 +14,8 @@ from rank0util.scan.jit import step
 
 _GAP = 2.1
 """Cutoffs between the outermost atoms and their images. Over two, the nearest image is the atom itself."""
-_FLOAT32_ERROR = 2.0**-20
+_FLOAT32_ERROR = 2.0**-21
+"""Eight roundings. No term of a coordinate, or of a squared distance, goes through more."""
 _FIXED_POINT_ERROR = 2.0**-30
 
 Vector = tuple[float, float, float]

@@ -127,7 +127,6 @@ def _scratch(kinds: int, atoms: int) -> records.Scratch:
         starts=np.empty(bins, np.uint32),
         points=points,
         centres=centres,
-        ranks=np.empty(atoms + records.LANES, np.uint32),
         block=_on_cache_line(1, records.BLOCK),
         ranges=np.empty(bins, records.BIN_RANGE),
         candidates=candidates,

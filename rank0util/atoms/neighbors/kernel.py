@@ -30,7 +30,6 @@ from rank0util.atoms.neighbors.lanes import (
     negative_above,
     spread,
     store,
-    subtract,
     sum_of_lanes,
     where_below,
     where_equal,
@@ -44,8 +43,7 @@ _UNIT = 2.0**-32
 
 _EXPANSION_ERROR = 2.0**-21
 """Eight roundings in float32. A neighbor of a centre within r of the middle has terms below 5 r² + 6."""
-Compact = tuple[tuple[bool, Shape], int, int]
-"""What `middle_of` returns; and the block's first place among the centres, and its size."""
+_INFINITY = np.float32(math.inf).view(np.uint32)
 
 
 @step
@@ -76,29 +74,36 @@ def count_frames(
         atoms = scratch.atoms[:count]
         fit_box(atoms, frame, rounding, box, scratch.starts)
         shape, order = divide(box, count, kinds, _ATOMS_PER_CUBE), scratch.points
-        bins = shape[0] * shape[1] * shape[2]
+        bins, images = shape[0] * shape[1] * shape[2], (box.images[0], box.images[1], box.images[2])
         if bins > 1 or centres < count:
             order = scratch.centres
             sort(atoms, box, divide(box, count, np.int64(1), float(LANES)), np.int64(0), scratch, order)
         sort(atoms, box, shape, kinds, scratch, scratch.points)
 
         if bins > 1:
-            _rank_points(count, scratch)
+            for place in range(count):
+                scratch.keys[scratch.points.atom[place]] = place
         # An atom's own images are the same for all, and the lanes leave them out.
         own_images, least = measure_pair(frame, box, atoms[0].index, atoms[0].index), 0.0
         for start in range(0, centres, LANES):
             size = min(LANES, centres - start)
             _load_block(order, start, size, frame.types, block)
             ranges = scratch.ranges[: find_ranges(block, box, shape, scratch.ranges)]
-            middle = middle_of(block, box) if bins > 1 else (False, shape)
+            is_compact, middle = middle_of(block, box) if bins > 1 else (False, shape)
+            for lane in range(size if is_compact else 0):
+                block.place[lane] = scratch.keys[block.index[lane]]
             for kind in range(kinds):
                 starts, other_type = scratch.starts[kind * bins :], scratch.present[kind]
                 if not (
-                    middle[0]
-                    and _count_compact(ranges, starts, (middle, start, size), other_type, least, scratch, out)
+                    is_compact
+                    and _count_compact(ranges, starts, middle, size, scratch)
+                    and _sets_no_record(block, size, other_type, least, box, out)
                 ):
-                    listed = _list_candidates(ranges, starts, ((False, shape), start, size), box, scratch)
-                    rechecks, nearest = _estimate(listed, scratch)
+                    listed = _list_candidates(ranges, starts, True, scratch)
+                    if images == (1, 1, 1):  # Compiled apart, this loop needs fewer registers.
+                        rechecks, nearest = _estimate(listed, (1, 1, 1), scratch)
+                    else:
+                        rechecks, nearest = _estimate(listed, images, scratch)
                     least = min(least, nearest)
                     _correct_counts(frame, size, rechecks, scratch, out)
                     _note_nearest(frame, size, listed, other_type, least, scratch, out)
@@ -112,108 +117,96 @@ def count_frames(
 @step
 def _load_block(centres: Points, start: int, size: int, types: Any, block: Any) -> None:
     """Spare lanes repeat the last centre."""
+    store(block.u, load(centres.u, start))
+    store(block.v, load(centres.v, start))
+    store(block.w, load(centres.w, start))
+    store(block.index, load(centres.atom, start))
+    store(block.total, 0)
+    for lane in range(size, LANES):
+        for row in (block.u, block.v, block.w, block.index):
+            row[lane] = row[size - 1]
     for lane in range(LANES):
-        place = np.uint64(start + min(lane, size - 1))
-        block.u[lane], block.v[lane], block.w[lane] = centres.u[place], centres.v[place], centres.w[place]
-        block.index[lane], block.type[lane], block.total[lane] = (
-            centres.atom[place],
-            types[centres.atom[place]],
-            0,
-        )
+        block.type[lane] = types[block.index[lane]]
 
 
 @step
-def _rank_points(count: int, scratch: Scratch) -> None:
-    for place in range(count):
-        scratch.keys[scratch.centres.atom[place]] = place
-    for place in range(count):
-        scratch.ranks[place] = scratch.keys[scratch.points.atom[place]]
-
-
-@step
-def _list_candidates(ranges: Any, starts: Any, compact: Compact, box: Any, scratch: Scratch) -> int:
-    """Copy the points in the ranges of bins, so that one long loop can take them. Returns how many.
-
-    For a compact block they become Cartesian floats from its middle, which spares that loop the wrapping.
-    Their squared lengths then take the place of their indices, and are infinite for the block's own atoms.
-    """
-    points, candidates, units = scratch.points, scratch.candidates, _rows(box, _UNIT)
-    (is_compact, origin), first_centre, centres = compact
+def _list_candidates(ranges: Any, starts: Any, with_indices: bool, scratch: Scratch) -> int:
+    """Copy the points in the ranges of bins, so that one long loop can take them. Returns how many."""
+    points, candidates = scratch.points, scratch.candidates
     count: Any = 0
     for index in range(len(ranges)):
         first, stop = np.int64(starts[ranges[index].first]), np.int64(starts[ranges[index].stop])
         place, shift = first, count - first
         while True:
-            x, y, z = load(points.u, place), load(points.v, place), load(points.w, place)
-            if is_compact:
-                x, y, z = _offsets((x, y, z), origin, units)
-                rank = add_integers(load(scratch.ranks, place), -first_centre)
-                fourth = where_below(rank, centres, math.inf, _squared(x, y, z, 0.0))
-            else:
-                fourth = load(points.atom, place)
-            store(candidates.u, x, place + shift)
-            store(candidates.v, y, place + shift)
-            store(candidates.w, z, place + shift)
-            store(candidates.atom, fourth, place + shift)
+            u, v, w = load(points.u, place), load(points.v, place), load(points.w, place)
+            if with_indices:
+                store(candidates.atom, load(points.atom, place), place + shift)
+            store(candidates.u, u, place + shift)
+            store(candidates.v, v, place + shift)
+            store(candidates.w, w, place + shift)
             place += LANES
             if place >= stop:
                 break
         count += stop - first
-    if is_compact:  # The lanes past the last are no neighbors.
-        for row in (candidates.u, candidates.v, candidates.w):
-            store(row, 0.0, count)
-        store(candidates.atom, math.inf, count)
     return int(count)
 
 
 @step
-def _count_compact(
-    ranges: Any, starts: Any, compact: Compact, other_type: int, least: float, scratch: Scratch, out: Output
-) -> bool:
-    """A shorter inner loop, which keeps nothing for single pairs. False if any needs a closer look.
+def _find_centres(ranges: Any, starts: Any, listed: int, block: Any) -> None:
+    """Set `block.slot` to each centre's place among the candidates; past them, if it is of another type."""
+    places, slots = load(block.place), spread(listed)
+    count: Any = 0
+    for index in range(len(ranges)):
+        first, stop = np.int64(starts[ranges[index].first]), np.int64(starts[ranges[index].stop])
+        within = add_integers(places, -first)
+        slots = where_below(within, stop - first, add_integers(within, count), slots)
+        count += stop - first
+    store(block.slot, slots)
+
+
+@step
+def _make_cartesian(listed: int, middle: Shape, units: Any, candidates: Points) -> None:
+    """Turn candidates into floats from the middle, with their squared lengths in place of their indices."""
+    us, vs, ws, squares = candidates
+    for at in range(0, listed, LANES):
+        x, y, z = _offsets((load(us, at), load(vs, at), load(ws, at)), middle, units)
+        store(us, x, at)
+        store(vs, y, at)
+        store(ws, z, at)
+        store(squares, _squared(x, y, z, 0.0), at)
+    store(squares, math.inf, listed)  # The lanes past the last are no neighbors.
+
+
+@step
+def _count_compact(ranges: Any, starts: Any, middle: Shape, size: int, scratch: Scratch) -> bool:
+    """A shorter inner loop, which keeps nothing for single pairs. False if any is too close to the cutoff.
 
     It takes a squared distance as p² + c² - 2 p·c, in half the instructions and with a little more rounding.
     Its lanes are candidates, so that all it holds fits in AVX2's sixteen registers.
     """
     block, box, (xs, ys, zs, squares) = scratch.block[0], scratch.box[0], scratch.candidates
-    listed = _list_candidates(ranges, starts, compact, box, scratch)
-    x, y, z = _offsets((load(block.u), load(block.v), load(block.w)), compact[0][1], _rows(box, _UNIT))
+    listed, units = _list_candidates(ranges, starts, False, scratch), _rows(box, _UNIT)
+    _find_centres(ranges, starts, listed, block)
+    _make_cartesian(listed, middle, units, scratch.candidates)
+    x, y, z = _offsets((load(block.u), load(block.v), load(block.w)), middle, units)
     radius2 = -most_negative_lane(multiply(_squared(x, y, z, 0.0), -1.0))
-    error = box.error + _EXPANSION_ERROR * (5 * radius2 + 6)
-    farthest = _among_centres(x, y, z, np.float32(-1 - error), compact[2], other_type, block)
+    error, farthest = box.error + _EXPANSION_ERROR * (5 * radius2 + 6), spread(1.0)
+    store(block.x, multiply(x, -2.0))
+    store(block.y, multiply(y, -2.0))
+    store(block.z, multiply(z, -2.0))
     store(block.base, _squared(x, y, z, np.float32(-1 - error)))
-    for lane in range(compact[2]):
-        a, b, c = multiply(block.x[lane], -2.0), multiply(block.y[lane], -2.0), multiply(block.z[lane], -2.0)
-        base, counts, nearest = spread(block.base[lane]), spread(0), spread(block.nearest[lane])
+    for lane in range(size):
+        a, b, c, base = block.x[lane], block.y[lane], block.z[lane], block.base[lane]
+        counts, nearest, slot = spread(0), spread(1.0), block.slot[lane]
+        own, squares[slot] = squares[slot], _INFINITY  # It is not its own neighbor.
         for at in range(0, listed, LANES):
             excess = multiply_add(load(zs, at), c, add(load(squares, at), base))
             excess = multiply_add(load(xs, at), a, multiply_add(load(ys, at), b, excess))
             counts, nearest = count_negatives(counts, excess), most_negative(nearest, excess)
             farthest = least_negative(farthest, excess)
-        block.count[lane] += sum_of_lanes(counts)
-        block.nearest[lane] = most_negative_lane(nearest)
-    settled = not negative_above(farthest, np.float32(-2 * error))
-    for lane in range(LANES):
-        settled &= not _may_set_a_record(block, lane, other_type, least, box, out)
-    return settled
-
-
-@step
-def _among_centres(x: Any, y: Any, z: Any, limit: Any, size: int, other_type: int, block: Any) -> Any:
-    """Start the block's `count` and `nearest` with its own atoms. Returns the least negative excesses."""
-    store(block.x, x)
-    store(block.y, y)
-    store(block.z, z)
-    own, counts, nearest, farthest = load(block.index), spread(0), spread(1.0), spread(1.0)
-    for lane in range(size):
-        base = limit if block.type[lane] == other_type else np.float32(math.inf)
-        steps = subtract(block.x[lane], x), subtract(block.y[lane], y), subtract(block.z[lane], z)
-        excess = _squared(steps[0], steps[1], steps[2], where_equal(block.index[lane], own, math.inf, base))
-        counts, nearest = count_negatives(counts, excess), most_negative(nearest, excess)
-        farthest = least_negative(farthest, excess)
-    store(block.count, counts)
-    store(block.nearest, nearest)
-    return farthest
+        squares[slot] = own
+        block.count[lane], block.nearest[lane] = sum_of_lanes(counts), most_negative_lane(nearest)
+    return not negative_above(farthest, np.float32(-2 * error))
 
 
 @step
@@ -222,18 +215,14 @@ def _squared(x: Any, y: Any, z: Any, base: Any) -> Any:
 
 
 @step
-def _estimate(listed: int, scratch: Scratch) -> tuple[int, float]:
+def _estimate(listed: int, images: Shape, scratch: Scratch) -> tuple[int, float]:
     """The inner loop, which fills in the block's `count` and `nearest`.
 
     Returns how many candidates it listed to recheck, and the smallest excess.
     """
     block, box, (us, vs, ws, atoms) = scratch.block[0], scratch.box[0], scratch.candidates
     nearest_images, recheck = scratch.nearest, scratch.recheck
-    units, halves, (na, nb, nc) = (
-        _rows(box, _UNIT),
-        _rows(box, 0.5),
-        (box.images[0], box.images[1], box.images[2]),
-    )
+    units, halves, (na, nb, nc) = _rows(box, _UNIT), _rows(box, 0.5), images
     # With an even number of images, the two in the middle lie half a box from the wrapped difference.
     own, u, v, w = load(block.index), load(block.u), load(block.v), load(block.w)
     centres = add_integers(u, na + 1 << 31), add_integers(v, nb + 1 << 31), add_integers(w, nc + 1 << 31)
@@ -246,7 +235,7 @@ def _estimate(listed: int, scratch: Scratch) -> tuple[int, float]:
             low = high = _squared(x, y, z, base)
             count = count_negatives(0, low)
         else:
-            count, low, high = _over_images(x, y, z, base, halves, (na, nb, nc))
+            count, low, high = _over_images(x, y, z, base, halves, images)
         counts, nearest = add_integers(counts, count), most_negative(nearest, low)
         store(nearest_images[index].excess, low)
         lanes = negative_above(high, uncertain)
@@ -325,6 +314,14 @@ def _may_set_a_record(block: Any, lane: int, other_type: int, least: float, box:
     """Of a centre's nearest neighbor. `least` is the frame's lowest excess."""
     threshold = out.closest[block.type[lane], other_type].threshold
     return block.nearest[lane] <= max(threshold, min(least + 2 * box.error, 0.0))
+
+
+@step
+def _sets_no_record(block: Any, size: int, other_type: int, least: float, box: Any, out: Output) -> bool:
+    settled = True
+    for lane in range(size):
+        settled &= not _may_set_a_record(block, lane, other_type, least, box, out)
+    return settled
 
 
 @step

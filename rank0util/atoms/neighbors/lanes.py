@@ -101,11 +101,6 @@ def add(builder: Any, one: Any, other: Any) -> Any:
 
 
 @_operation(_FLOATS)
-def subtract(builder: Any, one: Any, other: Any) -> Any:
-    return builder.fsub(one, other)
-
-
-@_operation(_FLOATS)
 def multiply(builder: Any, one: Any, other: Any) -> Any:
     return builder.fmul(one, other)
 

@@ -36,7 +36,9 @@ BIN_RANGE = np.dtype([("first", np.uint32), ("stop", np.uint32)])
 BLOCK = np.dtype(
     [
         *((name, *_INTEGER_LANES) for name in ("u", "v", "w", "index", "type")),
-        *((name, np.float32, (LANES,)) for name in "xyz"),  # in cutoffs from the middle
+        ("place", *_INTEGER_LANES),  # among the points
+        ("slot", *_INTEGER_LANES),  # among the candidates
+        *((name, np.float32, (LANES,)) for name in "xyz"),  # in cutoffs from the middle, times -2
         ("base", np.float32, (LANES,)),  # the excess of a centre and the middle
         ("count", *_INTEGER_LANES),  # each centre's neighbors of the type in hand
         ("total", *_INTEGER_LANES),  # and of all types so far
@@ -84,11 +86,10 @@ class Scratch(NamedTuple):
     box: NDArray[np.void]  # [1]
     present: NDArray[np.uint32]  # [T], the types that occur in the frame
     atoms: NDArray[np.void]  # [N]
-    keys: NDArray[np.uint32]  # [N], for sorting
+    keys: NDArray[np.uint32]  # [N], for sorting, and then each atom's place among the points
     starts: NDArray[np.uint32]  # [BINS_PER_ATOM * N + 2], the first point of each type and bin
     points: Points  # [N], the atoms by type and bin
     centres: Points  # [N], in an order that keeps near ones together
-    ranks: NDArray[np.uint32]  # [N + LANES], each point's place among the centres
     block: NDArray[np.void]  # [1]
     ranges: NDArray[np.void]  # [BINS_PER_ATOM * N + 2], the bins near the block
     candidates: Points  # [N], the points of one type in those bins

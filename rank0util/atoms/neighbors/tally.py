@@ -1,5 +1,6 @@
 """Neighbor counts that merge. They are integers and minima, so no order or chunking changes a bit."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -81,9 +82,10 @@ class Tally:
         present = [(index, name) for index, name in enumerate(self.names) if self.atoms[index]]
         atoms, pairs = int(self.atoms.sum()), int(self.pairs.sum())
         connected = atoms - int(self.totals[0])
+        most = ((self.by_type > 0) * np.arange(len(self.by_type))[:, None]).max(axis=0)
         histograms = {}
         for index, name in present:
-            some = np.trim_zeros(self.by_type[1:, index], "b").tolist()
+            some = self.by_type[1 : most[index] + 1, index].tolist()
             histograms[name] = [atoms - sum(some), *some]
         distances = np.sqrt(self.closest).tolist()
         closest = self._closest_pair() if pairs else None
@@ -92,7 +94,7 @@ class Tally:
             "min_distance": closest and closest["distance"],
             "closest": closest,
             "min_distance_per_pair": {
-                name: {other: distances[i][j] for j, other in present if distances[i][j] < np.inf}
+                name: {other: distances[i][j] for j, other in present if distances[i][j] < math.inf}
                 for i, name in present
             },
             "max_per_type": {name: len(histogram) - 1 for name, histogram in histograms.items()},
