@@ -32,6 +32,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rank0util.base import context
+from rank0util.base.files import memory_file
 
 LIBRARY = Path(__file__).with_name("libobserver.so")
 _HEADER = struct.Struct("<QQqII4096s")  # As in native/journal.c.
@@ -52,7 +53,7 @@ class Event(NamedTuple):
 @functools.cache
 def hooks() -> Any:
     """The C library, or None on a system for which it is not built."""
-    if not LIBRARY.exists() or not hasattr(os, "memfd_create"):
+    if not LIBRARY.exists():
         return None
     path = str(LIBRARY)
     if " " in path or ":" in path:  # LD_PRELOAD cannot hold these.
@@ -119,7 +120,7 @@ class Journal:
 
         limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
         capacity = max(min(_CAPACITY, limit), 1 << 16) if limit >= 0 else _CAPACITY
-        self._file = os.memfd_create("rank0util-journal")
+        self._file = memory_file("rank0util-journal")
         os.ftruncate(self._file, capacity)
         cwd = os.fsencode(os.path.join(self.cwd, ""))[:4095]
         os.pwrite(self._file, _HEADER.pack(_HEADER.size, capacity, 0, 0, 0, cwd), 0)

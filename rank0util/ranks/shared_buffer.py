@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
+from rank0util.base.files import memory_file
 from rank0util.codec import Encoded, checksum_of
 from rank0util.ranks.identity import process_table
 
@@ -132,7 +133,6 @@ def _libc() -> Any:
 
 def nameless_file() -> IO[bytes]:
     """In memory where the system can do that. Unlike /dev/shm, it is not limited to a container's 64 MB."""
-    if hasattr(os, "memfd_create"):
-        with contextlib.suppress(OSError):
-            return open(os.memfd_create("rank0util"), "r+b", buffering=0)
+    with contextlib.suppress(OSError):
+        return open(memory_file("rank0util"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)

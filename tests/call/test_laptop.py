@@ -29,6 +29,10 @@ del mmap.MAP_PRIVATE
 sys.modules.update(fcntl=None, resource=None, pwd=None)
 
 from rank0util import BatchExecutor, depends_on, on_rank0, on_shards
+from rank0util.base import files
+from rank0util.observe import journal
+
+journal.LIBRARY, files._MEMFD_CREATE = Path("not built"), {}
 
 
 @on_rank0

@@ -191,3 +191,9 @@ def test_the_library_may_lie_in_a_folder_with_a_space(project):
         """,
     )
     follows_edits(write, lambda: eval(project.run("job.py").out))
+
+
+def test_a_python_that_was_built_for_an_old_glibc_is_observed(project):
+    """As conda's are."""
+    project.write("job.py", "vars(os).pop('memfd_create', None)\nprint(on_rank0(lambda: 1)())")
+    assert [project.run("job.py").hit for _ in range(2)] == [False, True]
