@@ -16,9 +16,10 @@ from pathlib import PurePath
 from typing import Any
 
 from rank0util.base.errors import ComputeError
-from rank0util.base.origins import Origins
+from rank0util.base.origins import Origins, class_names
 from rank0util.observe import Record, Row
 from rank0util.state import Invocation, digest_of
+from rank0util.state.calls import FACTS
 from rank0util.state.changes import WAYS, Change, is_generator, state_of
 from rank0util.state.handles import without_first_use
 from rank0util.state.snapshot import Snapshot
@@ -78,9 +79,8 @@ class Carried:
         if self._undoes:
             self._take_back(self._own, of_shard)
         reads = self._reads_of(record) if record is not None else Record()
-        changes = self._look() if value is None or reads.stamps or reads.rows else None
-        if value is None:
-            self._refuse_if_in_vain([*of_shard, *(changes or ())])
+        changes = self._look() if value is None or reads.stamps or reads.rows or not self._count else None
+        self._refuse_if_lost([*of_shard, *(changes or ())], value, record)
         self._count += 1
         return {} if record is None else self._pass_on(record, reads, changes)
 
@@ -112,9 +112,9 @@ class Carried:
             for path, stamp in record.stamps.items()
             if path not in record.outputs and self._reads.stamps.get(path) != stamp
         }
-        rows = {row for row in record.rows if row.kind not in ("fact", "library")}
+        rows = {row for row in record.rows if row.kind not in (*FACTS, "library")}
         for row in record.rows:
-            if row.kind == "fact" and row.detail.partition(".")[0] == f"files of argument {self._parameter}":
+            if row.kind == "named" and row.detail.partition(".")[0] == f"argument {self._parameter}":
                 rows.add(Row("tree", row.name, digest_of([[row.name], [row.state]])))
         contents = {path: record.contents[path] for path in stamps if path in record.contents}
         return Record(stamps, contents, rows=rows - self._reads.rows, problem=record.problem)
@@ -162,10 +162,19 @@ class Carried:
             problem=reads.problem,
         )
 
-    def _refuse_if_in_vain(self, changes: list[Change]) -> None:
+    def _refuse_if_lost(self, changes: list[Change], value: Any, record: Record | None) -> None:
+        """Refuse a change that is the shard's purpose, as against a memo or a model loaded on first use."""
         assert self._first is not None
-        for change in without_first_use(changes, self._first, self._helpers):
-            if _is_argument(change.label):
+        for change in changes:
+            if change.is_of_content and "numpy memmap" in class_names(change.target.cls):
+                raise ComputeError(
+                    f"{self._title} wrote to the memory map {change.label}, and no change outlives the call. "
+                    "Open the file inside the function."
+                )
+        has_written = record is not None and record.outputs
+        for change in without_first_use(changes, self._first, self._helpers) if value is None else ():
+            is_first_use = change.how == "assign" and (change.old is None or change.old is ABSENT)
+            if _is_argument(change.label) or not (has_written or is_first_use):
                 raise ComputeError(
                     f"{self._title} changed {change.label} and returned nothing. Each process has its own "
                     "copy, and no change outlives the call. Return each shard's part, and combine them with "

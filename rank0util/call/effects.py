@@ -5,15 +5,17 @@ are stored as numbers in a table of paths, which is in the header under "effects
 """
 
 import contextlib
+import functools
+import itertools
+import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from rank0util import codec
 from rank0util.base.errors import ComputeError
 from rank0util.base.origins import class_names
-from rank0util.call.views import views_among
+from rank0util.codec.views import Views, is_plain, overlapping
 from rank0util.observe import draws
 from rank0util.state import Invocation, shapes
 from rank0util.state.arguments import variable_of
@@ -49,6 +51,7 @@ class Recording:
         self._used: dict[int, bool] = {}
         """The numbers that stand in the value or in a step, each with whether the ranks compare the
         object."""
+        self._views_of_old: dict[int, Seen] = {}
         self._marker: list[None] = []
         self._in_value = True
         self._changed = {
@@ -68,15 +71,9 @@ class Recording:
                 with self._blaming(change):
                     codec.Body(step, home, self._refer)
             raise error
-        old = (
-            seen.value for seen in self._snapshot.seen.values() if seen.content is not None and seen.has_path
-        )
-        payloads = {
-            id(step[3]) for change, step in zip(self._changes, steps, strict=False) if change.is_of_content
-        }
-        if self._changes and (
-            views := views_among((it for it in body.objects if id(it) not in payloads), old)
-        ):
+        pairs = zip(self._changes, steps, strict=False)
+        contents = {id(step[3]): change for change, step in pairs if change.is_of_content}
+        if (views := self._views(body.objects, contents)) or self._views_of_old:
             body = codec.Body(self._whole, home, self._refer, views)
         if not steps and not self._used:
             return body, None
@@ -89,6 +86,36 @@ class Recording:
             "steps": bool(steps),
             "on_objects": on_objects,
         }
+
+    def _views(self, objects: Iterable[Any], contents: Mapping[int, Change]) -> Views:
+        """The `objects` that are views of new ones. A view of an old one is noted, to be referred to by path.
+
+        `contents` are the changes to arrays, by their payloads' ids.
+        """
+        replaced = {id(change.target.value) for change in contents.values() if change.how == "replace"}
+        new = {id(it): it for it in objects if is_plain(it) and id(it) not in self._snapshot.seen}
+        for number, change in contents.items():
+            if change.how == "write":
+                new.pop(number, None)
+        old = [
+            seen.value
+            for seen in (self._snapshot.seen.values() if new else ())
+            if seen.content is not None and id(seen.value) not in replaced and seen.has_path
+        ]
+        views = {}
+        for group in overlapping([*old, *new.values()]):
+            bases = sorted(group, key=lambda span: (id(span.value) in new, span.start - span.end))
+            for span in (span for span in group if id(span.value) in new):
+                earlier = itertools.takewhile(functools.partial(operator.is_not, span), bases)
+                base, place = next(((it, at) for it in earlier if (at := span.place_in(it))), (span, ()))
+                if id(base.value) in new:
+                    views.update({id(span.value): (base.value, *place)} if place else {})
+                elif getattr(span.value, "is_cpu", True) or id(span.value) in contents:
+                    seen = Seen(span.value, self._snapshot.seen[id(base.value)], place)
+                    self._views_of_old[id(span.value)] = seen
+                    if id(span.value) in contents or id(seen.parent) in self._changed:
+                        self._changed.add(id(seen))
+        return views
 
     def _step(self, change: Change) -> tuple[Any, ...]:
         with self._blaming(change):
@@ -112,7 +139,7 @@ class Recording:
     def _refer(self, value: Any) -> int | None:
         if value is self._whole or value is self._marker:
             self._in_value = value is self._whole
-        seen = self._snapshot.seen.get(id(value))
+        seen = self._snapshot.seen.get(id(value)) or self._views_of_old.get(id(value))
         if seen is None or seen.cls in shapes.HOLDERS or not seen.has_path:
             return None
         if issubclass(seen.cls, tuple | frozenset) and self._snapshot.seen.keys().isdisjoint(map(id, value)):
@@ -241,11 +268,11 @@ class Replay:
         )
         return None if any(holder is None for holder in holders) else self._reached[label].value
 
-    @cached_property
+    @functools.cached_property
     def _arguments(self) -> dict[str, Any]:
         return {label: variable_of(value).value for label, value in self._call.fields()}
 
-    @cached_property
+    @functools.cached_property
     def _reached(self) -> dict[str, Variable]:
         return self._call.reach(skim=True).variables
 
@@ -262,7 +289,7 @@ def path_labels(effects: Mapping[str, Any]) -> list[str]:
     labels: list[str] = []
     for parent, step, _ in effects["paths"]:
         labels.append(
-            step if parent < 0 else labels[parent] + (f"[{step}]" if type(step) is int else f".{step[1:]}")
+            step if parent < 0 else labels[parent] + (f".{step[1:]}" if type(step) is str else f"[{step}]")
         )
     return labels
 
@@ -281,6 +308,7 @@ _SETTINGS: dict[str, Callable[[Any, Any, Any], object]] = {
     "variable": lambda name, _, text: (
         os.environ.pop(name, None) if text is None else os.environ.update({name: text})
     ),
+    "shared memory": lambda _, __, tensors: [tensor.share_memory_() for tensor in tensors],
     "hook ids": lambda _, __, number: _skip_hook_ids(number),
     "folder": lambda _, __, path: os.chdir(path),
     "modes": lambda _, __, modes: set_torch_modes({"torch's default dtype": None, **modes}),

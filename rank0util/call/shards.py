@@ -18,7 +18,7 @@ from rank0util.call.pipeline import Call
 from rank0util.call.shard_queue import ShardQueue
 from rank0util.call.shard_results import ShardResults
 from rank0util.call.shard_runner import Exchange, ShardRunner, ShardWork
-from rank0util.call.work import Produced
+from rank0util.call.work import Produced, Work
 from rank0util.dataset import Intake, Items, hand_in, joined
 from rank0util.processes import (
     LOCAL,
@@ -46,7 +46,7 @@ class ShardedCall(Call):
     self_explanatory: tuple[type[Exception], ...] = ()
     """Errors that name their place in the data, and so need no shard's name."""
     worker_options = WorkerOptions()
-    _is_one_shard = False
+    _is_one_shard = _has_ranks = False
 
     @cached_property
     def shards(self) -> Sequence[Any]:
@@ -161,7 +161,7 @@ class ShardedCall(Call):
             )
         with contextlib.closing(ShardResults(self)) as results:
             self.computed = bool(pending := results.pending())
-            self._is_one_shard = len(pending) == 1
+            self._is_one_shard, self._has_ranks = len(pending) == 1, coordinator.size > 1
             if pending:
                 with contextlib.closing(ShardQueue(self.title, results, pending)) as queue:
                     self._share_out(
@@ -175,6 +175,7 @@ class ShardedCall(Call):
         shared, metadata = super().receive(coordinator)
         if "workers" not in metadata:
             return shared, metadata
+        self._has_ranks = True
         own = self._state_digests() if metadata["state"] else {}
         for label in (
             label for label, digest in metadata["state"].items() if own.get(label, digest) != digest
@@ -195,10 +196,14 @@ class ShardedCall(Call):
             coordinator.arrive()
         return super().receive(coordinator)
 
+    def work(self, header: Mapping[str, Any] | None) -> Work:
+        return super().work(header)._replace(is_divided=self._has_ranks)
+
     def shard_work(self, workers: int) -> ShardWork:
         call = self._without_shard()._replace(kwargs=self.keywords(workers))
         carried = Carried(self.title, call, self._parameter) if self.observed else None
         work = self.work(None)._replace(call=call, carried=carried, is_alone=self._is_one_shard)
+        work = work._replace(is_divided=self._has_ranks or workers > 1)
         return ShardWork(
             work, self.options.position, self.device(), self.worker_options, self.options.join_timeout
         )

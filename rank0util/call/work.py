@@ -20,10 +20,10 @@ from rank0util.call.guards import guarded
 from rank0util.call.loaders import replicas_of
 from rank0util.dataset import Items, Staging, consumed, header_of
 from rank0util.observe import Journal, Record, Recorder, Reporting, Row, Watch, draws, job, watching
-from rank0util.observe.record import UNSET_OR
+from rank0util.observe.record import OR_UNSET
 from rank0util.processes import pinned
 from rank0util.state import Invocation, Scope
-from rank0util.state.calls import SHARING, texts_in
+from rank0util.state.calls import texts_in
 from rank0util.state.changes import Change
 from rank0util.state.handles import without_first_use
 from rank0util.state.introspection import torch_modes
@@ -68,6 +68,8 @@ class Work(NamedTuple):
     """If this merges shards: their function, when they began, and what they read."""
     is_alone: bool = True
     """False for one of several shards."""
+    is_divided: bool = False
+    """Whether several processes take the shards."""
 
     def value(self) -> Any:
         """Call the function. A generator is run to its end, and `Items` stands for what it yields."""
@@ -120,6 +122,7 @@ class _Run:
             journal = self._scope and observed.enter_context(Journal())
             with watching(self._watch):
                 value = work.value()
+                self._watch.draws.stop_workers()
             finished()
             with unobserved(), codec.without_collections():
                 recorder = Recorder(journal, self._scope, self._modules) if journal and self._scope else None
@@ -134,7 +137,7 @@ class _Run:
                 drawn = self._drawn(recorder)
                 body, effects = recording.encode(value, self._settings(drawn), self._home)
                 header |= ({"effects": effects} if effects else {}) | (
-                    {"notes": notes} if (notes := _notes(body)) else {}
+                    {"notes": notes} if not changes and (notes := _notes(body)) else {}
                 )
                 header |= header_of(value, body.objects, work.staging)
                 rows = self._rows_of_result(body)
@@ -178,9 +181,16 @@ class _Run:
         own, steps = self._watch.draws, list[Step]()
         changed = own.changed()
         if not self._has_effects:
-            # A rank ends as it began, however many shards it took. But no draw is ever given out twice.
-            for name in changed.keys() & own.before.keys() - drawn if _is_main_thread() else ():
+            # A rank ends as it began, however many shards it took. A lone one draws as a plain loop would.
+            kept = set() if self._work.is_divided else drawn
+            for name in changed.keys() & own.before.keys() - kept if _is_main_thread() else ():
                 draws.set_state(name, own.before[name])
+            if drawn and self._work.is_divided and _is_main_thread():
+                raise ComputeError(
+                    f"{self._work.title} drew from the global generator of {min(drawn)} without seeding it. "
+                    "The numbers would depend on which process took which shard, and ranks with one seed "
+                    "would draw the same. Seed it in the function, from the shard, or pass unsharded(loader)."
+                )
             return steps
         for name, state in changed.items():
             if name not in own.before and name not in own.seeded:
@@ -199,6 +209,8 @@ class _Run:
         ]
         if self._has_changes and (hook_id := _next_hook_id()) != self._hook_id:
             steps.append(Step("hook ids", None, None, hook_id, "the ids of torch's hooks"))
+        if shared := [tensor for each in self._watch.shared if (tensor := each()) is not None]:
+            steps.append(Step("shared memory", None, None, shared, "the tensors in shared memory"))
         if torch_modes() != self._modes:
             steps.append(Step("modes", None, None, torch_modes(), "torch's modes"))
         return steps
@@ -212,13 +224,19 @@ class _Run:
                     f"{self._work.title} made a {cls.__name__} for one of {count} ranks, so every rank would "
                     "get the same part of the data. Make it outside the function."
                 )
+        if any("tempfile TemporaryDirectory" in class_names(cls) for cls in set(map(type, body.objects))):
+            raise ComputeError(
+                f"{self._work.title} made a TemporaryDirectory that outlives the call. Only this process "
+                "would own it, and a hit would not. Make it outside the function, or use a lasting folder."
+            )
         holds_argv = any(type(item).__name__ == "CommandLine" for item in body.objects)
         asked = [*(job.SIZE, job.RANK) * bool(counts), *[job.COMMAND_LINE] * holds_argv]
         return [Row("job", name, job.answer(name)) for name in asked]
 
     def _sharing(self, effects: Mapping[str, Any] | None) -> list[Row]:
         assert self._scope is not None
-        return [Row("fact", SHARING, self._scope.facts[SHARING])] if effects and effects["on_objects"] else []
+        sharing = self._scope.facts["sharing"] if effects and effects["on_objects"] else {}
+        return [Row("sharing", name, digest) for name, digest in sharing.items()]
 
     def _record(
         self, recorder: Recorder, body: codec.Body, drawn: set[str], changes: list[Change], rows: list[Row]
@@ -239,19 +257,14 @@ class _Run:
             and _accelerator_state(self._device) != self._on_accelerator
         ):
             recorder.doubts.append(f"it drew from the generator of {self._device} without seeding it")
-        recorder.doubts += [
-            f"it wrote to the {label}, which a hit would not" for label in self._snapshot.written_to()
-        ]
-        rows += [row for row in _memos_filled(changes) if row.name not in self._scope.facts]
+        for label in self._snapshot.written_to():
+            recorder.record.problem = f"it wrote to the {label}, which a hit would not"
+        rows += [row for row in _memos_filled(changes) if row.name not in self._scope.facts["memo"]]
         if _working_directory() != self._folder:
             rows.append(Row("job", job.FOLDER, self._folder))
-        changed = {f"earlier value of {change.label}" for change in changes}
-        facts = self._scope.facts.items() if self._has_effects else ()
-        rows += [
-            Row("fact", name, fact)
-            for name, fact in facts
-            if name.startswith("earlier value") and name not in changed
-        ]
+        if self._has_effects:
+            earlier, changed = self._scope.facts["earlier"], {change.label for change in changes}
+            rows += [Row("earlier", label, earlier[label]) for label in earlier.keys() - changed]
         with _back_in(self._folder):
             record = recorder.finish(
                 (str(item) for item in body.objects if issubclass(type(item), Path)), self._texts
@@ -268,9 +281,9 @@ def _memos_filled(changes: Sequence[Change]) -> list[Row]:
     for change in changes:
         if change.how == "attribute" and change.name in cached_properties(change.target.cls):
             for name in {change.label, f"{change.target.cls.__name__}.{change.name}"}:
-                filled.setdefault(f"what {name} has memoised", []).append(change.new)
+                filled.setdefault(name, []).append(change.new)
     return [
-        Row("fact", name, UNSET_OR + digest_of(values[0]) if len(values) == 1 else None)
+        Row("memo", name, digest_of(values[0]) if len(values) == 1 else None, OR_UNSET)
         for name, values in filled.items()
     ]
 

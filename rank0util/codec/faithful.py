@@ -1,6 +1,7 @@
 """Pickling the objects whose own pickle loses data, and open files, which have none.
 
-Stored pickles name `_molecule`, `_restore` and `_reopen`: none may move or change parameters.
+Stored pickles name `_molecule`, `_restore`, `_reopen`, `_closed_file` and `_part_of_mapping`: none may move
+or change parameters.
 """
 
 import copyreg
@@ -76,7 +77,7 @@ def reducer_for(cls: type) -> Callable[[Any], Any] | None:
             (pkgutil.resolve_name, (where,)) if value is pkgutil.resolve_name(where) else None
         )
     if opener := next((_OPEN_FILES[name] for name in names if name in _OPEN_FILES), None):
-        return lambda value: (steps := opener(value)) and (_reopen, steps)
+        return opener
     is_special = issubclass(cls, type) or cls in copyreg.dispatch_table or "torch Tensor" in names
     return _with_all_attributes if has_own_pickle(cls) and not is_special else None
 
@@ -130,45 +131,73 @@ def _reopen(module: str, name: str, path: str, options: dict[str, Any], within: 
 
 
 def _plain_file(file: Any) -> Any:
-    if file.closed or getattr(file, "mode", "") not in ("r", "rb", "rt") or not isinstance(file.name, str):
+    if type(getattr(file, "name", None)) is not str:
+        return None
+    if file.closed:
+        return _closed_file, (file.name, file.mode)
+    if getattr(file, "mode", "") not in ("r", "rb", "rt"):
         return None
     text = {"encoding": file.encoding, "errors": file.errors} if isinstance(file, io.TextIOBase) else {}
-    return "io", "open", os.path.abspath(file.name), {"mode": file.mode, **text}, file.tell()
+    return _reopen, ("io", "open", os.path.abspath(file.name), {"mode": file.mode, **text}, file.tell())
+
+
+def _closed_file(name: str, mode: str) -> Any:
+    with open(name, mode, opener=lambda *_: os.open(os.devnull, os.O_RDWR)) as file:
+        return file
 
 
 def _hdf5(item: Any) -> Any:
-    if item.id.valid and item.file.mode == "r" and os.path.isfile(path := item.file.filename):
-        return (
-            "h5py",
-            "File",
-            os.path.abspath(path),
-            {},
-            None if "h5py File" in class_names(type(item)) else item.name,
-        )
-    return None
+    if not (item.id.valid and item.file.mode == "r" and os.path.isfile(path := item.file.filename)):
+        return None
+    member = None if "h5py File" in class_names(type(item)) else item.name
+    return _reopen, ("h5py", "File", os.path.abspath(path), {}, member)
 
 
 def _lmdb(environment: Any) -> Any:
     options = {name: environment.flags()[name] for name in ("subdir", "readonly", "lock", "readahead")}
-    return ("lmdb", "open", os.path.abspath(environment.path()), options) if options["readonly"] else None
+    path = os.path.abspath(environment.path())
+    return (_reopen, ("lmdb", "open", path, options)) if options["readonly"] else None
 
 
 def _mapped_array(array: Any) -> Any:
     """A large one that is the whole of its mapping. Others go by value, and so outlive their file."""
-    is_whole = (
-        isinstance(array.base, mmap.mmap) and array.mode == "r" and os.path.isfile(array.filename or "")
+    return _mapping(array, "r") if array.mode == "r" and array.nbytes > LARGEST_COPY else None
+
+
+def writable_mapping(array: Any) -> Any:
+    """As `reduce`, for a result through which the caller may go on to write a file."""
+    if "numpy memmap" not in class_names(type(array)) or array.mode not in ("r+", "w+") or not array.size:
+        return None
+    whole = array
+    while type(whole.base) is type(array):
+        whole = whole.base
+    if (reduced := _mapping(whole, "r+")) is None or whole is array:
+        return reduced
+    return _part_of_mapping, (
+        whole,
+        array.shape,
+        array.dtype,
+        array.ctypes.data - whole.ctypes.data,
+        array.strides,
     )
-    options = {"dtype": array.dtype, "mode": "r", "offset": array.offset, "shape": array.shape}
+
+
+def _mapping(array: Any, mode: str) -> Any:
+    if not isinstance(array.base, mmap.mmap) or not os.path.isfile(array.filename or ""):
+        return None
+    options = {"dtype": array.dtype, "mode": mode, "offset": array.offset, "shape": array.shape}
     options["order"] = "C" if array.flags.c_contiguous else "F"
-    return (
-        ("numpy", "memmap", str(array.filename), options)
-        if is_whole and array.nbytes > LARGEST_COPY
-        else None
-    )
+    return _reopen, ("numpy", "memmap", str(array.filename), options)
+
+
+def _part_of_mapping(whole: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
+    part = importlib.import_module("numpy").ndarray.__new__(type(whole), shape, dtype, whole, start, strides)
+    part.__array_finalize__(whole)
+    return part
 
 
 _OPEN_FILES: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("_io BufferedReader", "_io TextIOWrapper"), _plain_file),
+    **dict.fromkeys(("_io BufferedReader", "_io BufferedWriter", "_io TextIOWrapper"), _plain_file),
     "h5py HLObject": _hdf5,
     "builtins Environment": _lmdb,
     "numpy memmap": _mapped_array,

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from rank0util.codec import tensors
 from rank0util.codec.classes import Names, StandIn, slots_of
+from rank0util.codec.views import view_of
 
 Description = tuple[str, Iterable[Any]]
 
@@ -280,6 +281,7 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "torch.Size": lambda *sizes: import_module("torch").Size(sizes),
     "torch.dtype": tensors.dtype_named,
     "torch.device": lambda name: import_module("torch").device(name),
+    "view": view_of,
     "enum": _enum,
     "namedtuple": _named_tuple,
     "dataclass": _dataclass,

@@ -28,6 +28,7 @@ import xxhash
 from rank0util.base.errors import Rank0Error
 from rank0util.codec import pickles, tree
 from rank0util.codec.classes import DecodeError, Home, Names
+from rank0util.codec.views import Views
 
 FORMAT = 1
 PYTHON = f"{sys.implementation.name}-{sys.version_info.major}.{sys.version_info.minor}"
@@ -103,8 +104,7 @@ class Summary:
 class Body:
     """A value as data if all of it is data, and else as one pickle, which keeps shared parts shared.
 
-    `objects` are those that it holds. For `home` and `refer`, see `Names`. `reduced` says by id how
-    to pickle some of them.
+    `objects` are those that it holds. For `home` and `refer`, see `Names`.
     """
 
     def __init__(
@@ -112,15 +112,14 @@ class Body:
         value: Any,
         home: Home = None,
         refer: Callable[[Any], int | None] | None = None,
-        reduced: Mapping[int, Any] | None = None,
+        views: Views | None = None,
     ) -> None:
         names, self._node, self._pickled = Names(home, refer=refer), None, True
-        if not reduced:
-            with contextlib.suppress(tree.NotData, RecursionError):
-                self._node, self._buffers, self.objects = tree.flatten(value, names)
-                self._pickled = False
+        with contextlib.suppress(tree.NotData, RecursionError):
+            self._node, self._buffers, self.objects = tree.flatten(value, names, views or {})
+            self._pickled = False
         if self._pickled:
-            self._buffers, self.objects = pickles.dump(value, names, reduced or {})
+            self._buffers, self.objects = pickles.dump(value, names, views or {})
 
     def encoded(self, header: Mapping[str, Any]) -> Encoded:
         spans, end = [], 0

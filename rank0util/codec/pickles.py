@@ -9,18 +9,19 @@ import io
 import pickle
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rank0util.base.errors import ComputeError
 from rank0util.codec import faithful, tensors
 from rank0util.codec.classes import HOME, MAIN, Names
+from rank0util.codec.views import Views, view_of
 
 _MOVED = {"rank0util.errors": "rank0util.base.errors"}
 """Modules that stored pickles know by an earlier name."""
 
 
-def dump(value: Any, names: Names, reduced: Mapping[int, Any]) -> tuple[list[memoryview], list[Any]]:
+def dump(value: Any, names: Names, views: Views) -> tuple[list[memoryview], list[Any]]:
     """The pickle followed by its buffers, and the objects in it."""
     import cloudpickle
 
@@ -29,8 +30,10 @@ def dump(value: Any, names: Names, reduced: Mapping[int, Any]) -> tuple[list[mem
             objects.append(target)
             if type(target) is _Globals:
                 return _globals_of, (target.module,)
-            own = reduced.get(id(target)) or _reduce(target, names) or faithful.reduce(target)
-            return own or _with_live_globals(target, super().reducer_override(target), names)
+            if id(target) in views:
+                return view_of, views[id(target)]
+            own = _reduce(target, names) or faithful.reduce(target)
+            return own or _with_live_variables(target, super().reducer_override(target), names)
 
         if names.refer is not None:
             persistent_id = staticmethod(names.refer)
@@ -68,7 +71,12 @@ def load(buffers: Sequence[memoryview], names: Names) -> Any:
 def _reduce(target: Any, names: Names) -> Any:
     if isinstance(target, type | types.FunctionType) and target not in (_find, _globals_of):
         return _reduce_definition(target, names)
-    return reduce_torch(target)
+    if type(target) is types.CellType:  # It is filled afterwards, since it may hold its own function.
+        try:
+            return types.CellType, (), (None, {"cell_contents": target.cell_contents})
+        except ValueError:
+            return types.CellType, ()
+    return faithful.writable_mapping(target) or reduce_torch(target)
 
 
 def reduce_torch(target: Any) -> Any:
@@ -109,16 +117,16 @@ class _Globals:
         self.module = module
 
 
-def _with_live_globals(function: Any, reduced: Any, names: Names) -> Any:
-    """cloudpickle gives a lambda or an inner function a copy of its globals, which later changes would
+def _with_live_variables(function: Any, reduced: Any, names: Names) -> Any:
+    """cloudpickle gives a lambda or an inner function its own globals and cells, which later changes would
     miss."""
     if type(function) is not types.FunctionType or reduced is NotImplemented:
         return reduced
-    module = names.name(function)[0]
-    if not any(function.__globals__ is each for each in names.namespaces(module)):
-        return reduced
-    make, (code, _, *arguments), (state, slots), *rest = reduced
-    return make, (code, _Globals(module), *arguments), (state, {**slots, "__globals__": {}}), *rest
+    make, (code, namespace, name, defaults, _), (state, slots), *rest = reduced
+    module, slots = names.name(function)[0], {**slots, "__closure__": None}
+    if any(function.__globals__ is each for each in names.namespaces(module)):
+        namespace, slots["__globals__"] = _Globals(module), {}
+    return make, (code, namespace, name, defaults, function.__closure__), (state, slots), *rest
 
 
 def _globals_of(names: Names, module: str) -> dict[str, Any]:

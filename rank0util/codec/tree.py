@@ -13,6 +13,7 @@ from typing import Any
 
 from rank0util.codec.classes import Names
 from rank0util.codec.kinds import BUILDERS, Bytes, ClassName, NotData, attributes_of, describe, maker_like
+from rank0util.codec.views import Views
 
 __all__ = ["NotData", "flatten", "rebuild"]
 
@@ -20,19 +21,19 @@ _DEEPEST = 100
 """Reading a tree takes several frames of the stack for each level. Reading a pickle takes none."""
 
 
-def flatten(value: Any, names: Names) -> tuple[Any, list[memoryview], list[Any]]:
+def flatten(value: Any, names: Names, views: Views) -> tuple[Any, list[memoryview], list[Any]]:
     """The tree, its buffers, and the objects in it.
 
     Raises `NotData` if a part is not data, holds itself or lies too deep.
     """
-    flattener = _Flattener(names)
+    flattener = _Flattener(names, views)
     return flattener.visit(value), flattener.buffers, [item for _, item in flattener._finished.values()]
 
 
 class _Flattener:
-    def __init__(self, names: Names) -> None:
+    def __init__(self, names: Names, views: Views) -> None:
         self.buffers: list[memoryview] = []
-        self._names = names
+        self._names, self._views = names, views
         self._finished: dict[int, tuple[int, Any]] = {}  # Holding the value keeps its id from being reused.
         self._unfinished: set[int] = set()
         self._models: dict[type, tuple[int, list[str]]] = {}
@@ -63,6 +64,8 @@ class _Flattener:
         model = self._models.get(cls)
         if model is not None and list(attributes := attributes_of(value)) == model[1]:
             node = ["like", model[0], *map(self.visit, attributes.values())]
+        elif id(value) in self._views:
+            node = ["view", *map(self.visit, self._views[id(value)])]
         else:
             kind, fields = describe(value, self._names)
             node = [kind, *map(self.visit, fields)]

@@ -65,6 +65,7 @@ class Draws:
         self.before = states()
         self.seeded: set[str] = set()
         self.loaders = self.loader_seeds = 0
+        self._persistent: list[Any] = []
         self._digests, self._drawn = digests(self.before), set[str]()
 
     def about_to_seed(self, name: str) -> None:
@@ -85,6 +86,14 @@ class Draws:
             yield
         finally:
             self._digests |= {name: digest for name, digest in digests().items() if name != "torch"}
+
+    def stop_workers(self) -> None:
+        """The persistent ones that the work started.
+
+        Otherwise this rank alone would draw no base seed for its next epoch, and fall out of step.
+        """
+        for loader in self._persistent:
+            loader._iterator = None
 
     def changed(self) -> dict[str, Any]:
         """The present states of those that were seeded or drawn from."""
@@ -129,6 +138,7 @@ def install(each: Callable[[], list[Draws]], removal: contextlib.ExitStack) -> N
     def loading(_: Any, loader: Any) -> None:
         for draws in each():
             draws.loaders += 1
+            draws._persistent += [loader] * loader.persistent_workers
             draws.loader_seeds += loader.generator is None
             if loader.num_workers and loader.worker_init_fn and loader.generator is None:
                 draws._drawn.update({"torch"} - draws.seeded)  # It is there to use the seed.

@@ -39,11 +39,7 @@ class Row(NamedTuple):
     detail: str = ""
 
     def describe(self) -> str:
-        return (
-            (self.detail or self.name)
-            if self.kind == "fact"
-            else f"{_NOUNS.get(self.kind, self.kind)} {self.name}"
-        )
+        return _DESCRIPTIONS.get(self.kind, "{0.kind} {0.name}").format(self)
 
 
 @dataclass
@@ -155,28 +151,31 @@ class Present:
         return next((_describe_file(record, path) for path in changed), None)
 
     def holds(self, row: Row, scope: Scope) -> bool:
-        if row.kind == "fact":
-            fact, state = scope.facts.get(row.name), str(row.state)
-            if row.name.endswith(" memoised") and state.startswith(UNSET_OR):
-                return fact in (None, state.removeprefix(UNSET_OR))
-            return fact == row.state
+        if row.kind in scope.facts:
+            fact = scope.facts[row.kind].get(row.name)
+            return fact == row.state or (fact is None and (row.kind, row.detail) == ("memo", OR_UNSET))
         try:
             return row.kind in self._probes and self._state(row.kind, row.name, row.detail) == row.state
         except OSError:
             return False
 
 
-UNSET_OR = "unset or "
-"""Starts the state of a memo that the work filled itself."""
-_NOUNS = {
-    "listed": "folder",
-    "tree": "files at",
-    "unreadable": "access to",
-    "place": "target of",
-    "variable": "environment variable",
-    "library": "version of",
-    "generator": "random state of",
-    "job": "the",
+OR_UNSET = "or unset"
+"""The detail of a memo that the work filled itself."""
+_DESCRIPTIONS = {
+    "listed": "folder {0.name}",
+    "tree": "files at {0.name}",
+    "unreadable": "access to {0.name}",
+    "place": "target of {0.name}",
+    "variable": "environment variable {0.name}",
+    "library": "version of {0.name}",
+    "generator": "random state of {0.name}",
+    "job": "the {0.name}",
+    "named": "files of {0.detail}",
+    "ignored": "argument {0.name}",
+    "memo": "what {0.name} has memoised",
+    "earlier": "earlier value of {0.name}",
+    "sharing": "which {0.name} are the same",
 }
 
 

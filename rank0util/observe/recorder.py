@@ -332,12 +332,10 @@ class Recorder:
     def _key_rows(self) -> Iterator[Row]:
         scope = self._scope
         yield from (Row("library", name, library_version(name)) for name in scope.libraries)
-        yield from (
-            Row("fact", name, fact) for name, fact in scope.facts.items() if name.endswith(" memoised")
-        )
+        yield from (Row("memo", name, digest) for name, digest in scope.facts["memo"].items())
         for path, place, label in scope.named:
             if path not in self.written_in:
-                yield Row("fact", place, scope.facts[place], f"files of {label}")
+                yield Row("named", place, scope.facts["named"][place], label)
         made = [
             self._history.absolute(each.path)
             for each in self._history.touched.values()
@@ -349,7 +347,7 @@ class Recorder:
                 word for text in texts for word in (text, os.path.abspath(os.path.expanduser(text))) if text
             }
             if any(word in path for word in words for path in made):
-                yield Row("fact", f"argument {label}", scope.facts[f"argument {label}"])
+                yield Row("ignored", label, scope.facts["ignored"][label])
 
     def _holds_own(self, place: str) -> bool:
         return place in self._history.touched or place in self._above_own

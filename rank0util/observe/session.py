@@ -11,6 +11,7 @@ import os
 import pathlib
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,6 +34,8 @@ class Watch:
     draws: Draws = field(default_factory=Draws)
     pid: int = field(default_factory=os.getpid)
     in_loader: bool = False
+    shared: list[weakref.ref[Any]] = field(default_factory=list)
+    """The tensors that the work has moved to shared memory."""
 
 
 class _Importing(threading.local):
@@ -127,6 +130,7 @@ def _install(removal: contextlib.ExitStack) -> None:
     wrap(multiprocessing.reduction.ForkingPickler, "dumps", send, removal)
     for name in ("joblib.externals.loky.backend", "loky.backend"):
         wrap(sys.modules.get(f"{name}.queues"), "dumps", send, removal)
+    check_before(getattr(sys.modules.get("torch"), "Tensor", None), "share_memory_", _note_shared, removal)
     fetching = getattr(sys.modules.get("torch.utils.data.dataloader"), "_DatasetKind", None)
     check_before(fetching, "create_fetcher", _start_fetching, removal)
     for module, names in _SERVERS.items():
@@ -186,6 +190,11 @@ def _start(original: Any, process: Any) -> None:
     process._rank0util = Reporting(is_new=True)
     with unobserved():
         original(process)
+
+
+def _note_shared(tensor: Any) -> None:
+    for watch in _all():
+        watch.shared.append(weakref.ref(tensor))
 
 
 def _start_fetching(*_: Any) -> None:

@@ -26,7 +26,8 @@ from rank0util.state.tokens import combine, hex_digest, parts_digest
 from rank0util.state.walk import digest_of
 
 NAME_DIGITS = 8
-SHARING = "which objects are the same"
+FACTS = ("named", "ignored", "memo", "earlier", "sharing")
+"""The kinds of digest that are not in a key, and count for a result only if its record says so."""
 _NAMED_IN_A_MESSAGE = 5
 _DETAILS = 300
 """How many nested fields get a digest of their own, only so that a miss can name one."""
@@ -41,8 +42,8 @@ class Scope(NamedTuple):
     in_globals: Sequence[str] = ()
     ignored: Mapping[str, Sequence[str]] = {}
     """The texts in each argument that `key` leaves out. They count after all if they name an output."""
-    facts: Mapping[str, str] = {}
-    """Digests that the record may take in: of each place in `named`, and as in `Parts`."""
+    facts: Mapping[str, Mapping[str, str]] = {}
+    """For each of `FACTS`, digests by name."""
     libraries: Sequence[str] = ()
     mentions: Sequence[str] = ()
     """As in `FunctionText`, of all the user's code."""
@@ -188,15 +189,20 @@ def _scope(
     ignored = {
         label: texts_in(parts.variables[label].value) for label in call.key if label in parts.variables
     }
-    facts = parts.facts | {place: contents[root] for root, place, _ in roots}
-    facts |= {f"argument {label}": digest_of(texts) for label, texts in ignored.items() if texts}
+    facts = {
+        "named": {place: contents[root] for root, place, _ in roots},
+        "ignored": {label: digest_of(texts) for label, texts in ignored.items() if texts},
+        "memo": parts.memos,
+        "earlier": parts.earlier,
+        "sharing": {"objects": hex_digest(combine("", parts.walk.repeated)), "arrays": parts.walk.overlaps()},
+    }
     functions = parts.functions or [call.root] * inspect.isfunction(call.root)
     return Scope(
         named=[(root if isinstance(root, str) else "", place, label) for root, place, label in roots],
         by_content=[path for one in parts.paths.values() for path in one.contents],
         in_globals=sorted({path for one in reached for paths in (one.located, *one.lists) for path in paths}),
         ignored={label: texts for label, texts in ignored.items() if texts},
-        facts=facts | {SHARING: hex_digest(combine("", parts.walk.repeated))},
+        facts=facts,
         libraries=sorted(parts.libraries) if parts.follows_code else (),
         mentions=sorted({word for each in functions for word in source_of(each.__code__).mentions}),
         doubts=parts.doubts[:1],

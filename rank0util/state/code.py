@@ -65,8 +65,9 @@ class Parts:
         self.imported: set[str] = set()
         """The user's modules that the functions import in their bodies."""
         self.libraries: set[str] = set()
-        self.facts: dict[str, str] = {}
-        """What is not in the key, and counts for a result only if its record says so."""
+        self.memos: dict[str, str] = {}
+        self.earlier: dict[str, str] = {}
+        """Like `memos`, these digests are not in the key: see `add_memo` and `note_assigned`."""
         self.doubts: list[str] = []
         self.walk, self.follows_code, self.is_users = (
             Walk(self, prober, **how),
@@ -105,8 +106,7 @@ class Parts:
         if self._notes_memos and not self._how:
             apart = Parts(self._origins, self._root, {})
             apart._notes_memos = False
-            label = f"what {name} has memoised"
-            self.facts[label] = hex_digest(self.facts.get(label, "").encode() + apart.walk.token(value))
+            self.memos[name] = hex_digest(self.memos.get(name, "").encode() + apart.walk.token(value))
 
     def finish(self) -> None:
         while self._pending:
@@ -114,7 +114,7 @@ class Parts:
         for name, value in self._assigned.items():
             # An object that the code has not reached is not one that it can have assigned.
             is_value = shape_of(type(value)) is Shape.VALUE or type(value) is tuple
-            self.facts[name] = hex_digest(
+            self.earlier[name] = hex_digest(
                 Walk(skim=True).token(value) if is_value else self.walk.known(value)
             )
 
@@ -203,6 +203,8 @@ class Parts:
         self.digests[label] = hex_digest(combine("function", tokens))
         self._note_variable(f"function {owner}", Variable(function, whole=False))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for name, cell in cells.items():  # A function that the work makes may share it.
+            self._note_variable(f"cell of {name}", Variable(cell, whole=False))
         assigned: list[tuple[str, Any, str]] = [
             ("global", namespace, name) for name in stored_names(code, "STORE_GLOBAL")
         ]
@@ -221,7 +223,7 @@ class Parts:
         """To assign a field the value that it has is no change, so the result then holds for that value
         alone."""
         if label not in self._key:
-            self._assigned[f"earlier value of {label}"] = value
+            self._assigned[label] = value
 
     def _add_library_closure(self, label: str, function: types.FunctionType) -> None:
         """A library's wrapper holds the user's function, and settings such as autocast's dtype."""

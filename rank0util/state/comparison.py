@@ -34,7 +34,9 @@ def _digests(label: str, value: Any, key: Identities, depth: int) -> Iterator[tu
         earlier = attributes_of(value.value).get(name)
         if type(earlier) in (bool, int, str) and not PER_RANK.fullmatch(name):
             yield from _digests(f"{label}.{name}", earlier, key, 0)
-    if label in key or is_device(label, value) or type(value) in (ClassOnly, Memoised):
+    # A model's weights may differ until DDP sends rank 0's.
+    is_weight = "." in label and "torch Parameter" in class_names(type(value))
+    if label in key or is_weight or is_device(label, value) or type(value) in (ClassOnly, Memoised):
         yield label, None
     elif value is None or value is Absent.FIELD:
         yield label, "None"

@@ -231,6 +231,18 @@ def _lmdb(environment: Any) -> Any:
     return NotImplemented
 
 
+def is_database_file(value: Any) -> bool:
+    return "sqlite3 Connection" in class_names(type(value)) and _sqlite(value) is NotImplemented
+
+
+def _sqlite(connection: Any) -> Any:
+    """One in memory counts by its content."""
+    with contextlib.suppress(Exception):  # It is closed, or another thread's.
+        if not any(path for *_, path in connection.execute("PRAGMA database_list")):
+            return Text(list(connection.iterdump()))
+    return NotImplemented
+
+
 def _each(names: str, identity: Identity) -> dict[str, Identity]:
     package, *classes = names.split()
     return {f"{package} {name}": identity for name in classes}
@@ -273,6 +285,7 @@ _TABLE: dict[str, Identity] = {
     **_each("netCDF4 Dataset Variable", _netcdf),
     **_each("zarr Array Group", _zarr),
     "builtins Environment": _lmdb,
+    "sqlite3 Connection": _sqlite,
     "xarray Dataset": lambda data: (dict(data.variables), Text((set(data.coords), data.attrs))),
     "xarray DataArray": lambda data: (data.variable, dict(data.coords.variables), Text(data.name)),
     "xarray Variable": _xarray_variable,

@@ -97,7 +97,12 @@ _OPEN_NAMES = {
     *("omegaconf Node", "torch_geometric Data", "xarray Dataset", "xarray DataArray", "xarray Variable"),
     "torch Module",
 }
-_CACHES = {"xarray CachingFileManager", "xarray AbstractDataStore", "xarray BackendArray"}
+_NOT_ENTERED = {
+    "builtins cell",
+    "xarray CachingFileManager",
+    "xarray AbstractDataStore",
+    "xarray BackendArray",
+}
 
 
 @per_class
@@ -109,7 +114,7 @@ def shape_of(cls: type) -> Shape:
         return Shape.VALUE
     if cls in HOLDERS or names & _OPEN_NAMES:
         return Shape.OPEN
-    if is_plumbing(cls) or identity is no_effect or names & _CACHES or _is_trainer(cls):
+    if is_plumbing(cls) or identity is no_effect or names & _NOT_ENTERED or _is_trainer(cls):
         return Shape.PLUMBING
     return Shape.SEALED if identity or not is_made_in_python(cls) else Shape.OPEN
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rank0util.state.arguments import Invocation
-from rank0util.state.calls import NAME_DIGITS, CallKey, Scope, keys_of
+from rank0util.state.calls import FACTS, NAME_DIGITS, CallKey, Scope, keys_of
 from rank0util.state.code import Parts
 from rank0util.state.paths import Prober
 from rank0util.state.short_repr import short_repr
@@ -54,7 +54,7 @@ def whole_key(
             *common.scope.by_content,
             *(path for key in keys for path in key.scope.by_content[shared:]),
         ],
-        facts={name: fact for key in (common, *keys, own) for name, fact in key.scope.facts.items()},
+        facts=_all_facts([key.scope for key in (common, *keys, own)]),
         is_vouched=common.scope.is_vouched,
         directory=common.scope.directory,
     )
@@ -67,13 +67,15 @@ def _compact(scope: Scope) -> Scope:
     """A scope travels with each shard and into its record, so many common paths count as one."""
     if len(scope.named) <= _COMMON_PATHS:
         return scope
-    places = {place for _, place, _ in scope.named}
-    facts = {name: fact for name, fact in scope.facts.items() if name not in places}
-    facts[_ALL_COMMON] = digest_of([(place, scope.facts[place]) for place in sorted(places)])
+    facts = {**scope.facts, "named": {_ALL_COMMON: digest_of(sorted(scope.facts["named"].items()))}}
     return scope._replace(named=[("", _ALL_COMMON, _ALL_COMMON)], facts=facts)
 
 
 def _joined(first: Scope, second: Scope) -> Scope:
     lists = ("named", "by_content", "in_globals", "libraries", "mentions", "doubts")
     joined: dict[str, Any] = {name: [*getattr(first, name), *getattr(second, name)] for name in lists}
-    return first._replace(**joined, facts={**first.facts, **second.facts})
+    return first._replace(**joined, facts=_all_facts([first, second]))
+
+
+def _all_facts(scopes: Sequence[Scope]) -> dict[str, dict[str, str]]:
+    return {kind: dict(fact for scope in scopes for fact in scope.facts[kind].items()) for kind in FACTS}

@@ -8,20 +8,23 @@ import operator
 import sys
 import threading
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from rank0util.base.origins import class_names
 from rank0util.base.patches import unpatched
+from rank0util.codec.views import view_of
 from rank0util.state import shapes
 from rank0util.state.changes import Change, can_be_restored, memory_of, state_of
+from rank0util.state.identities import is_database_file
 from rank0util.state.shapes import Shape, elements_of, shape_of
 from rank0util.state.tokens import SCALARS
 from rank0util.state.variables import ABSENT, Variable
 from rank0util.state.walk import COPIED_BY_WRAPS, Walk, digest_of, is_for_writing
 
-Step = str | int
-""".name" for an attribute, "[name" for an item with that text as its key, or an item's position."""
+Step = str | int | Sequence[Any]
+""".name" for an attribute, "[name" for an item with that text as its key, an item's position, or the `Place`
+of a view."""
 _INNER = {"_modules", "_buffers", "_parameters", "_content", "_val", "_store", "_mapping"}
 """Where libraries keep the fields that their users see as the object's own."""
 _READ_ONLY = shapes.HOLDERS.keys() - {contextvars.ContextVar, threading.local}
@@ -129,7 +132,7 @@ class Snapshot:
 
     def _note(self, seen: Seen) -> None:
         value, shape = seen.value, shape_of(seen.cls)
-        if shape is Shape.SEALED and is_for_writing(value):
+        if shape is Shape.SEALED and (is_for_writing(value) or is_database_file(value)):
             seen.memory = _position_in(value)
             return
         if shape is Shape.PLUMBING:
@@ -156,8 +159,12 @@ def _names_in(holder: Any) -> Mapping[str, Any]:
 
 
 def child_at(value: Any, step: Step) -> Any:
-    """Raises LookupError if it has none."""
+    """Raises LookupError if it has none. None for a view that it has no room for, or lies otherwise."""
     cls = type(value)
+    if isinstance(step, list | tuple):
+        with contextlib.suppress(ValueError):
+            return view_of(value, *step)
+        return None
     if type(step) is int:
         items = value if issubclass(cls, list | tuple) else shapes.items_of(value)
         return list(items.values())[step] if type(items) is dict else (items or ())[step]
@@ -241,7 +248,9 @@ def _was_only_loaded(cls: type, old: Any, new: Any) -> bool:
 
 
 def _position_in(file: Any) -> int | None:
-    """None for a log: a standard stream, or a file that is appended to."""
+    """Or how many rows a database has changed. None for a log: a standard stream, or what is appended to."""
+    with contextlib.suppress(Exception):
+        return int(file.total_changes)
     with contextlib.suppress(Exception):
         return (
             None

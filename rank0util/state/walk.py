@@ -22,6 +22,7 @@ import xxhash
 from rank0util.base.origins import class_names, is_library_class
 from rank0util.base.patches import unpatched
 from rank0util.codec import faithful, tensors
+from rank0util.codec.views import overlapping
 from rank0util.state import shapes
 from rank0util.state.fields import ClassOnly
 from rank0util.state.files import MANY_FILES
@@ -114,6 +115,7 @@ class Walk:
         self._strings = _Strings.ANY if prober else _Strings.NONE
         self._finished: dict[int, bytes] = {}
         self._alive: list[Any] = []  # So that no id is reused.
+        self._arrays: list[Any] = []
         self._depths: dict[int, int] = {}
         self._ways: dict[type, _Way] = {}
         self._class_tokens: dict[type, bytes] = {}
@@ -149,6 +151,15 @@ class Walk:
     def known(self, value: Any) -> bytes:
         """Its token, if the walk has met it."""
         return self._finished.get(id(value), b"")
+
+    def overlaps(self) -> str:
+        """The digest of how the arrays and tensors that the walk has met lie in each other's memory."""
+        order = {id(array): index for index, array in enumerate(self._arrays)}
+        groups = [
+            sorted((order[id(span.value)], span.start - group[0].start, span.strides) for span in group)
+            for group in overlapping(self._arrays)
+        ]
+        return hex_digest(ascii(sorted(groups)).encode())
 
     def content(self, value: Any) -> bytes:
         """The token of an array's elements, or of all of a sealed object, whatever the user says identifies
@@ -421,6 +432,7 @@ class Walk:
 
     def _array_with_attributes(self, array: Any) -> bytes:
         np = sys.modules["numpy"]
+        self._arrays.append(array)
         if type(array) in (np.ndarray, np.memmap):
             return self._array(array)
         return self._instance(
@@ -439,6 +451,7 @@ class Walk:
         return combine(_array_kind(array.dtype, array.shape), content)
 
     def _tensor_with_attributes(self, tensor: Any) -> bytes:
+        self._arrays.append(tensor)
         attributes = shapes.attributes_of(tensor)
         if self._between_ranks:
             del attributes["grad"]

@@ -8,6 +8,7 @@ import itertools
 import os
 import random
 import sqlite3
+import tempfile
 import threading
 import time
 import types
@@ -565,3 +566,131 @@ def test_a_change_through_a_reference_back_to_the_argument_travels(way):
     first, second = Metric(), Metric()
     assert fit(first) == fit(second)
     assert first.seen == second.seen == [3]
+
+
+def share(data):
+    data.model[1].weight.data = data.model[0].weight.data
+    data.rows.t_()
+    data.epoch = torch.zeros(1).share_memory_()
+    data.count.share_memory_()
+
+
+def test_tied_transposed_and_shared_tensors_are_so_on_a_hit(caplog):
+    for _ in range(2):
+        torch.manual_seed(0)
+        model, flat = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)), torch.arange(4.0)
+        data = types.SimpleNamespace(model=model, flat=flat, rows=flat.view(2, 2), count=torch.ones(1))
+        on_rank0(lambda data: share(data))(data)
+        model[0].weight.data.fill_(7), flat.add_(1)
+        assert (model[1].weight.item(), data.rows.tolist()) == (7, [[1, 3], [2, 4]])
+        assert data.epoch.is_shared() and data.count.is_shared()
+    assert "cache hit" in caplog.text
+
+
+def parts_of(x):
+    new = np.arange(4.0)
+    return x[1:3], x[::-2], torch.from_numpy(x), new, new[2:]
+
+
+def views_on_a_rank(rank):
+    for x in np.arange(4.0), np.arange(4.0), np.arange(4.0) if rank == 0 else None:
+        middle, back, tensor, new, tail = on_rank0(parts_of)(x)
+        shift = 0 if x is None else 10
+        np.add(new, 1, out=new), x is None or np.add(x, shift, out=x)
+        assert [(part - shift).tolist() for part in (middle, back, tensor)] == [[1, 2], [3, 1], [0, 1, 2, 3]]
+        assert tail.tolist() == [3, 4]
+
+
+def test_a_returned_view_is_of_the_ranks_own_array_or_is_a_copy_where_it_has_none():
+    first, _ = fork_ranks(views_on_a_rank, 2, env={"RANK0UTIL_LOG": "info"})
+    assert first.output.count("cache hit") == 2
+
+
+def test_a_view_of_an_array_that_lies_otherwise_is_computed_again():
+    row = on_rank0(lambda x: x[0])
+    x = np.arange(4.0).reshape(2, 2)
+    assert [row(each).tolist() for each in (x, np.asfortranarray(x))] == [[0, 1]] * 2
+
+
+def test_arguments_that_overlap_do_not_share_changes_with_those_that_do_not():
+    bump = on_rank0(lambda a, b: np.add(a, 1, out=a).size and b.sum().item())
+    assert [bump(np.zeros(2), np.zeros(2)), bump(x := np.zeros(2), x[:]), bump(np.zeros(2), np.zeros(2))] == [
+        0,
+        2,
+        0,
+    ]
+
+
+@pytest.mark.parametrize("part", [lambda whole: whole, lambda whole: whole[1:]])
+def test_a_returned_memory_map_writes_to_its_file(part):
+    for number in 1, 2:
+        mapped = on_rank0(lambda: part(np.lib.format.open_memmap("a.npy", "w+", "f8", (2,))))()
+        assert not mapped.any()
+        mapped[-1] = number
+        mapped.flush()
+        assert np.load("a.npy").tolist() == [0, number]
+
+
+@pytest.mark.parametrize("options", [{}, {"isolate": True}])
+def test_returned_functions_share_their_cells_with_the_caller_and_each_other(options, caplog):
+    def make():
+        count = 0
+
+        def bump():
+            nonlocal count
+            count += step
+
+        return bump, lambda: count
+
+    for _ in range(2):
+        step = 1
+        bump, read = on_rank0(**options)(make)()
+        step = 5
+        bump()
+        assert read() == 5
+    assert "cache hit" in caplog.text
+
+
+def test_a_temporary_directory_that_outlives_the_call_is_refused():
+    with pytest.raises(ComputeError, match="TemporaryDirectory that outlives"):
+        on_rank0(lambda: [tempfile.TemporaryDirectory()])()
+
+
+def test_a_write_to_a_database_is_never_lost_under_a_version():
+    def insert():
+        connection.execute("insert into t values (1)")
+
+    (connection := sqlite3.connect("a.db")).execute("create table t(x)")
+    for _ in range(2):
+        on_rank0(version=1)(insert)()
+    assert connection.execute("select count(*) from t").fetchone() == (2,)
+    (connection := sqlite3.connect(":memory:")).execute("create table t(x)")
+    with pytest.raises(ComputeError, match="changed closure variable connection"):
+        on_rank0(version=2)(insert)()
+
+
+class Module(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(1, 1)
+
+    def setup(self):
+        self.loader = DataLoader(torch.ones(4), num_workers=1, persistent_workers=True)
+        self.head.bias.data.fill_(sum(batch.item() for batch in self.loader))
+        with open("a.txt", "w") as self.file:
+            pass
+
+
+def with_own_weights(rank, folder):
+    os.chdir(folder)
+    torch.manual_seed(rank)
+    module = Module()
+    torch.manual_seed(0)
+    on_rank0(module.setup)()
+    return module.head.bias.item(), len(list(module.loader)), module.file.closed, torch.rand(1).item()
+
+
+def test_ranks_with_their_own_weights_get_a_used_loader_and_a_closed_file_and_stay_in_step(tmp_path):
+    first, second = finished = fork_ranks(with_own_weights, 2, tmp_path, env={"RANK0UTIL_LOG": "info"})
+    assert first.value == second.value and first.value[:3] == (4, 4, True)
+    assert not any("warning" in rank.output for rank in finished)

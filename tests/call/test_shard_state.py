@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 from rank0util import ComputeError, on_shards
-from tests.launch import launch, run_commands
+from tests.call.scene import attempt
+from tests.launch import fork_ranks, launch, run_commands, values
 
 
 @pytest.fixture
@@ -281,3 +282,27 @@ def test_mistakes_that_would_give_a_wrong_value_are_refused():
         on_shards(dict.update)(lambda shard: {shard: 1})([1, 2])
     with pytest.raises(TypeError, match="not a DataFrame"):
         on_shards()(lambda shard: shard)(pd.DataFrame({"path": [Path("a")]}))
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_a_shard_that_only_fills_a_variable_or_writes_to_a_mapped_argument_is_refused(cache, tmp_path):
+    found, out = {}, np.memmap(tmp_path / "out", "f8", "w+", shape=2)
+    with pytest.raises(ComputeError, match=r"changed closure variable found\.a and returned nothing"):
+        on_shards(cache=cache)(lambda shard: found.update(a=shard))([1, 2])
+    with pytest.raises(ComputeError, match="wrote to the memory map out"):
+        on_shards(cache=cache)(lambda shard, out: out.fill(1) or shard)([1, 2], out)
+
+
+def drawing_in_shards(rank, ranks):
+    np.random.seed(0)
+    seeded = on_shards(lambda shard: np.random.seed(shard) or np.random.rand())([1, 2])
+    assert seeded == [np.random.RandomState(shard).rand() for shard in (1, 2)]
+    draws = attempt(on_shards(lambda shard: np.random.rand()), [1, 2])
+    return draws if ranks == 1 else draws.message, np.random.rand()
+
+
+def test_shards_draw_from_a_global_generator_as_a_plain_loop_does_or_not_at_all():
+    *plain, after = np.random.RandomState(0).rand(3)
+    assert values(fork_ranks(drawing_in_shards, 1, 1)) == [(plain, after)]
+    for message, draw in values(fork_ranks(drawing_in_shards, 2, 2)):
+        assert "drew from the global generator of numpy" in message and draw == plain[0]

@@ -25,7 +25,7 @@ def key_of(cache_dir):
     def key_of(value, directory=cache_dir, **options):
         """Its digest also has those of the files that it names, which a record would hold."""
         key = call_key(lambda data: None, (value,), {}, directory=directory, **options)
-        files = "".join(key.scope.facts[place] for _, place, _ in key.scope.named)
+        files = "".join(key.scope.facts["named"][place] for _, place, _ in key.scope.named)
         return dataclasses.replace(key, digest=key.digest + files)
 
     return key_of

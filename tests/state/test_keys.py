@@ -31,7 +31,7 @@ def take(value):
 def key_of(value):
     """With the digests of the files that it names, which a record would hold."""
     key = call_key(take, (value,), {})
-    return key.digest, *(key.scope.facts[place] for _, place, _ in key.scope.named)
+    return key.digest, *(key.scope.facts["named"][place] for _, place, _ in key.scope.named)
 
 
 def key_reaching(value):
