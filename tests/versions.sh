@@ -24,3 +24,10 @@ for name in "${names[@]}"; do
     fi
     PATH="$env/bin:$PATH" "$env/bin/python" -m pytest -q -n 3 --dist worksteal "$@"
 done
+
+# A login node's Python may differ from the job's.
+if [ ${#names[@]} = 2 ]; then
+    oldest="$(.venv-oldest/bin/python -m tests.state.portable)"
+    .venv-newest/bin/python -m tests.state.portable | diff <(echo "$oldest") -
+    echo "The keys are equal."
+fi

@@ -8,7 +8,6 @@ import collections
 import enum
 import functools
 import os
-import re
 import sys
 import types
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from typing import Any
 from rank0util.base.origins import Origins, module_name
 from rank0util.base.patches import unpatched
 from rank0util.state import introspection
+from rank0util.state.classes import definition_of
 from rank0util.state.fields import Identities
 from rank0util.state.introspection import UNDEFINED, closure_values
 from rank0util.state.paths import Content, Named, Prober
@@ -26,18 +26,6 @@ from rank0util.state.source import source_of
 from rank0util.state.tokens import PER_RANK, combine, hex_digest, text_token
 from rank0util.state.variables import Variable
 from rank0util.state.walk import COPIED_BY_WRAPS, Walk, file_behind, is_for_writing
-
-# What the interpreter and the standard library note on a class, some of it only once the class is used.
-_CLASS_NOTES = COPIED_BY_WRAPS | {
-    *("__dict__", "__weakref__", "__firstlineno__", "__static_attributes__", "__slotnames__"),
-    *("__classdictcell__", "__annotate_func__", "__annotations_cache__", "__orig_bases__", "__parameters__"),
-    *("__dataclass_fields__", "__dataclass_params__", "_abc_impl", "_value2member_map_"),
-    # pydantic derives these from a model's fields and methods, and puts addresses in them.
-    *("__pydantic_core_schema__", "__pydantic_decorators__", "__pydantic_validator__"),
-    *("__pydantic_serializer__", "__pydantic_parent_namespace__", "__pydantic_setattr_handlers__"),
-}
-_PLACE = re.compile(r"0x[0-9a-f]+|(?<![\w<>])[\w<>]+\.(?=[A-Za-z_<])")
-"""Addresses and modules' names in the text of a type."""
 
 
 class Parts:
@@ -189,7 +177,9 @@ class Parts:
         self.functions.append(function)
         code, namespace = function.__code__, function.__globals__
         source, owner = source_of(code), label.removeprefix("code of ")
-        texts = [text for text in source.decorators if not introspection.is_our_decorator(text, namespace)]
+        texts = [
+            text for name, text in source.decorators if not introspection.is_our_decorator(name, namespace)
+        ]
         tokens = [text_token(text) for text in (source.text, *texts)]
         tokens += [self._reference(function, reference) for reference in references(code)]
         for name, value in introspection.defaults(function).items():
@@ -242,24 +232,16 @@ class Parts:
         self.add_reached(label, "", [f"{module} {function.__code__.co_name}".encode(), held])
 
     def _add_class(self, label: str, cls: type) -> None:
-        tokens = [self.token(base) for base in (type(cls), *cls.__bases__)]
-        members = {name: unpatched(member) for name, member in vars(cls).items() if name not in _CLASS_NOTES}
-        holder: type | None = cls
-        if isinstance(cls, enum.EnumMeta):
-            members = {n: members[n] for n in members if n == "_missing_" or not re.fullmatch("_[^_].*_", n)}
-            members |= {name: member._value_ for name, member in vars(cls)["_member_map_"].items()}
-            holder = None
-        elif type(cls).__module__.startswith("numba."):  # A jitclass derives from the class that it compiles.
-            members, holder = {"fields": str(members["class_type"].struct)}, None
-        owner = label.removeprefix("class ")
-        for name, member in members.items():
+        tokens = [self.token(base) for base in (type(cls), *cls.__bases__) if base is not enum.EnumMeta]
+        owner, definition = label.removeprefix("class "), definition_of(cls)
+        for name, member in definition.members.items():
+            holder = cls if definition.is_assignable else None
             tokens += [text_token(name), self._variable(f"attribute {owner}.{name}", name, member, holder)]
-        for name, kind in introspection.annotations_of(cls).items():  # A config converts by its types.
-            tokens.append(text_token(f"{name}: {_PLACE.sub('', repr(kind))}"))
-        for name, field in getattr(cls, "__dataclass_fields__", {}).items():
-            tokens.append(text_token(name))
-            if field.metadata:
-                tokens.append(self._variable(f"metadata of {owner}.{name}", name, field.metadata))
+        for (name, kind), setting in definition.settings.items():
+            tokens += [text_token(name), self._variable(f"{kind} of {owner}.{name}", name, setting)]
+        tokens += map(text_token, definition.declarations)
+        if definition.constructor is not None:  # A child process must have its defaults.
+            self._note_variable(f"function {owner}.__init__", Variable(definition.constructor, whole=False))
         self.digests[label] = hex_digest(combine("class", tokens))
         self._note_variable(label, Variable(cls, whole=False))
 

@@ -79,15 +79,6 @@ def set_torch_modes(modes: Mapping[str, Any]) -> None:
             torch.set_autocast_dtype(kind, dtype)
 
 
-def annotations_of(cls: type) -> Mapping[str, Any]:
-    """From Python 3.14 they are made when asked for, and may name what is not defined."""
-    if sys.version_info < (3, 14):
-        return vars(cls).get("__annotations__", {})  # type: ignore[no-any-return]
-    import annotationlib
-
-    return annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)
-
-
 def closure_values(function: Any) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -107,8 +98,7 @@ def defaults(function: types.FunctionType) -> dict[str, Any]:
     return positional | (function.__kwdefaults__ or {})
 
 
-def is_our_decorator(text: str, namespace: Mapping[str, Any]) -> bool:
+def is_our_decorator(name: str, namespace: Mapping[str, Any]) -> bool:
     """Our decorators' arguments say where and how to run, which is never in a key."""
-    name = text.partition("(")[0]
     module = getattr(namespace.get(name), "__module__", None)
     return name.rpartition(".")[2] in _OUR_DECORATORS or str(module).startswith("rank0util.")

@@ -40,7 +40,8 @@ _TIDYING = ("mkdir", "makedirs", "remove", "unlink", "rmtree")
 @dataclass(frozen=True)
 class FunctionText:
     text: str
-    decorators: tuple[str, ...] = ()
+    decorators: tuple[tuple[str, str], ...] = ()
+    """Each one's name, and its text."""
     mentions: frozenset[str] = frozenset()
     """The kinds of question in `_QUESTIONS` that it may ask."""
 
@@ -65,7 +66,7 @@ def _source_of(code: CodeType, identity: int) -> FunctionText:
     candidates = _definitions("".join(linecache.getlines(filename))).get(code.co_name, [])
     for compiled, node in sorted(candidates, key=lambda pair: pair[0].co_firstlineno != code.co_firstlineno):
         if bytecode_of(compiled) == running:
-            return _unparse(node)
+            return _text_of(node)
     names = {name for inner in nested_code(code) for name in inner.co_names}
     return FunctionText(f"{sys.implementation.cache_tag} {running}", (), _questions(names) | {"errors"})
 
@@ -93,7 +94,7 @@ def _definitions(text: str) -> dict[str, list[tuple[CodeType, _Definition]]]:
     return definitions
 
 
-def _unparse(definition: _Definition) -> FunctionText:
+def _text_of(definition: _Definition) -> FunctionText:
     definition = copy.deepcopy(definition)
     for node in ast.walk(definition):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
@@ -101,9 +102,22 @@ def _unparse(definition: _Definition) -> FunctionText:
             node.body = node.body[has_docstring:] or [ast.Pass()]
     mentions = _questions(set(_names(definition)))
     if isinstance(definition, ast.Lambda):
-        return FunctionText(ast.unparse(definition), (), mentions)
+        return FunctionText(_dump(definition), (), mentions)
     decorators, definition.decorator_list = definition.decorator_list, []
-    return FunctionText(ast.unparse(definition), tuple(map(ast.unparse, decorators)), mentions)
+    named = tuple((ast.unparse(getattr(each, "func", each)), _dump(each)) for each in decorators)
+    return FunctionText(_dump(definition), named, mentions)
+
+
+def _dump(node: object) -> str:
+    """The same in every Python, which `ast.dump` and `ast.unparse` are not."""
+    if isinstance(node, ast.Constant):
+        return _constant(node.value)
+    if isinstance(node, ast.JoinedStr):  # Some parsers put empty texts between its parts.
+        return f"f{_dump([part for part in node.values if getattr(part, 'value', None) != ''])}"
+    if isinstance(node, ast.AST):
+        fields = (f"{name}={_dump(item)}" for name, item in ast.iter_fields(node) if item not in (None, []))
+        return f"{type(node).__name__}({','.join(fields)})"
+    return f"[{','.join(map(_dump, node))}]" if isinstance(node, list) else ascii(node)
 
 
 def _questions(names: set[str]) -> frozenset[str]:
@@ -142,4 +156,4 @@ def _constant(value: object) -> str:
         return f"({','.join(map(_constant, value))})"
     if isinstance(value, frozenset):
         return f"{{{','.join(sorted(map(_constant, value)))}}}"
-    return hex(value) if type(value) is int else repr(value)
+    return hex(value) if type(value) is int else ascii(value)

@@ -9,6 +9,7 @@ import copyreg
 import enum
 import functools
 import gc
+import itertools
 import marshal
 import os
 import pathlib
@@ -52,6 +53,9 @@ _DESCRIPTORS = (
 _WRAPPED = ("__wrapped__", "py_func", "pyfunc", "_torchdynamo_inline")
 _WRAPPER_SETTINGS = ("__self__", "targetoptions", "otypes", "refresh")
 _NUMBERS = frozenset({int, float, bool, type(None)})
+_BATCH = 1024
+_UNSHARED = max(map(sys.getrefcount, [object()]))
+"""The reference count of what only one list holds."""
 _Way = Callable[[Any], bytes]
 
 
@@ -122,7 +126,8 @@ class Walk:
         self._layouts: dict[tuple[Any, ...], bytes] = {}
         self._plain_names: dict[tuple[Any, ...], bytes | None] = {}
 
-    def token(self, value: Any) -> bytes:
+    def token(self, value: Any, is_shared: bool = True) -> bytes:
+        """What is not shared will not be met again, and need not be remembered."""
         cls = type(value)
         if scalar := SCALARS.get(cls):
             return scalar(value)
@@ -138,10 +143,12 @@ class Walk:
         depths[number] = len(depths)
         try:
             way = self._ways.get(cls) or self._ways.setdefault(cls, self._way(cls))
-            token = self._finished[number] = way(value)
+            token = way(value)
         finally:
             del depths[number]
-        self._alive.append(value)
+        if is_shared:
+            self._finished[number] = token
+            self._alive.append(value)
         return token
 
     def named(self, name: str, value: Any) -> bytes:
@@ -268,7 +275,13 @@ class Walk:
             if issubclass(cls, pathlib.Path) or (cls is str and os.path.isfile(items[0])):
                 self.paths.lists.append(texts := tuple(map(str, items)))
                 return combine(f"{kind} of {cls.__name__}", [self.token(marshal.dumps(texts, 2))])
-        return combine(kind, map(self.token, items))
+        if len(items) <= _BATCH:
+            return combine(kind, map(self.token, items))
+        # A table of a million objects outgrows the processor's caches, and so does a list of their tokens.
+        tokens = map(self.token, items, [count > _UNSHARED for count in map(sys.getrefcount, items)])
+        return combine(
+            kind, (combine("", itertools.islice(tokens, _BATCH)) for _ in range(0, len(items), _BATCH))
+        )
 
     def _fields(self, kind: str, fields: Mapping[Any, Any]) -> bytes:
         """Of a dict's items or an object's attributes.

@@ -16,7 +16,7 @@ from rank0util.codec.kinds import BUILDERS
 from tests.codec.values import Colour, Pair, Point, Slotted, plain
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "cache" / "format-1"
-DATA, PICKLE = "d" * 32, "c" * 32
+DATA, PICKLE, VIEWS = "d" * 32, "c" * 32, "e" * 32
 
 
 def every_kind_of_data():
@@ -85,6 +85,13 @@ def test_data_opens_whole(cache):
     assert plain(entry.value) == plain(every_kind_of_data())
     assert entry.value["arrays"][0] is entry.value["arrays"][1]
     assert (entry.header["name"], entry.header["seconds"]) == ("every_kind_of_data", 90.0)
+
+
+def test_views_open_as_views(cache):
+    array, tail, tensor, column = cache.load(VIEWS).value
+    array += 1
+    tensor += 1
+    assert (tail.tolist(), column.tolist()) == ([3, 4], [2, 1])
 
 
 def test_the_fixture_holds_every_kind():

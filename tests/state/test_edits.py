@@ -27,6 +27,38 @@ MISSES = {
         """,
         "metadata of C.x",
     ),
+    "default that only the generated constructor holds": (
+        """
+        import dataclasses as d
+        @d.dataclass(slots=True)
+        class C: x: int = d.field(default=«1|2», init=False)
+        @on_rank0
+        def f(): return C().x
+        """,
+        "default of C.x",
+    ),
+    "default of a named tuple": (
+        "import collections\nP = collections.namedtuple('P', 'x', defaults=[«1|2»])\n"
+        "@on_rank0\ndef f(): return P().x",
+        "default of P.x, attribute P._field_defaults",
+    ),
+    "option of a dataclass": (
+        "import dataclasses as d\n@d.dataclass(eq=«True|False»)\nclass C: pass\n"
+        "@on_rank0\ndef f(): return C() == C()",
+        "class C",
+    ),
+    "wrapper around a generated constructor": (
+        """
+        import dataclasses as d
+        @d.dataclass
+        class C: x: int
+        made = C.__init__
+        C.__init__ = functools.wraps(made)(lambda self: made(self, «1|2»))
+        @on_rank0
+        def f(): return C().x
+        """,
+        "code of <lambda> around C.__init__",
+    ),
     "type of a field": (
         """
         import dataclasses as d
