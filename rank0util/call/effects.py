@@ -6,8 +6,7 @@ are stored as numbers in a table of paths, which is in the header under "effects
 
 import contextlib
 import functools
-import itertools
-import operator
+import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,12 +14,12 @@ from typing import Any, NamedTuple
 from rank0util import codec
 from rank0util.base.errors import ComputeError
 from rank0util.base.origins import class_names
-from rank0util.codec.views import Views, is_plain, overlapping
+from rank0util.codec.views import Views, is_plain, views_among
 from rank0util.observe import draws
 from rank0util.state import Invocation, shapes
 from rank0util.state.arguments import variable_of
 from rank0util.state.changes import WAYS, Change, is_generator
-from rank0util.state.introspection import set_torch_modes
+from rank0util.state.introspection import SWITCHES, set_torch_modes
 from rank0util.state.shapes import Shape, shape_of
 from rank0util.state.snapshot import Seen, Snapshot, child_at
 from rank0util.state.variables import Variable
@@ -103,18 +102,13 @@ class Recording:
             if seen.content is not None and id(seen.value) not in replaced and seen.has_path
         ]
         views = {}
-        for group in overlapping([*old, *new.values()]):
-            bases = sorted(group, key=lambda span: (id(span.value) in new, span.start - span.end))
-            for span in (span for span in group if id(span.value) in new):
-                earlier = itertools.takewhile(functools.partial(operator.is_not, span), bases)
-                base, place = next(((it, at) for it in earlier if (at := span.place_in(it))), (span, ()))
-                if id(base.value) in new:
-                    views.update({id(span.value): (base.value, *place)} if place else {})
-                elif getattr(span.value, "is_cpu", True) or id(span.value) in contents:
-                    seen = Seen(span.value, self._snapshot.seen[id(base.value)], place)
-                    self._views_of_old[id(span.value)] = seen
-                    if id(span.value) in contents or id(seen.parent) in self._changed:
-                        self._changed.add(id(seen))
+        for view, base, place in views_among(old, new):
+            if id(base) in new:
+                views[id(view)] = base, *place
+            elif getattr(view, "is_cpu", True) or id(view) in contents:
+                seen = self._views_of_old[id(view)] = Seen(view, self._snapshot.seen[id(base)], place)
+                if id(view) in contents or id(seen.parent) in self._changed:
+                    self._changed.add(id(seen))
         return views
 
     def _step(self, change: Change) -> tuple[Any, ...]:
@@ -309,6 +303,7 @@ _SETTINGS: dict[str, Callable[[Any, Any, Any], object]] = {
         os.environ.pop(name, None) if text is None else os.environ.update({name: text})
     ),
     "shared memory": lambda _, __, tensors: [tensor.share_memory_() for tensor in tensors],
+    "switch": lambda name, _, state: SWITCHES[name][1](importlib.import_module("torch"), state),
     "hook ids": lambda _, __, number: _skip_hook_ids(number),
     "folder": lambda _, __, path: os.chdir(path),
     "modes": lambda _, __, modes: set_torch_modes({"torch's default dtype": None, **modes}),

@@ -26,7 +26,7 @@ from rank0util.state import Invocation, Scope
 from rank0util.state.calls import texts_in
 from rank0util.state.changes import Change
 from rank0util.state.handles import without_first_use
-from rank0util.state.introspection import torch_modes
+from rank0util.state.introspection import torch_modes, torch_switches
 from rank0util.state.shapes import cached_properties
 from rank0util.state.snapshot import Snapshot
 from rank0util.state.walk import digest_of
@@ -114,6 +114,7 @@ class _Run:
         directory = Path(self._scope.directory) if self._scope and self._scope.directory else None
         self._watch = Watch(job.Asker(origins, work.wants_all, work.carried is not None), directory)
         self._folder, self._modes, self._modules = _working_directory(), torch_modes(), list(sys.modules)
+        self._switches = torch_switches() if self._has_effects else {}
         self._on_accelerator, self._hook_id = _accelerator_state(device), _next_hook_id()
 
     def produce(self, finished: Callable[[], object], started: float) -> Produced:
@@ -209,6 +210,11 @@ class _Run:
         ]
         if self._has_changes and (hook_id := _next_hook_id()) != self._hook_id:
             steps.append(Step("hook ids", None, None, hook_id, "the ids of torch's hooks"))
+        steps += [
+            Step("switch", name, None, state, f"torch's {name}")
+            for name, state in torch_switches().items()
+            if state != self._switches.get(name, state)
+        ]
         if shared := [tensor for each in self._watch.shared if (tensor := each()) is not None]:
             steps.append(Step("shared memory", None, None, shared, "the tensors in shared memory"))
         if torch_modes() != self._modes:

@@ -9,6 +9,7 @@ import io
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,6 +72,8 @@ def load(buffers: Sequence[memoryview], names: Names) -> Any:
 def _reduce(target: Any, names: Names) -> Any:
     if isinstance(target, type | types.FunctionType) and target not in (_find, _globals_of):
         return _reduce_definition(target, names)
+    if type(target) is weakref.ref and names.refer and names.refer(target()) is not None:
+        return weakref.ref, (target(),)  # To an object that the reader has, and keeps alive.
     if type(target) is types.CellType:  # It is filled afterwards, since it may hold its own function.
         try:
             return types.CellType, (), (None, {"cell_contents": target.cell_contents})

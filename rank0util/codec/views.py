@@ -23,25 +23,6 @@ class Span(NamedTuple):
     strides: tuple[int, ...]
     value: Any
 
-    def place_in(self, base: "Span") -> "Place | None":
-        """None unless `view_of` can make it from `base`."""
-        view, whole = self.value, base.value
-        offset, rest = divmod(self.start - base.start, view.itemsize)
-        dtypes = {str(each.dtype).removeprefix("torch.") for each in (view, whole)}
-        if rest or offset < 0 or self.end > base.end or len(dtypes) > 1 or not _is_contiguous(whole):
-            return None
-        offset -= sum(min(0, (size - 1) * step) for size, step in zip(view.shape, self.strides, strict=True))
-        return Place(_library(type(view)), offset, list(view.shape), list(self.strides))
-
-
-class Place(NamedTuple):
-    """Where a view lies in a contiguous base."""
-
-    library: str
-    offset: int
-    shape: Sequence[int]
-    strides: Sequence[int]
-
 
 def overlapping(values: Iterable[Any]) -> Iterator[list[Span]]:
     """The groups of arrays and tensors among `values` whose addresses overlap."""
@@ -53,6 +34,24 @@ def overlapping(values: Iterable[Any]) -> Iterator[list[Span]]:
                 yield spans[first:index]
             first = index
         end = max(end, span.end)
+
+
+def views_among(old: Iterable[Any], new: Mapping[int, Any]) -> Iterator[tuple[Any, Any, list[Any]]]:
+    """Each `new` one that lies in a contiguous base, that base, and the further arguments of `view_of`."""
+    for group in overlapping([*old, *new.values()]):
+        bases: dict[str, Span] = {}
+        group.sort(key=lambda it: (it.start, -it.end, id(it.value) in new, not _is_contiguous(it.value)))
+        for span in group:
+            view = span.value
+            base = bases.get(dtype := str(view.dtype).removeprefix("torch."))
+            if base is None or span.end > base.end or (span.start - base.start) % view.itemsize:
+                bases.update({dtype: span} if _is_contiguous(view) else {})
+            elif id(view) in new:
+                back = sum(
+                    min(0, (size - 1) * step) for size, step in zip(view.shape, span.strides, strict=True)
+                )
+                offset = (span.start - base.start) // view.itemsize - back
+                yield view, base.value, [_library(type(view)), offset, list(view.shape), list(span.strides)]
 
 
 def is_plain(value: Any) -> bool:

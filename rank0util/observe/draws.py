@@ -3,6 +3,7 @@
 import contextlib
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -66,6 +67,7 @@ class Draws:
         self.seeded: set[str] = set()
         self.loaders = self.loader_seeds = 0
         self._persistent: list[Any] = []
+        self._thread = threading.get_ident()
         self._digests, self._drawn = digests(self.before), set[str]()
 
     def about_to_seed(self, name: str) -> None:
@@ -138,7 +140,9 @@ def install(each: Callable[[], list[Draws]], removal: contextlib.ExitStack) -> N
     def loading(_: Any, loader: Any) -> None:
         for draws in each():
             draws.loaders += 1
-            draws._persistent += [loader] * loader.persistent_workers
+            draws._persistent += [loader] * (
+                loader.persistent_workers and draws._thread == threading.get_ident()
+            )
             draws.loader_seeds += loader.generator is None
             if loader.num_workers and loader.worker_init_fn and loader.generator is None:
                 draws._drawn.update({"torch"} - draws.seeded)  # It is there to use the seed.

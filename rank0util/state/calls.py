@@ -5,6 +5,7 @@ A miss costs time, and a stale hit costs a wrong model. When in doubt, miss.
 
 import collections
 import inspect
+import marshal
 import pathlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -172,7 +173,7 @@ def _roots(parts: Parts) -> list[tuple[Root, str, str]]:
                 (str(pathlib.PurePath(absolute(path))), place, label) for path, place in one.located.items()
             ]
             roots += [
-                (paths, f"the paths of {label} {hex_digest(ascii(paths).encode())}", label)
+                (paths, f"the paths of {label} {hex_digest(marshal.dumps(paths, 2))}", label)
                 for paths in one.lists
             ]
     return roots

@@ -4,9 +4,12 @@ import array
 import collections
 import contextlib
 import contextvars
+import gc
+import operator
 import sys
 import threading
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from rank0util.base.origins import class_names, per_class
@@ -40,7 +43,14 @@ class Change(NamedTuple):
 
 
 def memory_of(value: Any) -> object:
-    """What changes when a tensor is given other memory, which its views then do not share."""
+    """What changes when a tensor is given other memory, which its views then do not share.
+
+    Of a generator, whose state cannot be read, it is what changes when it goes on.
+    """
+    if type(value) is types.GeneratorType and (frame := value.gi_frame) is not None:
+        held = gc.get_referents(value, frame)
+        iterators = [it for it in held if type(it).__module__ == "builtins" and isinstance(it, Iterator)]
+        return frame.f_lasti, list(map(id, held)), list(map(operator.length_hint, iterators))
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):
         return value.data_ptr(), value.shape, value.stride(), value.dtype
     return None
@@ -153,7 +163,10 @@ def _set_attribute(target: Any, name: str, new: Any) -> None:
             (delattr if type(target) is threading.local else object.__delattr__)(target, name)
     elif type(target) is threading.local or "torch ScriptModule" in class_names(type(target)):
         setattr(target, name, new)
-    elif name in ("grad", "requires_grad") and shapes.shape_of(type(target)) is shapes.Shape.ARRAY:
+    elif (
+        name in ("grad", "requires_grad", "_backward_hooks")
+        and shapes.shape_of(type(target)) is shapes.Shape.ARRAY
+    ):
         setattr(target, name, new.to(target.device) if hasattr(new, "to") else new)
     elif type(target).__dictoffset__ and name not in slots_of(type(target)):
         _set_item(object.__getattribute__(target, "__dict__"), name, new)

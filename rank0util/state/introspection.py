@@ -67,6 +67,34 @@ def torch_modes() -> dict[str, Any]:
     return {name: mode for name, mode in modes.items() if mode}
 
 
+SWITCHES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
+    "matmul precision": (
+        lambda torch: torch.get_float32_matmul_precision(),
+        lambda torch, state: torch.set_float32_matmul_precision(state),
+    ),
+    "deterministic mode": (
+        lambda torch: torch.get_deterministic_debug_mode(),
+        lambda torch, state: torch.set_deterministic_debug_mode(state),
+    ),
+    **{
+        f"cudnn.{name}": (
+            lambda torch, name=name: getattr(torch.backends.cudnn, name),
+            lambda torch, state, name=name: setattr(torch.backends.cudnn, name, state),
+        )
+        for name in ("allow_tf32", "benchmark", "deterministic")
+    },
+}
+"""How to read and set those of torch's settings that are in no key, but that the later training follows."""
+
+
+def torch_switches() -> dict[str, Any]:
+    states = {}
+    for name, (read, _) in SWITCHES.items():
+        with contextlib.suppress(KeyError, RuntimeError):  # Not loaded, or set through a newer interface.
+            states[name] = read(sys.modules["torch"])
+    return states
+
+
 def set_torch_modes(modes: Mapping[str, Any]) -> None:
     """In a new process."""
     if modes:

@@ -167,11 +167,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 def _layout(cls: type) -> tuple[frozenset[str], dict[str, Any], Callable[[Any], dict[str, Any]] | None]:
     names, slots = class_names(cls), slots_of(cls)
     if "torch Tensor" in names:
-        return (
-            frozenset(),
-            {},
-            lambda it: {"requires_grad": it.requires_grad, "grad": it.grad if it.is_leaf else None},
-        )
+        return frozenset(), {}, _autograd_of
     if "torch RecursiveScriptModule" in names:
         hidden = frozenset({"_c", "_parameters", "_buffers", "_modules", "forward"})
         return (
@@ -180,6 +176,11 @@ def _layout(cls: type) -> tuple[frozenset[str], dict[str, Any], Callable[[Any], 
             lambda it: {**it._parameters, **it._buffers, **it._modules, "training": it.training},
         )
     return hidden_attributes(cls), slots if is_made_in_python(cls) else {}, None
+
+
+def _autograd_of(tensor: Any) -> dict[str, Any]:
+    grad = tensor.grad if tensor.is_leaf else None
+    return {"requires_grad": tensor.requires_grad, "grad": grad, "_backward_hooks": tensor._backward_hooks}
 
 
 def items_of(value: Any) -> Any:

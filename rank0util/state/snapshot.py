@@ -8,7 +8,7 @@ import operator
 import sys
 import threading
 import types
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from rank0util.base.origins import class_names
@@ -22,9 +22,9 @@ from rank0util.state.tokens import SCALARS
 from rank0util.state.variables import ABSENT, Variable
 from rank0util.state.walk import COPIED_BY_WRAPS, Walk, digest_of, is_for_writing
 
-Step = str | int | Sequence[Any]
-""".name" for an attribute, "[name" for an item with that text as its key, an item's position, or the `Place`
-of a view."""
+Step = str | int | list[Any]
+""".name" for an attribute, "[name" for an item with that text as its key, an item's position, or the place
+of a view, as `view_of` takes it."""
 _INNER = {"_modules", "_buffers", "_parameters", "_content", "_val", "_store", "_mapping"}
 """Where libraries keep the fields that their users see as the object's own."""
 _READ_ONLY = shapes.HOLDERS.keys() - {contextvars.ContextVar, threading.local}
@@ -161,7 +161,7 @@ def _names_in(holder: Any) -> Mapping[str, Any]:
 def child_at(value: Any, step: Step) -> Any:
     """Raises LookupError if it has none. None for a view that it has no room for, or lies otherwise."""
     cls = type(value)
-    if isinstance(step, list | tuple):
+    if type(step) is list:
         with contextlib.suppress(ValueError):
             return view_of(value, *step)
         return None
@@ -196,6 +196,8 @@ def _changes_of(seen: Seen) -> Iterator[Change]:
         is_array = shape_of(seen.cls) is Shape.ARRAY
         how = "restore" if not is_array else "write" if memory_of(value) == seen.memory else "replace"
         yield Change(how, seen, seen.label(), ABSENT, seen.kept, seen.content.hex())
+    elif seen.cls is types.GeneratorType and memory_of(value) != seen.memory:
+        yield Change("restore", seen, seen.label(), ABSENT, None)
     if seen.attributes is None or seen.cls in _READ_ONLY:
         return
     if seen.cls is not list and not _are_same(seen.attributes, attributes := shapes.attributes_of(value)):

@@ -466,6 +466,7 @@ class Walk:
     def _tensor_with_attributes(self, tensor: Any) -> bytes:
         self._arrays.append(tensor)
         attributes = shapes.attributes_of(tensor)
+        del attributes["_backward_hooks"]  # They are mostly a tracker's, and hold its state.
         if self._between_ranks:
             del attributes["grad"]
         return self._instance(tensor, (self._tensor(tensor), self._state(type(tensor), attributes)))

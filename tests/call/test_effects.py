@@ -694,3 +694,38 @@ def test_ranks_with_their_own_weights_get_a_used_loader_and_a_closed_file_and_st
     first, second = finished = fork_ranks(with_own_weights, 2, tmp_path, env={"RANK0UTIL_LOG": "info"})
     assert first.value == second.value and first.value[:3] == (4, 4, True)
     assert not any("warning" in rank.output for rank in finished)
+
+
+def prepare(model):
+    model.double()  # A recurrent layer holds weak references to its weights.
+    model.weight_ih_l0.register_hook(torch.zeros_like)
+    torch.set_float32_matmul_precision("high")
+
+
+def test_hooks_on_weights_and_torchs_numerical_settings_are_there_on_a_hit(caplog):
+    for _ in range(2):
+        torch.manual_seed(0)
+        on_rank0(prepare)(model := torch.nn.GRU(1, 1))
+        precision = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        model(torch.ones(1, 1).double())[0].sum().backward()
+        assert precision == "high" and model.bias_ih_l0.grad.any() and not model.weight_ih_l0.grad.any()
+    assert "cache hit" in caplog.text
+
+
+def test_going_on_with_an_older_generator_is_refused():
+    def batches():
+        yield from range(5)
+
+    next(stream := batches())
+    with pytest.raises(ComputeError, match="changed closure variable stream"):
+        on_rank0(version=1)(lambda: next(stream))()
+    assert on_rank0(version=2)(lambda: stream is not None)()
+
+
+def test_many_windows_of_an_argument_are_views_and_pass_verification(monkeypatch):
+    windows = on_rank0(lambda x: [y[at : at + 500] for y in (x, x + 1) for at in range(2000)])
+    for verifies in "01":
+        monkeypatch.setenv("RANK0UTIL_VERIFY", verifies)
+        found = windows(x := np.arange(2500))
+        assert np.shares_memory(found[1999], x) and found[2001][0] == 2
