@@ -12,6 +12,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The threads of BLAS and torch spin while they wait, in every process, and tests' arrays are small.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # A shell's background job ignores Ctrl-C, and every process that a test starts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -1,11 +1,14 @@
 """Run test code in several real processes, on loopback, with a deadline.
 
 `launch` starts new interpreters, by hand or under torchrun. `fork_ranks` forks them from a server that has
-already imported torch, which saves seconds a rank. Whatever the ranks start is killed with them.
+already imported torch and rank0util, which saves seconds a rank. Whatever the ranks start is killed with
+them.
 """
 
 import contextlib
-import multiprocessing
+import functools
+import logging
+import multiprocessing.forkserver
 import os
 import pickle
 import random
@@ -92,8 +95,7 @@ def fork_ranks(function, ranks, *arguments, env=None, deadline=DEADLINE, check=T
 
     `ranks` is a number, or a list with each process's own environment variables.
     """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["numpy", "psutil", "pytest", "torch", "torch.distributed"])
+    context = _fork_server()
     environments = rank_environments(ranks) if isinstance(ranks, int) else ranks
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, f"{rank}.log") for rank in range(len(environments))]
@@ -124,6 +126,17 @@ def wait_for(condition, deadline=DEADLINE):
         time.sleep(0.02)
 
 
+@functools.cache
+def _fork_server():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.preload"])
+    from unittest import mock  # Workers import this module, and mock is slow to load.
+
+    with mock.patch.dict(os.environ, _environment({}, {})):
+        multiprocessing.forkserver.ensure_running()
+    return context
+
+
 def _be_a_rank(function, arguments, environment, log):
     os.setsid()
     os.environ.clear()
@@ -132,7 +145,8 @@ def _be_a_rank(function, arguments, environment, log):
     with log.open("ab") as output:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
-    sys.modules["torch"].set_num_threads(1)
+    assert "tests.preload" in sys.modules, "the fork server could not import it"
+    logging.getLogger("rank0util").setLevel(os.environ.get("RANK0UTIL_LOG", "info").upper())
     log.with_suffix(".value").write_bytes(pickle.dumps(function(*arguments)))
 
 

@@ -67,13 +67,6 @@ def assert_same_gradients(model, reference):
     torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, reference)))
 
 
-@pytest.fixture(autouse=True)
-def quick_collections():
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 FAILURES = st.lists(st.sampled_from([None, "forward", "backward"]), max_size=8)
 
 

@@ -1,7 +1,6 @@
 """A split step is the whole batch's step, or an error that names the cause."""
 
 import copy
-import gc
 import random
 from types import SimpleNamespace
 
@@ -18,11 +17,8 @@ from rank0util import BatchExecutor, BatchTooLargeError, InexactSplitError
 
 
 @pytest.fixture(autouse=True)
-def seeded_with_quick_collections():
+def seeded():
     torch.manual_seed(0)
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def limited(loss_fn, most):

@@ -45,13 +45,6 @@ def flat(batches):
     return [int(item) for batch in batches for item in batch]
 
 
-@pytest.fixture(autouse=True)
-def quick_collections():
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 @settings(max_examples=200)
 @given(
     costs=st.lists(st.sampled_from([0, 0.25, 1, 2, 7, 300]), max_size=60),

@@ -1,4 +1,7 @@
-"""What the ranks of one test share: a folder for signals, and ways to start a group and record a call."""
+"""What the ranks of one test share: a folder for signals, and ways to start a group and record a call.
+
+Every worker and isolated child of these tests imports this, so torch is imported only where it is used.
+"""
 
 import contextlib
 import os
@@ -8,14 +11,12 @@ from datetime import timedelta
 from pathlib import Path
 
 import psutil
-import torch
-import torch.distributed as dist
 
 from rank0util.base.context import unobserved
-from tests.launch import wait_for
+from tests.launch import rank_environments, wait_for
 
 # torch 2.4 can deadlock in destroy_process_group if Gloo's thread holds the last reference to a tensor.
-_TOTAL = torch.ones(1)
+_totals = []
 
 
 def scene(name):
@@ -40,6 +41,8 @@ def wait_for_marks(name, count=1):
 
 def start_group(how, seconds=120):
     """`how` is "none", "tcp" (rank 0 hosts the store) or "file" (the store outlives every rank)."""
+    import torch.distributed as dist
+
     if how != "none":
         dist.init_process_group(
             "gloo",
@@ -50,6 +53,14 @@ def start_group(how, seconds=120):
         )
 
 
+def on_nodes(nodes, folder=None):
+    """Rank i is on node `nodes[i]`. With a `folder`, each node has a cache of its own in it."""
+    return [
+        {**own, "GROUP_RANK": node, **({"RANK0UTIL_CACHE_DIR": folder / node} if folder else {})}
+        for own, node in zip(rank_environments(len(nodes)), nodes, strict=True)
+    ]
+
+
 def line_up(name="line"):
     """A barrier that uses no part of torch."""
     mark(name)
@@ -57,9 +68,12 @@ def line_up(name="line"):
 
 
 def group_works():
+    import torch
+    import torch.distributed as dist
+
     if not dist.is_initialized():
         start_group("tcp")
-    total = _TOTAL.fill_(1)
+    _totals.append(total := torch.ones(1))
     dist.all_reduce(total)
     dist.barrier()
     return total.item() == dist.get_world_size()

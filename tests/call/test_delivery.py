@@ -14,18 +14,10 @@ import pytest
 import torch
 
 from rank0util import on_rank0
-from tests.call.scene import attempt, entries_in, line_up, mark, marks, scene, wait_for_marks
-from tests.launch import fork_ranks, rank_environments, values
+from tests.call.scene import attempt, entries_in, line_up, mark, marks, on_nodes, scene, wait_for_marks
+from tests.launch import fork_ranks, values
 
 MIB = 1 << 20
-
-
-def on_nodes(nodes, folder=None):
-    """Rank i is on node `nodes[i]`. With a `folder`, each node has a cache of its own in it."""
-    return [
-        {**own, "GROUP_RANK": node, **({"RANK0UTIL_CACHE_DIR": folder / node} if folder else {})}
-        for own, node in zip(rank_environments(len(nodes)), nodes, strict=True)
-    ]
 
 
 def ramp(nbytes):

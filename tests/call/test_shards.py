@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -26,11 +25,11 @@ from tests.call.scene import (
     is_running,
     mark,
     marks,
+    on_nodes,
     scene,
     start_group,
     wait_for_marks,
 )
-from tests.call.test_delivery import on_nodes
 from tests.launch import fork_ranks, run_commands, values, wait_for
 
 
@@ -350,6 +349,8 @@ def test_ranks_that_cannot_meet_get_the_whole_result(monkeypatch, caplog):
 
 
 def test_the_local_device_follows_the_local_rank(monkeypatch):
+    import torch  # Not at the top, since every worker imports this module.
+
     assert on_shards(device="meta")(lambda _: pinned_device().type)([0]) == ["meta"]
     monkeypatch.setenv("LOCAL_RANK", "2")
     monkeypatch.setenv("RANK", "6")
@@ -366,8 +367,7 @@ def ask_for_a_gpu(rank, own):
     return attempt(on_shards(device=f"cuda:{rank * own}")(spell), [0])
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the devices must be missing")
 @pytest.mark.parametrize("own", [False, True])
 def test_ranks_of_a_node_that_name_one_gpu_are_warned(own):
-    first, *_ = fork_ranks(ask_for_a_gpu, on_nodes("010"), own)
+    first, *_ = fork_ranks(ask_for_a_gpu, on_nodes("010"), own, env={"CUDA_VISIBLE_DEVICES": ""})
     assert ("rank 0, rank 2 would share one GPU" in first.output) != own
