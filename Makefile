@@ -30,7 +30,7 @@ lint: $(READY)
 
 # The tests start hundreds of interpreters, and many of them wait for other processes.
 test: $(READY)
-	$(BIN)/python -m compileall -q rank0util
+	$(BIN)/python -m compileall -q rank0util tests
 	$(BIN)/pytest -q -n 3 --dist worksteal
 
 test-versions:

@@ -1,8 +1,8 @@
 """Run test code in several real processes, on loopback, with a deadline.
 
-`launch` starts new interpreters, by hand or under torchrun. `fork_ranks` forks them from a server that has
-already imported torch and rank0util, which saves seconds a rank. Whatever the ranks start is killed with
-them.
+`launch` starts new interpreters, by hand or under torchrun. `fork_ranks` and `fork_python` fork them from a
+server that has already imported torch and rank0util, which saves seconds a rank. Whatever the ranks start is
+killed with them.
 """
 
 import contextlib
@@ -59,7 +59,7 @@ def torchrun(ranks, *options):
 def launch(arguments, ranks, *, use_torchrun=False, **options):
     """Run `python ARGUMENTS` as `ranks` ranks. Returns a Finished for each, or one for torchrun itself."""
     if use_torchrun:
-        return run_commands([([*torchrun(ranks), *arguments], {})], **options)
+        return fork_python([*torchrun(ranks)[1:], *arguments], [{}], **options)
     return run_commands([([sys.executable, *arguments], own) for own in rank_environments(ranks)], **options)
 
 
@@ -115,6 +115,11 @@ def fork_ranks(function, ranks, *arguments, env=None, deadline=DEADLINE, check=T
         return _finished(codes, logs, check)
 
 
+def fork_python(arguments, ranks, *, cwd=None, **options):
+    """Like `launch`, for a script or `-m MODULE` whose test does not depend on a new interpreter."""
+    return fork_ranks(_be_python, ranks, list(map(str, arguments)), cwd or Path.cwd(), **options)
+
+
 def values(finished):
     return [process.value for process in finished]
 
@@ -126,12 +131,21 @@ def wait_for(condition, deadline=DEADLINE):
         time.sleep(0.02)
 
 
+def _be_python(rank, arguments, cwd):
+    from rank0util.cli.program import Program
+
+    os.chdir(cwd)
+    multiprocessing.set_start_method(None, force=True)
+    Program.of(arguments).run_here()
+
+
 @functools.cache
 def _fork_server():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.preload"])
     from unittest import mock  # Workers import this module, and mock is slow to load.
 
+    multiprocessing.forkserver._forkserver._stop()  # A test may have started it, with nothing loaded.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.preload"])
     with mock.patch.dict(os.environ, _environment({}, {})):
         multiprocessing.forkserver.ensure_running()
     return context

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rank0util.cli import main
-from tests.launch import ROOT, launch, run_commands
+from tests.launch import ROOT, fork_python, launch, run_commands
 
 EXAMPLES = ROOT / "examples"
 
@@ -25,14 +25,15 @@ def test_ddp_training_finds_the_precomputed_statistics_and_learns(tmp_path):
 
 
 def test_channel_statistics_normalise_a_sample_and_are_cached(tmp_path):
-    first, second = (run_alone("channel_stats.py", cwd=tmp_path) for _ in range(2))
+    first = run_alone("channel_stats.py", cwd=tmp_path)
+    second = fork_python([EXAMPLES / "channel_stats.py"], [{}], cwd=tmp_path)[0].output
     std = float(re.search(r"a normalised sample has mean \S+ and std (\S+)", first)[1])
     assert std == pytest.approx(1, abs=0.05)
     assert ("cache hit" in first, "cache hit" in second) == (False, True)
 
 
 def test_a_rank_that_is_short_of_memory_trains_in_step_with_the_other(tmp_path):
-    free, short = launch([EXAMPLES / "accumulate_ddp.py"], 2, cwd=tmp_path)
+    free, short = fork_python([EXAMPLES / "accumulate_ddp.py"], 2, cwd=tmp_path)
     assert ("ran out of memory" in free.output, "ran out of memory" in short.output) == (False, True)
     assert len({re.search(r"sum of weights (\S+)", rank.output)[1] for rank in (free, short)}) == 1
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.call.scene import marks, scene
-from tests.launch import free_port, launch, run_commands, torchrun
+from tests.launch import free_port, launch, run_commands
 
 SCRIPT = """
 import json, multiprocessing, os, sys, time
@@ -92,7 +92,7 @@ def test_plain_processes(script):
 
 
 def test_torchrun_with_an_elastic_restart_in_the_middle_of_a_call(script):
-    run_commands([([*torchrun(2, "--max-restarts=1"), script], {})], deadline=280)
+    launch(["--max-restarts=1", script], 2, use_torchrun=True, deadline=280)
     check_reports([4, 4, 4, 9], attempt="1")
 
 

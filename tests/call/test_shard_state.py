@@ -9,7 +9,7 @@ import pytest
 
 from rank0util import ComputeError, on_shards
 from tests.call.scene import attempt
-from tests.launch import fork_ranks, launch, run_commands, values
+from tests.launch import fork_python, fork_ranks, run_commands, values
 
 
 @pytest.fixture
@@ -267,7 +267,7 @@ RANK = int(os.environ["RANK"])
 SEED, SCALE = [100 + RANK], 2
 rank0util.on_shards()(lambda shard: (RANK, SCALE, SEED))(range(4))
 """)
-    for rank in launch([tmp_path / "job.py"], 2, check=False):
+    for rank in fork_python([tmp_path / "job.py"], 2, check=False):
         assert (
             rank.code
             and "the global SEED differs" in rank.output

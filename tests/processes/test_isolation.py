@@ -8,7 +8,6 @@ import threading
 import time
 
 import pytest
-import torch
 
 from rank0util import ComputeError, on_rank0, on_shards, pinned_device
 from rank0util.processes import child
@@ -48,6 +47,8 @@ def test_the_mask_narrows_within_the_parents(device, parent, shown, there):
 @pytest.mark.parametrize("hip", [None, "6.4"])
 @pytest.mark.parametrize("parent", ["", "ROCR=4,5", "ROCR=0,1 CUDA=0,1", "ROCR=4,5,6 HIP=2,1", "CUDA=3,2"])
 def test_torch_itself_counts_one_device_under_the_mask_or_none(parent, hip, monkeypatch):
+    import torch  # Not at the top, since many children import this module.
+
     monkeypatch.setattr(torch.version, "hip", hip)
     for device, count in (("cuda:1", 1), ("cpu", 0)):
         for name, value in (variables(parent) | mask_for(device, variables(parent))[0]).items():
@@ -56,6 +57,8 @@ def test_torch_itself_counts_one_device_under_the_mask_or_none(parent, hip, monk
 
 
 def send_a_model_from_a_gpu(rank):
+    import torch
+
     model = torch.nn.Linear(3, 2)
     model.device, rows, plain = torch.device("cuda:1"), model.weight.detach()[1:], torch.ones(2)
     # torch saves these storages as it would those on a second GPU, and could load them only onto one.
@@ -75,6 +78,8 @@ def send_a_model_from_a_gpu(rank):
 
 
 def test_a_model_on_a_gpu_moves_to_the_childs_device():
+    import torch
+
     (((places, there), here),) = values(fork_ranks(send_a_model_from_a_gpu, 1))
     assert places == (torch.nn.Parameter, ["cpu"] * 3, True)
     assert there == here
@@ -289,6 +294,8 @@ def test_a_child_that_stays_suspended_is_named_and_ended(who):
 
 
 def test_the_child_inherits_the_default_dtype():
+    import torch
+
     torch.set_default_dtype(torch.float64)
     try:
         assert on_rank0(isolate=True)(lambda: torch.ones(1))().dtype is torch.float64

@@ -8,7 +8,7 @@ import textwrap
 
 import pytest
 
-from tests.launch import launch
+from tests.launch import fork_python
 
 # The project, and the parts that the log must blame: no more and no fewer.
 MISSES = {
@@ -603,7 +603,7 @@ def test_a_script_and_its_import_share_entries_and_get_their_own_classes(
 
 def test_another_world_size_hits(project):
     job = project.write("job.py", "@on_rank0\ndef f(cutoff): return os.getpid()\nprint('got', f(6.0))")
-    alone, ranks = project.run(job), launch([job], 2)
+    alone, ranks = project.run(job), fork_python([job], 2)
     assert [alone.out in rank.output for rank in ranks] == [True, True]
 
 
