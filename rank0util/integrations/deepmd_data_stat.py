@@ -124,28 +124,26 @@ class _Task:
         stat_file_path: Any,
         **options: Any,
     ) -> None:
-        import torch
-
         del self._model.compute_or_load_stat
         compute_or_load = functools.partial(self._model.compute_or_load_stat, sampled_func, **options)
-        states = deepmd_start_up(lambda: self._obtain(compute_or_load, labels, stat_file_path))
-        if precomputing():
-            if last:
-                sys.exit(0)
-        elif self.fine_tuning:
-            sampled_func()  # DeePMD-kit keeps this sample, and corrects the bias with it
-        # A seeded run goes on with the random numbers that it would have after sampling.
-        if states and torch.equal(states[0], torch.get_rng_state()):
-            torch.set_rng_state(states[1])
 
-    def _obtain(self, compute_or_load: Callable[[Any], None], labels: list[Any], stat_file: Any) -> Any:
+        def work() -> None:
+            if self.fine_tuning:
+                sampled_func()  # DeePMD-kit keeps this sample to correct the bias, so a hit needs it too.
+            self._obtain(compute_or_load, labels, stat_file_path)
+
+        deepmd_start_up(work)
+        if precomputing() and last:
+            sys.exit(0)
+
+    def _obtain(self, compute_or_load: Callable[[Any], None], labels: list[Any], stat_file: Any) -> None:
         found = _read(stat_file) if stat_file else {}
         if found or self.data_section.get("stat_file_mode") == "read":
             self._use_filled(compute_or_load, stat_file, found)
-            return None
-        arrays, states = deepmd_data_stat(compute_or_load, self._identity(labels))
+            return
+        arrays = _sampled_as_at_first(compute_or_load, self._identity(labels))
         if precomputing():
-            return states
+            return
         with contextlib.nullcontext(stat_file) if stat_file else _scratch_stat_file() as root:
             for name, array in arrays.items():
                 for folder in reversed(PurePosixPath(name).parents[:-1]):
@@ -154,7 +152,6 @@ class _Task:
             compute_or_load(root)
         if stat_file:
             deepmd_stat_file_origin.refresh(_read(stat_file), self._data_digests())
-        return states
 
     def _identity(self, labels: list[Any]) -> object:
         import deepmd
@@ -165,7 +162,7 @@ class _Task:
             "release": (deepmd.__version__, GLOBAL_NP_FLOAT_PRECISION.__name__),
             "files": by_content(self._files),
             "groups": [str(getattr(system, "system", "")).partition("#")[2] for system in self.data.systems],
-            "sampling": (self.seed, sampling["batch_size"], sampling.get("min_pair_dist")),
+            "sampling": (self.seed, self.fine_tuning, sampling["batch_size"], sampling.get("min_pair_dist")),
             "labels": (self.loss_section.get("type"), [label.dict for label in labels]),
             "model": self.model_section,
         }
@@ -194,18 +191,31 @@ def deepmd_start_up(work: Any) -> Any:
     return work()
 
 
-@on_rank0(key={"compute_or_load": None, "identity": lambda identity: identity}, version=(__version__, 1))
-def deepmd_data_stat(compute_or_load: Callable[[Any], None], identity: object) -> tuple[_Arrays, list[Any]]:
-    """The statistics, and torch's random state before and after the sample was drawn."""
-    import torch
-
-    before = torch.get_rng_state()
+@on_rank0(key={"compute_or_load": None, "identity": lambda identity: identity}, version=(__version__, 2))
+def deepmd_data_stat(compute_or_load: Callable[[Any], None], identity: object) -> _Arrays:
     with _scratch_stat_file() as root:
         compute_or_load(root)
         names: list[str] = []
         root.root.visit(names.append)
-        arrays = {name: root.root[name][()] for name in names if hasattr(root.root[name], "dtype")}
-    return arrays, [before, torch.get_rng_state()]
+        return {name: root.root[name][()] for name in names if hasattr(root.root[name], "dtype")}
+
+
+@on_rank0(key={"state": None, "identity": lambda identity: identity}, version=1)
+def deepmd_random_state(identity: object, state: Any) -> Any:
+    """torch's state in the first run with these data and settings."""
+    return state.clone()
+
+
+def _sampled_as_at_first(compute_or_load: Callable[[Any], None], identity: object) -> _Arrays:
+    """A job without a seed, or with its model on a GPU, is never in the random state that `precompute` was
+    in, and would miss. So it borrows that state. One that has it already goes on as a stock run would."""
+    import torch
+
+    own = torch.get_rng_state()
+    first = deepmd_random_state(identity, own)
+    with torch.random.fork_rng(devices=[], enabled=not torch.equal(own, first)):
+        torch.set_rng_state(first)
+        return deepmd_data_stat(compute_or_load, identity)
 
 
 @on_rank0(key={"data": None, "older_file": None}, version=1)

@@ -103,6 +103,15 @@ def test_a_second_run_samples_nothing(runs, case):
     assert SAMPLED in runs[f"miss {case}"]["log"] and SAMPLED not in runs[f"hit {case}"]["log"]
 
 
+def test_a_run_without_a_seed_reuses_the_sample_of_the_first(release, tmp_path):
+    write_data(tmp_path)
+    config = seeded(PLAIN)
+    del config["training"]["seed"]
+    steps = [step(tmp_path, name, "ours", config, "--skip-neighbor-stat") for name in ("miss", "hit")]
+    runs = ask_each(release, "deepmd_figures.py", steps, tmp_path)
+    assert SAMPLED in runs["miss"]["log"] and SAMPLED not in runs["hit"]["log"]
+
+
 def test_they_follow_the_data_and_a_stale_stat_file_is_an_error(release, tmp_path):
     files = {"folder": "../stat", "hdf5": "../stat.hdf5", "stocks": "../stocks"}
     configs = {name: seeded(PLAIN, stat_file=file) for name, file in files.items()} | {"none": seeded(PLAIN)}

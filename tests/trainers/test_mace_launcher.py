@@ -61,12 +61,16 @@ def write_data(root):
     write_xyz(root / "partly.xyz", [*ase.io.read(root / "train.xyz", ":"), *[apart.copy()] * 4])
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    root = tmp_path_factory.mktemp("mace")
+def write_data_with_hdf5(root):
     write_data(root)
     prepare = ["--train_file=train.xyz", "--valid_file=other.xyz", "--r_max=3.5", "--E0s=average"]
     run("mace", "mace_prepare_data", *prepare, "--h5_prefix=h5/", "--num_process=2", cwd=root)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("mace")
+    write_data_with_hdf5(root)
     cases = {**CASES, **{f"{name} again": case for name, case in AGAIN.items()}}
     steps = [
         [f"{side} {name}", root, side, *flags(case)]

@@ -12,7 +12,7 @@ from tests.launch import torchrun
 from tests.limited import MIB, child_cgroup
 from tests.trainers.environments import SCRIPTS, ask, ask_each, precompute, run
 from tests.trainers.test_mace import with_mace_keys
-from tests.trainers.test_mace_launcher import CASES, XYZ, flags, write_data
+from tests.trainers.test_mace_launcher import CASES, XYZ, flags, write_data, write_data_with_hdf5
 
 SETTINGS = {**XYZ, "batch_size": 8, "valid_batch_size": 6, "max_num_epochs": 2}
 LOSSES = {
@@ -35,9 +35,7 @@ def assert_same_training(ours, stock, steps=None):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("mace")
-    write_data(root)
-    prepare = ["--train_file=train.xyz", "--valid_file=other.xyz", "--r_max=3.5", "--E0s=average"]
-    run("mace", "mace_prepare_data", *prepare, "--h5_prefix=h5/", "--num_process=2", cwd=root)
+    write_data_with_hdf5(root)
     steps = []
     for name, settings in LOSSES.items():
         words = flags({**SETTINGS, **settings})

@@ -21,9 +21,7 @@ def use(monkeypatch, trainer, version):
 @pytest.mark.parametrize("version", ["0.3.15", "0.3.16"])
 def test_mace(tmp_path, monkeypatch, version):
     use(monkeypatch, "mace", version)
-    mace.write_data(tmp_path)
-    prepare = ["--train_file=train.xyz", "--valid_file=other.xyz", "--r_max=3.5", "--E0s=average"]
-    run("mace", "mace_prepare_data", *prepare, "--h5_prefix=h5/", "--num_process=2", cwd=tmp_path)
+    mace.write_data_with_hdf5(tmp_path)
     cases = {name: mace.CASES[name] for name in ("heads", "aselmdb_folder", "hdf5")}
     steps = [
         [f"{side} {name}", tmp_path, side, *mace.flags(case)]

@@ -9,6 +9,7 @@ import rank0util.integrations.deepmd
 
 
 def outcome(side, arguments):
+    torch.seed()  # as in a new interpreter
     assert not (deepmd.main.main if side == "stock" else rank0util.integrations.deepmd.main)(arguments)
     state = torch.load("model.ckpt.pt", weights_only=True)["model"]
     settings = state.pop("_extra_state")["model_params"]
