@@ -1,5 +1,8 @@
 """ANSWER STEPS: the state of the model that `dp --pt train` saves, and how often it sampled the data."""
 
+import json
+from pathlib import Path
+
 import deepmd.main
 import deepmd.pt.entrypoints.main
 import torch
@@ -9,7 +12,9 @@ import rank0util.integrations.deepmd
 
 
 def outcome(side, arguments):
-    torch.seed()  # as in a new interpreter
+    # Other runs keep this process's random state, since with an LMDB DeePMD-kit does not seed torch.
+    if "seed" not in json.loads(Path("input.json").read_text())["training"]:
+        torch.seed()
     assert not (deepmd.main.main if side == "stock" else rank0util.integrations.deepmd.main)(arguments)
     state = torch.load("model.ckpt.pt", weights_only=True)["model"]
     settings = state.pop("_extra_state")["model_params"]
