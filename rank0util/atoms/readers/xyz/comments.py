@@ -28,7 +28,8 @@ from rank0util.atoms.readers.xyz.columns import (
 from rank0util.atoms.readers.xyz.cp2k import Cp2kCells
 from rank0util.base.errors import DatasetError
 
-_QUOTED = r'"[^"\\]*(?:\\.[^"\\]*)*"'
+_QUOTED = r'"(?:[^"]*(?<!\\)"|[^"\\]*(?:\\.[^"\\]*)*")'
+"""The first branch adds only speed: the search for one character is the fastest."""
 _PAIR = re.compile(
     rf"""
     ([^\s="]+ | {_QUOTED}) \s* = (?:\s+(?![\w-]+=|\s))?  # an empty value must not swallow the next pair
