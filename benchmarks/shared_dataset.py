@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ import torch
 import vesin
 import workloads
 from datasets import write_extxyz
-from measure import in_page_cache, median_times, report, require_equal, run_process
+from measure import in_page_cache, median_times, report, require_equal, run_process, times_in_turn
 from peer import each_frame
 from trainers import FRAMES, _python, _run
 from workloads import CUTOFF
@@ -104,7 +105,8 @@ def _miss(name: str, graphs: Callable[[Any], Iterator[Any]], frames: Any, folder
         return on_rank0(cache=tempfile.mkdtemp(dir=folder))(graphs)(frames)
 
     require_equal(name, [side[-1].edge_index.tolist() for side in (miss(), list(graphs(frames)))])
-    ours, plain = median_times(miss, lambda: list(graphs(frames)), rounds=5)
+    # A full garbage collection falls in about every other round, so a median would jump between two values.
+    ours, plain = map(statistics.mean, times_in_turn(miss, lambda: list(graphs(frames)), rounds=9))
     report(f"a miss on 5,000 {name}, to plain", ours / plain, f"{ours:.2f} against {plain:.2f} s", most=1.3)
 
 

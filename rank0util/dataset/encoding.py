@@ -25,7 +25,8 @@ _DTYPES = {code: np.dtype(code) for code in "?bBhHiIlLqQefdgFDG"}
 _CODES = {id(dtype): code for code, dtype in _DTYPES.items()}
 _LARGE_BYTES = 1 << 15
 """From here on, copying an array costs more than exporting its buffer."""
-_LARGEST_STRING = 2**31 - 1
+_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0))
+"""The address space, from which the pickler copies a tensor's bytes while it holds the tensor."""
 
 
 def _array(code: str, shape: tuple[int, ...], data: bytes | bytearray) -> Any:
@@ -120,13 +121,12 @@ class ItemEncoder(cloudpickle.Pickler):  # type: ignore[misc]
         if not code or not tensor.is_cpu or tensor.requires_grad or tensor.is_neg() or tensor.__dict__:
             return self._reduce_other_tensor(tensor)
         try:
-            dense, shape = tensor.contiguous(), tuple(tensor.shape)
-            address, size = dense.data_ptr(), dense.nbytes
+            shape, start, size = tuple(tensor.shape), tensor.data_ptr(), tensor.nbytes
         except RuntimeError:  # It is sparse or nested.
             return self._reduce_other_tensor(tensor)
-        if address and size < _LARGEST_STRING:
-            return _tensor, (code, shape, ctypes.string_at(address, size))
-        return _tensor, _array_fields(dense.clone().numpy())
+        if 0 < start <= len(_MEMORY) - size and tensor.is_contiguous():
+            return _tensor, (code, shape, pickle.PickleBuffer(_MEMORY[start : start + size]))
+        return _tensor, _array_fields(tensor.clone().numpy())
 
     def _reduce_other_tensor(self, tensor: Any) -> Any:
         fields = None if tensor.__dict__ else tensors.take_apart(tensor)

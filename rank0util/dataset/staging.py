@@ -18,7 +18,7 @@ from rank0util.cache.directory import ITEMS, STAGING
 from rank0util.cache.item_files import LOCK, FileRef, abandoned_folders, mark_in_use, staging_name, status_of
 from rank0util.dataset.files import ItemFile
 
-_BUFFER_BYTES = 1 << 18
+_BUFFER_BYTES = 1 << 20
 
 _locks: dict[Path, int] = {}
 """For each staging folder that this process uses, the descriptor that says so."""
@@ -125,13 +125,13 @@ class FileWriter:
 
     def write(self, data: bytes | memoryview) -> None:
         self.size += len(data)
-        self._state.update(data)
         self._pending.append(data)
         if self.size - self._written > _BUFFER_BYTES:
             self._flush()
 
     def checksum(self) -> str:
         """Of the bytes so far."""
+        self._flush()
         return self._state.hexdigest()
 
     def name(self, *, pickled: bool) -> str:
@@ -160,6 +160,7 @@ class FileWriter:
     def _flush(self) -> None:
         view = memoryview(b"".join(self._pending))
         self._pending.clear()
+        self._state.update(view)
         with self._explained():
             while view:
                 view = view[self._file.write(view) :]
