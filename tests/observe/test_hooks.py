@@ -4,6 +4,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -197,3 +198,13 @@ def test_a_python_that_was_built_for_an_old_glibc_is_observed(project):
     """As conda's are."""
     project.write("job.py", "vars(os).pop('memfd_create', None)\nprint(on_rank0(lambda: 1)())")
     assert [project.run("job.py").hit for _ in range(2)] == [False, True]
+
+
+@pytest.mark.parametrize(("name", "hits"), [("libomp.so", True), ("libmine.so", False)])
+def test_shared_memory_is_no_input_of_openmps_runtime(name, hits):
+    source = '#include <dirent.h>\nint probe(void) { return closedir(opendir("/dev/shm")); }'
+    library = str(build_library(source, name))
+    call = stamped(lambda: ctypes.CDLL(library).probe())
+    first = call()
+    with tempfile.NamedTemporaryFile(dir="/dev/shm"):
+        assert (call() == first) == hits

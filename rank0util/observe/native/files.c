@@ -125,6 +125,14 @@ static void list(Path path) {
     close(descriptor);
 }
 
+/* OpenMP's runtime opens this folder in each new process, only to see that it is there. */
+static int is_probe(Path path, void *caller) {
+    Dl_info library;
+    return path && !strcmp(path, "/dev/shm") && dladdr(caller, &library) &&
+           (strstr(library.dli_fname, "/libomp") || strstr(library.dli_fname, "/libiomp") ||
+            strstr(library.dli_fname, "/libgomp"));
+}
+
 static void list_open(int descriptor) {
     char place[PATH_MAX];
     if (path_of(descriptor, place)) listed(descriptor, place);
@@ -250,7 +258,7 @@ AT_PATH(int, unlinkat, changed('X', result, at, path))
 AT_PATH(int, mkdirat, changed('M', result, at, path))
 ON_PATH(int, mkdir, changed('M', result, HERE, path))
 ON_PATH(char *, mkdtemp, changed('M', !result, HERE, path))
-ON_PATH(DIR *, opendir, list(path))
+ON_PATH(DIR *, opendir, if (!is_probe(path, __builtin_return_address(0))) list(path))
 AFTER(DIR *, fdopendir, (int descriptor), (descriptor), if (result) list_open(descriptor))
 AFTER(int, rename, (Path old, Path new), (old, new), renamed(result, HERE, old, HERE, new))
 AFTER(int, link, (Path old, Path new), (old, new), hard_linked(result, HERE, old, HERE, new))
