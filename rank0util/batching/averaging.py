@@ -4,15 +4,19 @@ This is a second opinion, for where two partitions cannot be compared or differ 
 It sees only the last steps of the loss, from its reductions on.
 """
 
+import functools
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 _NOT_LINEAR = ("Sqrt", "Log", "Exp", "Pow", "Reciprocal")
 _NO_MEANS = ("MaxBackward1", "MinBackward1", "Amax", "Amin", "Median", "Std", "Var", "LinalgVectorNorm")
+_UNTAGGED = ("ToCopy", "Clone", "Alias", "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Rsub")
 _MEAN, _SUM = 1, 2  # torch's codes for a loss's `reduction`
 _CURVED, _SUMMED = -1.0, 0.0
 _NOTHING = 1e-30
@@ -49,7 +53,7 @@ def _counts(root: Any) -> list[float]:
     pending: list[tuple[Any, float | None]] = [(root, None)]
     while pending:
         node, divisor = pending.pop()
-        if node is None or node in seen or any(math.prod(each.shape) != 1 for each in node._input_metadata):
+        if node is None or node in seen:
             continue
         seen.add(node)
         name, children = node.name(), [child for child, _ in node.next_functions]
@@ -63,18 +67,28 @@ def _counts(root: Any) -> list[float]:
             counts.append(_CURVED)
         elif name.startswith("DivBackward") and children[1:] in ([], [None]):
             pending.append((children[0], (divisor or 1) * (abs(float(node._saved_other)) or _NOTHING)))
-        else:
+        elif _keeps_size(name):
             pending += [(child, divisor) for child in children]
     return counts
 
 
+@functools.cache
+def _keeps_size(name: str) -> bool:
+    """Whether a node of that name makes a single number only from single numbers."""
+    operation = re.sub(r"(?<=.)(?=[A-Z])", "_", name.partition("Backward")[0]).lower()
+    packet: Any = getattr(torch.ops.aten, operation, None) if operation.isidentifier() else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return name.startswith(_UNTAGGED) or any(torch.Tag.pointwise in each.tags for each in overloads)
+
+
 def _is_regulariser(reduction: Any) -> bool:
     """Whether it reduces an elementwise function of one parameter."""
-    node, sizes = reduction, set()
+    node = reduction
     while len(children := [child for child, _ in node.next_functions if child is not None]) == 1:
         (node,) = children
-        sizes.add(math.prod(node._input_metadata[0].shape))
-    return isinstance(getattr(node, "variable", None), nn.Parameter) and len(sizes) == 1 and sizes != {1}
+        if not _keeps_size(node.name()):
+            break
+    return isinstance(weights := getattr(node, "variable", None), nn.Parameter) and weights.numel() > 1
 
 
 def _reduced_by(node: Any, name: str) -> float | None:

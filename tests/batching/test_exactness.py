@@ -341,5 +341,7 @@ def test_rounding_near_a_minimum_is_not_taken_for_a_change(dtype):
         model(x).detach()
         + 100 * torch.finfo(dtype).eps ** (0.8 if dtype != torch.bfloat16 else 1) * x[:, :1].sign()
     )
+    if dtype == torch.bfloat16 and torch.__version__ < "2.5":
+        pytest.skip("this torch has no mse_loss for bfloat16 on the CPU")
     for size in (7, 50):
         assert BatchExecutor(size).accumulate(model, squared, (x, y)) > 0
