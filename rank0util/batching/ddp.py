@@ -4,7 +4,6 @@ So each rank may split its batch as it needs, and retry alone. The ranks then ag
 and DDP's own reducer averages the gradients, with its buckets and communication hook.
 """
 
-import gc
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
@@ -16,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 
 from rank0util.base.errors import BatchTooLargeError, ComputeError, InexactSplitError
+from rank0util.base.heap import instances_of
 from rank0util.batching.gradients import StepGradients, without_hooks
 from rank0util.batching.recovery import synchronize
 
@@ -85,18 +85,9 @@ def _is_inside_ddp(model: nn.Module) -> bool:
     notes().setdefault(__name__, None)
     if notes().get(__name__, False) is None:
         own = set(trainable)
-        notes()[__name__] = any(own.intersection(each.parameters()) for each in _live_wrappers())
+        wrappers = instances_of(DistributedDataParallel, collect=True)
+        notes()[__name__] = any(own.intersection(each.parameters()) for each in wrappers)
     return bool(notes().get(__name__))
-
-
-def _live_wrappers() -> list[DistributedDataParallel]:
-    frozen = gc.get_freeze_count()
-    gc.unfreeze()
-    gc.collect()
-    wrappers = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
-    if frozen:
-        gc.freeze()
-    return wrappers
 
 
 def refusal_of(collective: str) -> Exception:

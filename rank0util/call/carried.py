@@ -5,7 +5,6 @@ process is put back as it began, since what a rank kept depends on which shards 
 """
 
 import copy
-import gc
 import math
 import os
 import re
@@ -16,6 +15,7 @@ from pathlib import PurePath
 from typing import Any
 
 from rank0util.base.errors import ComputeError
+from rank0util.base.heap import instances_of
 from rank0util.base.origins import Origins, class_names
 from rank0util.observe import Record, Row
 from rank0util.state import Invocation, digest_of
@@ -216,7 +216,7 @@ class _Memos:
         )
         if self._misses is None or new:
             self._modules = set(sys.modules)
-            caches = [item for item in gc.get_objects() if type(item) is LRU_CACHE]
+            caches = instances_of(LRU_CACHE)
             packages = {cache: str(cache.__module__).partition(".")[0] for cache in caches}
             ours = {"rank0util", *sys.stdlib_module_names}
             self._misses = {cache: 0 for cache in caches if packages[cache] not in ours} | (

@@ -77,6 +77,18 @@ def test_a_shard_depends_on_what_an_earlier_one_read_and_kept(run, workers):
         assert [line.partition(" ")[2] for line in lines] == [str([scale] * 4)] * 6, lines
 
 
+def test_a_memo_is_seen_to_fill_when_the_collector_is_frozen_as_in_a_worker(run):
+    script = """
+import gc, memos, rank0util
+gc.freeze()
+print(rank0util.on_shards(lambda shard: shard and memos.remembered())(range(3)))
+"""
+    assert [run(script, scale=scale, **{"memos.py": MEMOS}) for scale in "12"] == [
+        ["[0, 1, 1]"],
+        ["[0, 2, 2]"],
+    ]
+
+
 def test_shards_that_keep_nothing_depend_on_their_own_reads_alone(run):
     script = """
 import rank0util
