@@ -30,6 +30,8 @@ def reduce(value: Any) -> Any:
 def left_out(value: Any, state: Any) -> dict[str, Any]:
     """The attributes that its pickled `state` lacks. A library's private ones are its caches."""
     cls, attributes = type(value), getattr(value, "__dict__", {})
+    if state is attributes:
+        return {}
     if not all(map(is_library_class, _picklers(cls))):
         kept = state if type(state) is dict else {}
         return {name: item for name, item in attributes.items() if kept.get(name, kept) is not item}

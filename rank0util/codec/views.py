@@ -86,6 +86,9 @@ def _is_contiguous(value: Any) -> bool:
 def _span(value: Any) -> Span | None:
     if not (library := _library(type(value))):
         return None
+    if library == "numpy" and value.flags.c_contiguous and value.nbytes and not value.dtype.hasobject:
+        start, size = value.ctypes.data, value.itemsize
+        return Span(start, start + value.nbytes, tuple([stride // size for stride in value.strides]), value)
     with contextlib.suppress(RuntimeError, ValueError):  # It is sparse, or not yet initialised.
         if not value.nbytes or (
             value.dtype.hasobject if library == "numpy" else value.is_conj() or value.is_neg()

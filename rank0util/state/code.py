@@ -103,7 +103,7 @@ class Parts:
             # An object that the code has not reached is not one that it can have assigned.
             is_value = shape_of(type(value)) is Shape.VALUE or type(value) is tuple
             self.earlier[name] = hex_digest(
-                Walk(skim=True).token(value) if is_value else self.walk.known(value)
+                Walk(skim=type(value) is tuple).token(value) if is_value else self.walk.known(value)
             )
 
     def class_token(self, cls: type) -> bytes:

@@ -186,6 +186,8 @@ def _autograd_of(tensor: Any) -> dict[str, Any]:
 def items_of(value: Any) -> Any:
     """A copy of a container's items, as a dict or a list. None for any other object."""
     cls = type(value)
+    if cls is tuple or cls is list:
+        return list(value)
     if issubclass(cls, dict):
         return dict(
             collections.OrderedDict.items(value)

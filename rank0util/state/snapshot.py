@@ -20,7 +20,7 @@ from rank0util.state.identities import is_database_file
 from rank0util.state.shapes import Shape, elements_of, shape_of
 from rank0util.state.tokens import SCALARS
 from rank0util.state.variables import ABSENT, Variable
-from rank0util.state.walk import COPIED_BY_WRAPS, Walk, digest_of, is_for_writing
+from rank0util.state.walk import COPIED_BY_WRAPS, Walk, digest_of, is_for_writing, numbers_token
 
 Step = str | int | list[Any]
 """.name" for an attribute, "[name" for an item with that text as its key, an item's position, or the place
@@ -90,7 +90,8 @@ class Snapshot:
         while pending or unordered:
             if seen := pending.popleft() if pending else self._add(*unordered.popleft(), None):
                 self._note(seen)
-                for step, child in () if id(seen.value) in roots_in_part else _children(seen):
+                is_leaf = not (seen.attributes or seen.items) or id(seen.value) in roots_in_part
+                for step, child in () if is_leaf else _children(seen):
                     if type(child) in SCALARS or type(child) is str:
                         continue
                     if id(child) in roots_in_part:  # Through this reference, all of it can change.
@@ -137,6 +138,10 @@ class Snapshot:
             return
         if shape is Shape.PLUMBING:
             return
+        if shape is Shape.ARRAY and not self._room and not _is_read_only(value):
+            seen.content = numbers_token(value)
+            if seen.content:
+                return
         seen.items = shapes.items_of(value)
         if shape is not Shape.SEALED:
             seen.attributes = shapes.attributes_of(value)
@@ -192,7 +197,11 @@ def _changes_of(seen: Seen) -> Iterator[Change]:
     value = seen.value
     if type(value) is not seen.cls:
         yield Change("class", seen, seen.label(".__class__"), type(value), seen.cls)
-    if seen.content is not None and Walk().content(value) != seen.content and not _was_closed(value):
+    if (
+        seen.content
+        and (numbers_token(value) or Walk().content(value)) != seen.content
+        and not _was_closed(value)
+    ):
         is_array = shape_of(seen.cls) is Shape.ARRAY
         how = "restore" if not is_array else "write" if memory_of(value) == seen.memory else "replace"
         yield Change(how, seen, seen.label(), ABSENT, seen.kept, seen.content.hex())

@@ -11,6 +11,8 @@ import xxhash
 
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|hpu|npu|mtia|xla)(:\d+)?")
 _BLOCK_BYTES = 1 << 22
+_COPIED_BYTES = 1 << 15
+"""A smaller array is copied faster than it is viewed."""
 PER_RANK = re.compile(
     r"(.*_)?(rank|gpu|device|pid)(_id|_index)?|(local_)?process_index|is_(main|master).*", re.I
 )
@@ -55,6 +57,8 @@ def is_device(name: str, value: Any) -> bool:
 
 def bytes_token(array: Any) -> bytes:
     """Of the elements of an array of numbers, whatever its strides."""
+    if array.nbytes < _COPIED_BYTES and array.dtype.char not in "gG":
+        return xxhash.xxh3_128_digest(array.tobytes())
     state = xxhash.xxh3_128()
     for block in _blocks(array):
         state.update(block)

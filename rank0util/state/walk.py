@@ -454,6 +454,8 @@ class Walk:
 
     def _array(self, value: Any) -> bytes:
         array = sys.modules["numpy"].asarray(value)
+        if self.skim and array.dtype.kind in "biufc":
+            return b"a"
         if array.dtype.names:  # The bytes between fields are arbitrary.
             content = [text_token(name) + self._array(array[name]) for name in array.dtype.names]
         elif array.dtype.hasobject or array.dtype.kind in "UT":
@@ -509,6 +511,13 @@ def is_for_writing(value: Any) -> bool:
             sys.stderr,
         )
     return False
+
+
+def numbers_token(value: Any) -> bytes | None:
+    """`Walk().content` of a plain numpy array of numbers, which needs no walk. None for anything else."""
+    if class_names(type(value))[0] != "numpy ndarray" or (dtype := value.dtype).kind not in "biufc":
+        return None
+    return combine(_array_kind(dtype, value.shape), [bytes_token(value)])
 
 
 @functools.lru_cache(maxsize=4096)
