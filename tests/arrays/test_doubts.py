@@ -4,11 +4,11 @@ import netCDF4
 import numpy as np
 import pytest
 import xarray
-import zarr
 
 from rank0util import DatasetError
 from rank0util.arrays import array_stats
 from rank0util.arrays.units import require_same_units
+from tests.arrays.stores import add_array, new_group
 from tests.arrays.test_labelled import assert_describes, weather
 
 
@@ -130,9 +130,9 @@ def test_values_outside_the_valid_range_are_gaps(attributes, expected):
 
 
 def test_zeros_under_zarrs_default_fill_value():
-    group = zarr.open_group("a.zarr", mode="w", zarr_format=2)
+    group = new_group("a.zarr")
     for name, values in {"rain": [0.0, 0, 6], "t": [1.0, 2, 3], "x": [0.0, 1, 2]}.items():
-        group.create_array(name, data=np.array(values)).attrs["_ARRAY_DIMENSIONS"] = ["x"]
+        add_array(group, name, data=np.array(values)).attrs["_ARRAY_DIMENSIONS"] = ["x"]
     assert array_stats("a.zarr", key="t", select={"x": "0:1"}).mean == [1.5]
     for path, key in ("a.zarr", "rain"), ("a.zarr/rain", None):
         with pytest.raises(DatasetError, match="--zeros data or --zeros missing"):

@@ -11,6 +11,7 @@ import yaml
 import zarr
 
 from rank0util.cli import main
+from tests.arrays.stores import add_array, needs_zarr_3, new_group
 
 RANDOM = np.random.default_rng(0)
 DATES = np.datetime64("2020-01-01", "s") + np.arange(12) * np.timedelta64(6, "h")
@@ -43,9 +44,9 @@ def test_the_well_by_component_and_within_each_trajectory(capsys):
 
 
 def anemoi_store(path, data, dates, **attributes):
-    root = zarr.open_group(path, mode="w", zarr_format=2, attributes={"variables": ["t", "q"], **attributes})
-    root.create_array("data", data=data, chunks=(1, 2, 1, 5), fill_value=np.nan)
-    root.create_array("dates", data=dates)
+    (root := new_group(path)).attrs.update({"variables": ["t", "q"], **attributes})
+    add_array(root, "data", data=data, chunks=(1, 2, 1, 5), fill_value=np.nan)
+    add_array(root, "dates", data=dates)
 
 
 def test_anemoi_over_several_datasets_with_a_missing_date(capsys):
@@ -70,7 +71,7 @@ def test_anemoi_over_several_datasets_with_a_missing_date(capsys):
     )
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, needs_zarr_3(3)])
 def test_neural_lam_gets_its_training_split_in_the_store(capsys, version):
     data = xarray.Dataset(
         {

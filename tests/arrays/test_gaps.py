@@ -11,6 +11,7 @@ import zarr
 
 from rank0util import DatasetError
 from rank0util.arrays import array_stats
+from tests.arrays.stores import add_array, needs_zarr_3
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -26,7 +27,7 @@ def count_and_mean(path, **options):
     return int(np.sum(moments.count)), pytest.approx(float(np.mean(moments.mean)))
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, needs_zarr_3(3)])
 @pytest.mark.parametrize(
     "encoding",
     [
@@ -39,7 +40,7 @@ def test_a_zarr_array_keeps_its_fill_value_outside_xarray(version, encoding):
     data = xarray.Dataset({"t": ("x", [279.0, 281, np.nan, np.nan])})
     data.to_zarr("a.zarr", zarr_format=version, encoding={"t": encoding})
     assert count_and_mean("a.zarr/t") == (2, 280)
-    zarr.open_group("a.zarr").create_array("unnamed", shape=(2,), dtype="f4")
+    add_array(zarr.open_group("a.zarr"), "unnamed", shape=(2,), dtype="f4")
     assert count_and_mean("a.zarr", key="t") == (2, 280)
 
 

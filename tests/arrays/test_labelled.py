@@ -9,13 +9,14 @@ import netCDF4
 import numpy as np
 import pytest
 import xarray
-import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.version import Version
 
 from rank0util import DatasetError
 from rank0util.arrays import Moments, array_stats, blocks, plan, scan
 from rank0util.cli import main
+from tests.arrays.stores import add_array, needs_zarr_3, new_group
 from tests.launch import fork_ranks, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -69,7 +70,7 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("kind", ["netcdf3", "netcdf4", "zarr2", needs_zarr_3("zarr3")])
 def test_every_format_in_small_pieces(kind, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 8 * 50)
     monkeypatch.setattr(plan, "PIECE_VALUES", 200)
@@ -123,6 +124,10 @@ def test_any_split_order_and_layout_gives_xarrays_result(monkeypatch, draw, keep
     ],
 )
 def test_values_are_decoded_as_netcdf4_does(layout, dtype, attributes):
+    if Version(netCDF4.__version__) < Version("1.7.6") and (dtype == "i1" or "_Unsigned" in attributes):
+        pytest.skip(
+            "this netCDF4 takes the default fill value of bytes for a gap, and an unsigned one for data"
+        )
     with netCDF4.Dataset("a.nc", "w", format=layout) as file:
         file.createDimension("time", 5)
         variable = file.createVariable("t", dtype, ("time",), fill_value=attributes.get("_FillValue"))
@@ -231,10 +236,10 @@ def test_a_mistake_is_named(options, words):
         array_stats(weather(), **{"key": "t"} | options)
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, needs_zarr_3(3)])
 def test_zarr_without_dimension_names(version):
     u = weather().sp.values
-    zarr.open_group("a.zarr", mode="w", zarr_format=version).create_group("run").create_array("u", data=u)
+    add_array(new_group("a.zarr", version).create_group("run"), "u", data=u)
     for path, key in (("a.zarr", "run/u"), ("a.zarr/run/u", None)):
         np.testing.assert_allclose(array_stats(path, key=key, cache=True).std, u.std((0, 2)))
 
@@ -273,7 +278,7 @@ def test_the_job_finds_the_commands_entry_and_a_new_file_costs_only_itself(capsy
     np.testing.assert_allclose(found["t"]["std"], data.t.diff("time").std(["time", "lat", "lon"]))
 
 
-@pytest.mark.parametrize("kind", ["zarr2", "zarr3"])
+@pytest.mark.parametrize("kind", ["zarr2", needs_zarr_3("zarr3")])
 def test_a_store_is_scanned_again_only_where_it_has_changed(kind, measured, monkeypatch):
     monkeypatch.setattr(plan, "PIECE_VALUES", 6 * 48)
     data = weather(18)[["t"]]

@@ -21,7 +21,7 @@ import psutil  # It has a module of its own for each system.
 memory = psutil.virtual_memory()
 psutil.virtual_memory = lambda: memory
 sys.addaudithook(hide_proc)
-for name in "fork register_at_fork memfd_create sched_getaffinity geteuid getuid O_NONBLOCK pread".split():
+for name in "fork register_at_fork sched_getaffinity geteuid getuid O_NONBLOCK pread".split():
     delattr(os, name)
 for name in "SIGURG SIGKILL SIGALRM pthread_kill".split():
     delattr(signal, name)

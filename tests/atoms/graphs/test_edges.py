@@ -7,6 +7,7 @@ import vesin
 from ase.neighborlist import neighbor_list
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.version import Version
 
 from rank0util.atoms.frames import FrameError
 from rank0util.atoms.graphs.build import without_padding
@@ -52,7 +53,8 @@ def awkward_cells(draw):
 def test_edges_equal_ases_and_vesins(structure, cutoff):
     positions, cell, pbc = structure
     (graph,) = graphs(one_frame(positions, cell, pbc), cutoff)
-    assert edges(graph) == by_vesin(positions, cell, pbc, cutoff)
+    if Version(vesin.__version__) >= Version("0.7"):  # Earlier ones crash on some of these cells.
+        assert edges(graph) == by_vesin(positions, cell, pbc, cutoff)
     assert edges(graph) == ordered(
         *neighbor_list("ijS", ase.Atoms(None, positions, cell=cell, pbc=pbc), cutoff)
     )

@@ -58,6 +58,8 @@ def check_subset(found, wanted):
 def test_other_programs_files_give_their_own_readers_figures(real_data):
     rows = json.loads((real_data / "formats/expected.json").read_text())
     for row in (row for row in rows if row["command"] == "stats"):
+        if row["path"].startswith("n2p2") and "runnerdata" not in ase.io.formats.ioformats:
+            continue
         flags = {
             flag[2:].replace("-", "_"): value for flag, value in zip(*[iter(row["flags"])] * 2, strict=True)
         }
