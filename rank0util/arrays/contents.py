@@ -69,6 +69,7 @@ class _ZarrArray:
         array = documents.get("zarr.json") or documents[".zarray"]
         # Appending changes it, and leaves the earlier chunks as they are.
         self._rank = len(array.pop("shape"))
+        array.setdefault("dimension_separator", ".")  # zarr 2 adds it on the first append.
         self.metadata = json.dumps(documents, sort_keys=True)
         self._sizes = array.get("chunks") or array.get("chunk_grid", {}).get("configuration", {}).get(
             "chunk_shape"
