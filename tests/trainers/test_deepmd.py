@@ -41,7 +41,8 @@ def test_two_ranks_train_on_what_precompute_left_with_the_figures_of_a_stock_run
     config["training"]["seed"] = 3
     stock = trained(folder, config, release=release)
     output = precompute(release, *TRAIN, "--log-path", "lcurve.out", cwd=folder)
-    assert re.findall(r"^(\w+) +stored", output, re.MULTILINE) == ["dataset_stats", "deepmd_data_stat"]
+    stored = re.findall(r"^(\w+) +stored", output, re.MULTILINE)
+    assert stored == ["dataset_stats", "deepmd_random_state", "deepmd_data_stat"]
     config["learning_rate"]["start_lr"] = 0.5e-3
     saved(config, tmp_path / "ours" / "input.json")
     output = on_two_ranks(release, *TRAIN, cwd=tmp_path / "ours")

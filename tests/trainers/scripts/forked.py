@@ -35,6 +35,6 @@ def answer_each(outcome):
                 sys.stdout.flush()
                 os._exit(0)
             os.waitpid(pid, 0)
-            found = json.loads(result.read_text()) if result.exists() else {"failed": True}
+            found = (result.exists() and json.loads(result.read_text())) or {"failed": True}
             answers[name] = {**found, "log": log.read_text()}
     Path(sys.argv[1]).write_text(json.dumps(answers))
