@@ -25,6 +25,7 @@ _DTYPES = {code: np.dtype(code) for code in "?bBhHiIlLqQefdgFDG"}
 _CODES = {id(dtype): code for code, dtype in _DTYPES.items()}
 _LARGE_BYTES = 1 << 15
 """From here on, copying an array costs more than exporting its buffer."""
+_BEFORE_BYTES = pickle.PROTO + b"\5" + pickle.BINBYTES8
 _MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0))
 """The address space, from which the pickler copies a tensor's bytes while it holds the tensor."""
 
@@ -78,6 +79,8 @@ class ItemEncoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._reduced: dict[int, Any] = dict.fromkeys(map(id, _BUILDERS.values()))
 
     def encode(self, item: Any) -> bytes:
+        if type(item) is bytes:  # as `read_graphs` yields
+            return b"".join((_BEFORE_BYTES, len(item).to_bytes(8, "little"), item, pickle.STOP))
         try:
             self.dump(item)
             return b"".join(self._pieces)

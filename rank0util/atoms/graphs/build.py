@@ -19,6 +19,7 @@ from rank0util.base.errors import DatasetError
 from rank0util.call import Options
 from rank0util.dataset import Items, Staging, consumed, joined
 from rank0util.processes import WorkerOptions
+from rank0util.scan.memory import keep_freed_blocks
 from rank0util.state import CallKey, call_key
 
 VERSION = scan_job.VERSION, 1
@@ -33,6 +34,7 @@ def graphs_of(
     chunks: Iterable[Chunk], cutoff: float, sources: Sequence[str] | None, threads: int
 ) -> Generator[bytes, None, Summary]:
     """Each frame's bytes. Its types are numbered as in the summary's `names`."""
+    keep_freed_blocks()
     numbers: dict[str, int] = {}
     present: set[str] = set()
     labels: set[str] = set()

@@ -71,7 +71,7 @@ def _run(
         if status == NEEDS_POINTS:
             scratch = Scratch.of(2 * len(scratch.points))
         elif status == NEEDS_EDGES:
-            out = out._replace(rows=np.concatenate([out.rows, np.empty_like(out.rows)]))
+            out = out._replace(rows=_doubled(out.rows), low_bytes=_doubled(out.low_bytes))
         else:
             fault = f"an atom lies more than {FARTHEST_IMAGE:,} cells from the origin"
             raise FrameError(chosen[out.frames[0]], fault)
@@ -82,9 +82,13 @@ def _run(
         chosen,
         out.ends,
         out.counts.astype(_narrowest(out.counts.max(initial=0))),
-        rows.astype(narrow),
+        out.low_bytes[: len(rows)] if narrow is np.int8 else rows.astype(narrow),
         rows[: 0 if wide is narrow else None, 0].astype(wide),
     )
+
+
+def _doubled(array: NDArray[Any]) -> NDArray[Any]:
+    return np.concatenate([array, np.empty_like(array)])
 
 
 def _narrowest(largest: int) -> type:

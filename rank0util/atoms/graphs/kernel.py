@@ -59,7 +59,7 @@ def list_edges(structures: Structures, cutoff: float, scratch: Scratch, out: Edg
                 near = _keep_neighbors(positions, lattice.cell, cutoff, centre, near, scratch)
             if end + near > len(out.rows):
                 return NEEDS_EDGES
-            count = _add_edges(centre, near, scratch, out.rows, end)
+            count = _add_edges(centre, near, scratch, out, end)
             out.counts[first - structures.offsets[0] + centre] = count
             end += count
         out.ends[frame], out.frames[0] = end, frame + 1
@@ -186,7 +186,7 @@ def _find_near(grid: _Grid, point: Any, cutoff: float, margin: float, scratch: S
     reach = cutoff + margin
     limits = reach * reach, max(cutoff - margin, 0.0) ** 2
     left, right = _bin(grid, 0, x - reach), _bin(grid, 0, x + reach) + 1
-    count = doubts = 0
+    count = doubts = groups = 0
     for layer in range(_bin(grid, 2, z - reach), _bin(grid, 2, z + reach) + 1):
         for line in range(_bin(grid, 1, y - reach), _bin(grid, 1, y + reach) + 1):
             row = (layer * grid.shape[1] + line) * grid.shape[0]
@@ -196,8 +196,11 @@ def _find_near(grid: _Grid, point: Any, cutoff: float, margin: float, scratch: S
                 possible, certain = lanes_within(scratch.coordinates, place, centre, limits)
                 possible &= (1 << min(stop - place, LANES)) - 1
                 doubts |= possible & ~certain
-                count = append_places(scratch.near, count, place, possible, scratch.set_bits)
-                place += LANES
+                scratch.groups[np.uint64(groups)] = place << LANES | possible
+                groups, place = groups + 1, place + LANES
+    # A loop of its own, since a store to a computed address holds up the loads behind it.
+    for group in scratch.groups[:groups]:
+        count = append_places(scratch.near, count, group >> LANES, group % (1 << LANES), scratch.set_bits)
     return count, doubts != 0
 
 
@@ -225,12 +228,12 @@ def _keep_neighbors(
 
 
 @step
-def _add_edges(centre: int, near: int, scratch: Scratch, rows: NDArray[np.int32], start: int) -> int:
+def _add_edges(centre: int, near: int, scratch: Scratch, out: Edges, start: int) -> int:
     """Write from `start` a row for each near point but the centre itself, and return how many there are."""
     home, own, row = scratch.points[centre].label, scratch.places[centre], start
     origin = np.int32(0), home[1], home[2], home[3]
     for found in range(near):
         place = scratch.near[found]
-        store_difference(rows, row, scratch.labels, place, origin)
+        store_difference(out.rows, out.low_bytes, row, scratch.labels, place, origin)
         row += place != own
     return row - start

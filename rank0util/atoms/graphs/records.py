@@ -38,6 +38,8 @@ class Scratch(NamedTuple):
     """[P] each point's place in that order."""
     starts: NDArray[np.uint32]
     """[BINS_PER_POINT * P + 2] where each bin starts."""
+    groups: NDArray[np.int64]
+    """[P] of `LANES` points each: the first one's place, and below it a bit for each that is near."""
     near: NDArray[np.uint32]
     """[P + LANES] places."""
     set_bits: NDArray[np.uint32] = _SET_BITS
@@ -51,6 +53,7 @@ class Scratch(NamedTuple):
             np.empty((points, 4), np.int32),
             np.empty(points, np.uint32),
             np.empty(BINS_PER_POINT * points + 2, np.uint32),
+            np.empty(points, np.int64),
             np.empty(points + LANES, np.uint32),
         )
 
@@ -67,6 +70,8 @@ class Edges(NamedTuple):
     """[N] each atom's edges."""
     rows: NDArray[np.int32]
     """[E, 4] the neighbor, numbered within its frame, and the shift."""
+    low_bytes: NDArray[np.int8]
+    """[E, 4] the same as int8, which mostly suffices and which numpy is slow to make."""
 
     @classmethod
     def of(cls, frames: int, atoms: int, edges: int) -> "Edges":
@@ -76,4 +81,5 @@ class Edges(NamedTuple):
             np.empty(frames, np.int64),
             np.empty(atoms, np.uint32),
             np.empty((edges, 4), np.int32),
+            np.empty((edges, 4), np.int8),
         )

@@ -118,6 +118,9 @@ def utf8_pieces(path: str, offset: int = 0) -> Iterator[bytes]:
     head = next(pieces, b"")
     if head.startswith(tuple(KNOWN_STARTS)) or b"\0\0" in head[:16]:
         raise DatasetError(f"{path} is not a text file{describe_start(head)}")
+    while head and head.isascii() and b"\r" not in head and b"\0" not in head:
+        yield head
+        head = next(pieces, b"")
     for text in decode_stream(chain([head], pieces)):
         if "\0" in text and ("\0\0" in text or text.endswith("\0")):  # One is found much faster.
             raise DatasetError(
@@ -230,7 +233,8 @@ class Lines:
 
     def _whole_lines(self) -> bytes:
         """More text, which ends with a newline."""
-        parts, size = [self._rest], len(self._rest)
+        parts: list[bytes | memoryview] = [self._rest]
+        size = len(self._rest)
         self._rest = b""
         for data in self._pieces:
             cut = data.rfind(b"\n") + 1
@@ -239,7 +243,7 @@ class Lines:
                 message = f"the line is longer than the limit of {self._max_line_bytes:,} bytes"
                 raise self.error(message, self._before + self._count + 1)
             if cut:
-                parts.append(data[:cut])
+                parts.append(memoryview(data)[:cut])
                 self._rest = data[cut:]
                 break
             parts.append(data)

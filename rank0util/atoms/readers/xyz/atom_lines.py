@@ -50,15 +50,16 @@ class AtomLines:
         self._columns = columns
         self._texts: list[bytes] = []
         self._first_lines: list[int] = []
-        self._size = 0
+        self._size = self._lines = 0
         self._words_seen: set[str] = set()
         self._parsed: list[Atoms] = []
         self.notes: dict[str, None] = {}
 
-    def add(self, text: bytes, first_line: int) -> None:
+    def add(self, text: bytes, first_line: int, lines: int) -> None:
         self._texts.append(text)
         self._first_lines.append(first_line)
         self._size += len(text)
+        self._lines += lines
         if self._size > PIECE_BYTES:
             self.parsed()
 
@@ -66,12 +67,12 @@ class AtomLines:
         """All the lines so far, in parts."""
         if self._texts:
             self._parsed.append(self._parse())
-            self._texts, self._first_lines, self._size = [], [], 0
+            self._texts, self._first_lines, self._size, self._lines = [], [], 0, 0
         return self._parsed
 
     def _parse(self) -> Atoms:
         columns, text = self._columns, b"".join(self._texts)
-        table = _parse_quickly(text, columns)
+        table = _parse_quickly(text, self._lines, columns)
         if table is None:
             table = self._parse_slowly()
         elif not columns.declared and _first_width(text) > columns.width:
@@ -222,9 +223,8 @@ def _distinct(words: NDArray[np.str_]) -> tuple[list[str], NDArray[np.int64]]:
     return words[examples].tolist(), choices
 
 
-def _parse_quickly(text: bytes, columns: Columns) -> _Table | None:
+def _parse_quickly(text: bytes, lines: int, columns: Columns) -> _Table | None:
     """None if the text is not safe for the C parser, or if that refuses it."""
-    lines = int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
     if not _is_plain(text, lines):
         return None
     from extxyz import cextxyz

@@ -60,6 +60,8 @@ _BARE_CELL = re.compile(
 )
 """A comment that is 3, 6 or 9 numbers, as PLUMED writes a box, or that calls its numbers a cell."""
 _MAX_MEANINGS = 1000
+_RawKeys = tuple[str | None, ...]
+"""None for a word of free text."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +139,7 @@ class CommentReader:
         self._name, self._companions, self._options = source.name, source.files[1:], options
         self._chooser = KeyChooser(options)
         self._undeclared = declared_units((), options.units)
-        self._meanings: dict[tuple[tuple[str, ...], str | None], _Meaning] = {}
+        self._meanings: dict[tuple[_RawKeys, str | None], _Meaning] = {}
 
     def read(self, line: bytes, number: int) -> Comment:
         try:
@@ -150,8 +152,7 @@ class CommentReader:
             raise ValueError(f"the comment has more keys and words than the limit of {MAX_COLUMNS:,}")
         if "nergy=T" in text:
             text = _ENERGY_FLAG.sub("", text)
-        pairs = _qm9_pairs(text) or _PAIR.findall(text)
-        keys, values = zip(*pairs, strict=True) if pairs else ((), ())
+        keys, values = _keys_and_values(text)
         places = _places(keys)
         for first, second in places.twins:
             _check_agree(places.keys[first], values[first], values[second])
@@ -276,15 +277,16 @@ def _implied_units(places: _Places, energy: str | None, text: str) -> Declaratio
     return units
 
 
-def _qm9_pairs(text: str) -> list[tuple[str, str]]:
-    if not text.startswith("gdb") or "=" in text or len(words := text.split()[1:]) != len(_QM9_KEYS):
-        return []
-    return list(zip(_QM9_KEYS, words, strict=True))
+def _keys_and_values(text: str) -> tuple[_RawKeys, list[str]]:
+    if text.startswith("gdb") and "=" not in text and len(words := text.split()[1:]) == len(_QM9_KEYS):
+        return _QM9_KEYS, words
+    parts = _PAIR.split(text)
+    return tuple(parts[1::3]), parts[2::3]
 
 
 @lru_cache(maxsize=_MAX_MEANINGS)
-def _places(raw_keys: tuple[str, ...]) -> _Places:
-    keys = tuple(key.strip('"').lstrip("#") for key in raw_keys)
+def _places(raw_keys: _RawKeys) -> _Places:
+    keys = tuple((key or "").strip('"').lstrip("#") for key in raw_keys)
     found: dict[str, int | None] = dict.fromkeys(("lattice", "pbc", "properties", "config_type"))
     twins = []
     for place, key in enumerate(map(str.lower, keys)):

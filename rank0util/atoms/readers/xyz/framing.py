@@ -53,7 +53,7 @@ class Scanner:
                     f"that line {self._count_line} announces"
                 )
             if into is not None:
-                into.add(text, lines.number - found + 1)
+                into.add(text, lines.number - found + 1, found)
             missing -= found
         self._next = line = lines.line()
         if line and self.comment.startswith(b"gdb") and _FREQUENCIES.fullmatch(line):
