@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.call.scene import marks, scene
-from tests.launch import free_port, launch, run_commands
+from tests.launch import fork_python, free_port, launch, run_commands
 
 SCRIPT = """
 import json, multiprocessing, os, sys, time
@@ -128,5 +128,5 @@ def test_the_workers_of_a_rank_that_has_set_variables_wait_for_nobody(tmp_path):
 
 def test_torch_multiprocessing_spawn(script):
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    run_commands([([sys.executable, script, "spawn"], address)])
+    fork_python([script, "spawn"], [address])
     check_reports([4, 9])

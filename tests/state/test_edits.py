@@ -549,7 +549,7 @@ def run_twice(project, case):
         project.write("job.py", f"{script}\nprint(f())")
         for name, content in zip(others[::2], others[1::2], strict=True):
             project.write(name, content)
-        runs.append(project.run("job.py", env={"PYTHONHASHSEED": str(side)}))
+        runs.append(project.fork("job.py", hash_seed=side))
         assert "warning" not in runs[-1].log
     return runs
 

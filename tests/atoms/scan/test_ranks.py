@@ -18,7 +18,7 @@ from rank0util.atoms.scan import call, shards
 from rank0util.cli import main
 from rank0util.processes import Child
 from tests.atoms.samples import content, structures, write_system, write_xyz
-from tests.launch import fork_ranks, launch, run_commands, values, wait_for
+from tests.launch import fork_python, fork_ranks, launch, run_commands, values, wait_for
 
 BEFORE_THE_GROUP = """
 import json, sys, torch, torch.distributed as dist
@@ -65,8 +65,7 @@ def test_the_distributed_command_makes_the_report_and_the_entry_of_one_process(d
         "--output",
         tmp_path / "r.json",
     ]
-    (finished,) = launch(words, 3, use_torchrun=True)
-    assert finished.output.count("Neighbors within 3") == 1
+    assert "".join(rank.output for rank in fork_python(words, 3)).count("Neighbors within 3") == 1
     assert json.loads((tmp_path / "r.json").read_text()) == alone.to_dict()
     assert sorted(p.name for p in cache_dir.glob("*.r0")) == sorted(
         p.name for p in tmp_path.glob("alone/*.r0")
