@@ -1,6 +1,8 @@
 """The unit of work: some positions of one array. Every name and label has been resolved to a position."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -60,16 +62,21 @@ class Piece:
         return [self.part, *(each.before for each in self.pairs)]
 
 
-def measure(piece: Piece, field_of: Callable[[Part], Field]) -> list[Moments]:
-    """The statistics of the piece's own channels at each lag, from one reading."""
+def measure(piece: Piece, field_of: Callable[[Part], Field], reader: Executor | None = None) -> list[Moments]:
+    """The statistics of the piece's own channels at each lag, from one reading. `reader` reads ahead."""
     field, index = field_of(piece.part), piece.part.index
     results = [Moments(piece.axes) for _ in piece.is_lag]
     for moments in results:
         moments._state_for(tuple(len(index[each]) for each in piece.axes) or (1,))
     keep_freed_blocks()
-    recent = _Recent(piece, field_of)
-    for region in _regions(field, index, piece.diff):
-        block, first = field.take(narrowed(index, region)), [region[each].start for each in piece.axes]
+
+    def read(part: Part) -> NDArray[Any]:
+        return field_of(part).take(part.index)
+
+    # All reading is left to one thread, since decoding changes the process's warning filters.
+    recent = _Recent(piece, (lambda part: reader.submit(read, part).result()) if reader else read)
+    for region, block in _blocks(field, index, _regions(field, index, piece.diff), reader):
+        first = [region[each].start for each in piece.axes]
         weights = None if piece.weights is None else broadcast_part(piece.weights, region)
         if False in piece.is_lag:
             results[piece.is_lag.index(False)]._add(block, weights, piece.axes, first)
@@ -77,6 +84,18 @@ def measure(piece: Piece, field_of: Callable[[Part], Field]) -> list[Moments]:
             own = None if weights is None else broadcast_part(weights, later)
             results[slot]._add(block[later], own, piece.axes, first, earlier)
     return results
+
+
+def _blocks(
+    field: Field, index: Index, wanted: Iterator[Region], reader: Executor | None
+) -> Iterator[tuple[Region, NDArray[Any]]]:
+    def read(region: Region) -> tuple[Region, NDArray[Any]]:
+        return region, field.take(narrowed(index, region))
+
+    if reader is None:
+        return map(read, wanted)
+    reads = itertools.chain((reader.submit(read, region) for region in wanted), [None])
+    return (present.result() for present, _ in itertools.pairwise(reads) if present)
 
 
 def _regions(field: Field, index: Index, diff: int | None) -> Iterator[Region]:
@@ -90,8 +109,8 @@ def _regions(field: Field, index: Index, diff: int | None) -> Iterator[Region]:
 class _Recent:
     """The last few blocks along the axis of the differences, in which most earlier steps are found."""
 
-    def __init__(self, piece: Piece, field_of: Callable[[Part], Field]) -> None:
-        self._piece, self._field_of, self._axis = piece, field_of, piece.diff or 0
+    def __init__(self, piece: Piece, read: Callable[[Part], NDArray[Any]]) -> None:
+        self._piece, self._read, self._axis = piece, read, piece.diff or 0
         self._across: Region | None = None
         self._blocks: list[tuple[Sequence[int], NDArray[Any]]] = []
         shifts = (
@@ -137,7 +156,7 @@ class _Recent:
                 if wanted[0] < steps[0]:
                     wanted = wanted[: steps[0] - wanted[0]]
             part = replace(part, index=(*part.index[: self._axis], wanted, *part.index[self._axis + 1 :]))
-        return self._field_of(part).take(part.index).transpose(axes)
+        return self._read(part).transpose(axes)
 
     def _steps(self, block: NDArray[Any], start: int, stop: int) -> Region:
         return tuple(slice(start, stop) if axis == self._axis else slice(None) for axis in range(block.ndim))

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from rank0util.arrays import plan as planning
 from rank0util.arrays.contents import Contents
 from rank0util.arrays.fields import Field, naming
-from rank0util.arrays.files import Fields, open_fields
+from rank0util.arrays.files import Fields, is_zarr_store, open_fields
 from rank0util.arrays.moments import Moments, from_data, to_data
 from rank0util.arrays.pieces import Part, Piece, measure
 from rank0util.arrays.plan import Plan, Planned
@@ -47,12 +48,16 @@ class Shard:
         return sum(map(_values, self.pieces))
 
 
-def _measure_shard(shard: Shard) -> list[list[dict[str, Any]]]:
+def _measure_shard(shard: Shard, has_spare_cpu: bool) -> list[list[dict[str, Any]]]:
     with contextlib.ExitStack() as stack:
         opened: dict[int, Fields] = {}
         for source, path in shard.paths.items():
             with naming(path):
                 opened[source] = stack.enter_context(open_fields(path, shard.view.zeros))
+
+        # zarr decompresses without the GIL, and so alongside the sums.
+        reads_ahead = has_spare_cpu and all(map(is_zarr_store, shard.paths.values()))
+        reader = stack.enter_context(ThreadPoolExecutor(1, "rank0util")) if reads_ahead else None
 
         def field_of(part: Part) -> Field:
             return shard.view.of(opened[part.source][part.name])
@@ -60,7 +65,7 @@ def _measure_shard(shard: Shard) -> list[list[dict[str, Any]]]:
         results = []
         for piece in shard.pieces:
             with naming(shard.paths[piece.part.source]), naming(piece.part.name or "the array"):
-                results.append(list(map(to_data, measure(piece, field_of))))
+                results.append(list(map(to_data, measure(piece, field_of, reader))))
         return results
 
 
@@ -115,10 +120,10 @@ class ArrayScan(ShardedCall):
         workers: int,
         distributed: bool,
     ) -> None:
-        options = Options(
-            cache=cache, key={"shard": Shard.identity}, version=VERSION, sharded=True, workers=workers
-        )
-        super().__init__(_measure_shard, (None,), {}, options, {"paths": list(paths), **request.identity()})
+        key = {"shard": Shard.identity, "has_spare_cpu": None}
+        options = Options(cache=cache, key=key, version=VERSION, sharded=True, workers=workers)
+        agree = {"paths": list(paths), **request.identity()}
+        super().__init__(_measure_shard, (None,), {"has_spare_cpu": False}, options, agree)
         self.all_ranks_work = distributed
         self._paths, self._request = paths, request
         self._plan = Plan(request, paths, single=single)
@@ -169,6 +174,9 @@ class ArrayScan(ShardedCall):
 
     def useful_workers(self, pending: Sequence[Shard]) -> int:
         return min(len(pending), sum(shard.values for shard in pending) // _VALUES_WORTH_A_WORKER)
+
+    def keywords(self, workers: int) -> Mapping[str, Any]:
+        return {"has_spare_cpu": self.options.workers >= 2 * workers}
 
     def reduce(self, results: Sequence[Any]) -> dict[str, Any]:
         if self._from_all_arrays:

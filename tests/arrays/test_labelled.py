@@ -255,7 +255,7 @@ def test_a_truncated_netcdf3_file_is_refused(tmp_path):
 def measured(monkeypatch):
     """The parts that have been read."""
     parts, measure = [], scan.measure
-    monkeypatch.setattr(scan, "measure", lambda piece, read: parts.append(piece.part) or measure(piece, read))
+    monkeypatch.setattr(scan, "measure", lambda piece, *how: parts.append(piece.part) or measure(piece, *how))
     return parts
 
 
