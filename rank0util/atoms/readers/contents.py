@@ -75,7 +75,8 @@ def unread_data(entry: os.DirEntry[str]) -> str | None:
         return (
             None if is_split else f"is {kind}, which may hold structures but is not read. {_REMEDIES[kind]}"
         )
-    if names.holds_unread_structures(name) or (name != entry.name and dataset_format(name)):
+    is_backup_of_data = name != entry.name and (dataset_format(name) or names.structure_kind(name))
+    if is_backup_of_data or names.holds_unread_structures(name):
         return _NAME_IT
     head = b"" if names.is_no_data(name) else _head(entry)
     return _NAME_IT if any(FORMATS[form].matches(head) for form in _UNMISTAKABLE) else None

@@ -157,7 +157,7 @@ class _Finder:
         if names.original_of(name) in entries:
             self._leave_out(entry.path, "a backup of the file beside it")
             return False
-        kind = None if names.opaque_kind(name) else kind_of(entry)
+        kind = None if names.opaque_kind(name) or names.original_of(name) else kind_of(entry)
         is_dataset = not names.table_suffix(name) and dataset_format(name)
         if not (kind or is_dataset):
             if fault := unread_data(entry):

@@ -80,6 +80,7 @@ def test_what_is_no_data_is_passed_over(tmp_path):
         ("OUTCAR.tar.gz", "an archive"),
         ("more.ZIP", "an archive"),
         ("b.xyz.bak", "seems to hold"),
+        ("POSCAR.orig", "seems to hold"),
         ("more.txt", "seems to hold"),
         ("more.dat.gz", "seems to hold"),
     ],
