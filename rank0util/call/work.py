@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from rank0util.dataset import Items, Staging, consumed, header_of
 from rank0util.observe import Journal, Record, Recorder, Reporting, Row, Watch, draws, job, watching
 from rank0util.observe.record import OR_UNSET
 from rank0util.processes import pinned
+from rank0util.ranks import world
 from rank0util.state import Invocation, Scope
 from rank0util.state.calls import texts_in
 from rank0util.state.changes import Change
@@ -114,6 +116,7 @@ class _Run:
         directory = Path(self._scope.directory) if self._scope and self._scope.directory else None
         self._watch = Watch(job.Asker(origins, work.wants_all, work.carried is not None), directory)
         self._folder, self._modes, self._modules = _working_directory(), torch_modes(), list(sys.modules)
+        self._consumed: list[Change] = []
         self._switches = torch_switches() if self._has_effects else {}
         self._on_accelerator, self._hook_id = _accelerator_state(device), _next_hook_id()
 
@@ -159,7 +162,12 @@ class _Run:
         if self._reached is None:
             return []
         helpers = [function for function in self._reached.functions if function is not self._work.call.root]
-        return without_first_use(self._snapshot.changes(), self._snapshot, helpers, self._work.call.root)
+        changes = without_first_use(self._snapshot.changes(), self._snapshot, helpers, self._work.call.root)
+        if world().size == 1:  # No other rank needs to follow, so it is enough that there is no hit.
+            self._consumed = [
+                it for it in changes if it.is_of_content and it.target.cls is types.GeneratorType
+            ]
+        return [change for change in changes if not any(change is it for it in self._consumed)]
 
     def _drawn(self, recorder: Recorder | None) -> set[str]:
         """The global generators on whose earlier state the result depends."""
@@ -263,6 +271,8 @@ class _Run:
             and _accelerator_state(self._device) != self._on_accelerator
         ):
             recorder.doubts.append(f"it drew from the generator of {self._device} without seeding it")
+        for change in self._consumed:
+            recorder.record.problem = f"it took items from the {change.label}, which a hit would not"
         for label in self._snapshot.written_to():
             recorder.record.problem = f"it wrote to the {label}, which a hit would not"
         rows += [row for row in _memos_filled(changes) if row.name not in self._scope.facts["memo"]]

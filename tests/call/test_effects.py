@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, Subset
 from rank0util import ComputeError, Rank0Error, on_rank0
 from rank0util.call import pipeline
 from rank0util.state import digest_of
+from tests.call.scene import attempt
 from tests.launch import fork_ranks, values
 from tests.state.calls import stamp, stamped, warnings_in
 from tests.state.conftest import in_an_empty_folder  # noqa: F401
@@ -713,14 +714,19 @@ def test_hooks_on_weights_and_torchs_numerical_settings_are_there_on_a_hit(caplo
     assert "cache hit" in caplog.text
 
 
-def test_going_on_with_an_older_generator_is_refused():
+def going_on(rank):
     def batches():
         yield from range(5)
 
     next(stream := batches())
-    with pytest.raises(ComputeError, match="changed closure variable stream"):
-        on_rank0(version=1)(lambda: next(stream))()
     assert on_rank0(version=2)(lambda: stream is not None)()
+    return [attempt(on_rank0(version=1)(lambda: next(stream))) for _ in range(2)]
+
+
+def test_going_on_with_an_older_generator_never_hits_and_is_refused_among_ranks():
+    assert going_on(0) == [1, 2]
+    for raised, _ in values(fork_ranks(going_on, 2)):
+        assert "changed closure variable stream" in raised.message
 
 
 def test_many_windows_of_an_argument_are_views_and_pass_verification(monkeypatch):

@@ -647,7 +647,7 @@ def test_an_installed_package_is_followed_only_from_its_own_functions(project):
 
 
 def test_a_result_made_from_a_global_that_cannot_be_hashed_is_not_stored(project, cache_dir):
-    project.write("job.py", "ROWS = (x for x in 'ab')\n@on_rank0\ndef f(): return list(ROWS)\nprint(f())")
+    project.write("job.py", "ROWS = (x for x in 'ab')\n@on_rank0\ndef f(): return bool(ROWS)\nprint(f())")
     run = project.run("job.py")
     assert "cannot see into a builtins.generator in the global ROWS" in run.log
-    assert (run.out, list(cache_dir.glob("*.r0"))) == ("['a', 'b']", [])
+    assert (run.out, list(cache_dir.glob("*.r0"))) == ("True", [])
