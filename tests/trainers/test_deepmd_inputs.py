@@ -57,7 +57,7 @@ def write_data(root):
     write_system(root / "unnamed", seed=2, type_map=None, types=(0, 1, 1, 1, 1, 1, 1))
     write_system(root / "digits", seed=3, type_map=["0", "1"], types=(0, 1, 1))
     (write_system(root / "lonely", types=(0,)) / "nopbc").touch()
-    np.save(write_system(root / "overlap") / "set.000" / "coord.npy", np.zeros((4, 18)))
+    np.save(write_system(root / "overlap") / "set.000" / "coord.npy", np.ones((4, 18)))
     unwrapped = write_system(root / "unwrapped", frames=1, types=(0, 1))
     np.save(unwrapped / "set.000" / "coord.npy", [[0.0, 0, 0, 31, 0, 0]])
     padded = write_system(root / "padded", frames=1, types=(0, 0, 0))
