@@ -67,7 +67,9 @@ def _per_type(axes: Axes, neighbors: NeighborStats, atoms: dict[str, int]) -> No
     names = [name for name in atoms if name in commonest and atoms[name]]
     curves = [_count_histogram(axes, neighbors.histogram_per_type[name], filled=False) for name in names]
     labels = [f"{_literal(name)}, at most {neighbors.max_per_type[name]}" for name in names]
-    axes.legend(curves, labels, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    legend = axes.legend(curves, [""] * len(curves), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)  # Before 3.10, matplotlib drops a given label that starts with "_".
     which = f" (the {_CURVES} commonest of {len(atoms)})" if len(atoms) > _CURVES else ""
     axes.set(title=f"By the neighbors' type{which}", xlabel="neighbors of that type around an atom")
 

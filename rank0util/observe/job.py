@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import json
 import os
+import pathlib
 import sys
 import threading
 import types
@@ -181,6 +182,8 @@ def install(askers: Callable[[], list[Asker]], removal: contextlib.ExitStack) ->
     check_before(environment, "__setitem__", set_variable, removal)
     check_before(environment, "__delitem__", set_variable, removal)
     check_before(os, "getcwd", lambda: by_user(_asker()[0]) and answer(FOLDER), removal)
+    # Python 3.10's pathlib keeps a reference of its own to that function.
+    wrap(getattr(pathlib, "_NormalAccessor", None), "getcwd", lambda *_: os.getcwd(), removal)
     wrap(
         getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_World", None),
         "default_pg",

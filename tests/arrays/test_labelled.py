@@ -16,7 +16,7 @@ from packaging.version import Version
 from rank0util import DatasetError
 from rank0util.arrays import Moments, array_stats, blocks, plan, scan
 from rank0util.cli import main
-from tests.arrays.stores import add_array, needs_zarr_3, new_group
+from tests.arrays.stores import IS_OLD, add_array, needs_zarr_3, new_group
 from tests.launch import fork_ranks, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -334,6 +334,8 @@ def test_outputs_normalise_the_data(capsys):
 def test_public_files(real_data, capsys):
     rows = json.loads((real_data / "formats/expected.json").read_text())
     for row in (row for row in rows if row["command"] == "array-stats"):
+        if IS_OLD and (real_data / "formats" / row["path"] / "zarr.json").exists():
+            continue
         expected = dict(row["expect"])
         found = command(capsys, str(real_data / "formats" / row["path"]), *row["flags"])[
             expected.pop("variable")

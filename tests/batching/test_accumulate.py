@@ -216,8 +216,8 @@ def refuses_models_that_communicate(rank):
     def contrastive(model, batch):
         dist.all_gather([torch.empty_like(batch["x"]) for _ in range(2)], batch["x"])
 
+    from torch.distributed._composable.fsdp import fully_shard
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
 
     for model, loss_fn, words in [
         (DistributedDataParallel(Potential()), contrastive, "runs all_gather"),

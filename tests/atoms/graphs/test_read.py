@@ -11,6 +11,7 @@ from rank0util import BalancedBatchSampler, DatasetError, SharedDataset, on_rank
 from rank0util.atoms import Frames, dataset_stats, read_graphs
 from rank0util.atoms.graphs import build
 from rank0util.atoms.scan import shards
+from tests.atoms.readers.samples import skip_without_constraints
 from tests.atoms.samples import labelled, structures, write_system, write_xyz
 from tests.codec.values import plain
 from tests.launch import fork_ranks, values
@@ -53,7 +54,7 @@ def test_a_frame_has_only_its_own_labels_but_all_have_the_fixed_atoms(tmp_path):
     slab, bare = structures(1)[0], ase.Atoms("H")
     slab.set_constraint(FixAtoms([1]))
     labelled(slab, energy=1.0, stress=np.arange(6.0))
-    first, second = read_graphs(write_xyz(tmp_path / "a.xyz", [slab, bare]), 3.0)
+    first, second = read_graphs(skip_without_constraints(write_xyz(tmp_path / "a.xyz", [slab, bare])), 3.0)
     assert first["stress"].tolist() == slab.get_stress(voigt=False).tolist() and "forces" not in first
     assert first["fixed"].nonzero().tolist() == [[1]] and second["fixed"].tolist() == [False]
     assert not {"energy", "stress"} & set(second) and second["edge_index"].shape == (2, 0)

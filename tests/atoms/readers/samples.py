@@ -10,7 +10,9 @@ import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from ase.calculators.singlepoint import SinglePointCalculator
+from packaging.version import Version
 
 from rank0util.atoms.readers import ReadOptions, find_sources, read_chunks
 
@@ -208,3 +210,10 @@ class Bomb:
 
     def __reduce__(self):
         return open, (str(self.path), "w")
+
+
+def skip_without_constraints(path):
+    if path.suffix == ".xyz" and "move_mask" not in path.read_text():
+        assert Version(ase.__version__) < Version("3.30")
+        pytest.skip("this ASE writes no constraints to an xyz file")
+    return path

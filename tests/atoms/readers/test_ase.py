@@ -15,7 +15,15 @@ from rank0util.atoms.frames import Frames
 from rank0util.atoms.readers import ReadOptions, read_frames, read_objects
 from rank0util.atoms.readers.chunks import CHUNK_ATOMS
 from rank0util.base.errors import DatasetError
-from tests.atoms.readers.samples import Bomb, expected, listed, read, structures, write
+from tests.atoms.readers.samples import (
+    Bomb,
+    expected,
+    listed,
+    read,
+    skip_without_constraints,
+    structures,
+    write,
+)
 
 DATABASES = ["data.db", "data.aselmdb"]
 
@@ -26,7 +34,7 @@ def test_fixed_atoms_are_marked_and_keep_their_forces(tmp_path, name, constraint
     images = structures(3)
     images[1].set_constraint(constraint)
     images[2].set_constraint(FixCartesian([0], mask=[True, False, False]))
-    (frames,) = read_frames(write(tmp_path, name, images) if name else images)
+    (frames,) = read_frames(skip_without_constraints(write(tmp_path, name, images)) if name else images)
     assert np.flatnonzero(frames.fixed).tolist() == [5, 7]
     assert listed([frames]) == expected(images)
 
