@@ -334,7 +334,7 @@ def test_outputs_normalise_the_data(capsys):
 def test_public_files(real_data, capsys):
     rows = json.loads((real_data / "formats/expected.json").read_text())
     for row in (row for row in rows if row["command"] == "array-stats"):
-        if IS_OLD and (real_data / "formats" / row["path"] / "zarr.json").exists():
+        if IS_OLD and ".zarr" in row["path"]:  # The codecs that go with zarr 2 cannot read it.
             continue
         expected = dict(row["expect"])
         found = command(capsys, str(real_data / "formats" / row["path"]), *row["flags"])[
