@@ -39,7 +39,7 @@ def convert(text: str, annotation: Any) -> Any:
     for member in sorted(members, key=lambda member: _turn(member, text)):
         if text in (names := _names(member)):
             return names[text]
-        for reading in _readings(text, os.path.expanduser if "Path" in str(member) else str):
+        for reading in _readings(text, member):
             with contextlib.suppress(ValueError, pydantic.PydanticUserError):
                 return member(text) if member in (int, float, str) else _validated(reading, member)
     raise ValueError(f"that is no {inspect.formatannotation(annotation)}")
@@ -65,12 +65,14 @@ def _turn(member: Any, text: str) -> int:
     return 2 if _class_of(member) in (str, Path) else 1
 
 
-def _readings(text: str, expand: Callable[[str], str]) -> list[Any]:
+def _readings(text: str, member: Any) -> list[Any]:
+    expand: Callable[[str], str] = os.path.expanduser if "Path" in str(member) else str
+    names = {name: value for item in typing.get_args(member) for name, value in _names(item).items()}
     inner = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
     value, words = _literal(expand(text)), [expand(word.strip()) for word in inner.split(",") if word.strip()]
     if not isinstance(value, str) and set(inner) & set("[({'\""):  # Its commas may not be between items.
         return [value, text]
-    return [value, text, list(map(_literal, words)), words]
+    return [value, text, [names.get(word, _literal(word)) for word in words], words]
 
 
 def _names(member: Any) -> Mapping[str, Any]:

@@ -63,6 +63,7 @@ class Config:
         (Literal[1, "a"], "1", 1),
         (Split, "train", Split.TRAIN),
         (Split, "TRAIN", Split.TRAIN),
+        (list[Split], "TRAIN,train", [Split.TRAIN] * 2),
         (Annotated[float, "Å"], "6", 6.0),
         (NewType("Cutoff", float), "6", 6.0),
         (Config, '{"data": "a", "cutoff": 6}', Config(Path("a"), 6.0)),
