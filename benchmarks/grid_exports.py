@@ -63,11 +63,11 @@ def _compare(folder: Path, name: str, environment: Path, *flags: str) -> None:
         run_process(*peer, f"_write_{name}")
         in_page_cache(folder)
         command = sys.executable, "-m", "rank0util", "array-stats", *flags, "--cache-dir"
-        runs = sorted(
-            (run_process(*command, tempfile.mkdtemp(dir=folder)) for _ in range(3)),
-            key=lambda run: run.seconds,
-        )
-        ours, theirs = runs[1], run_process(*peer, f"_their_{name}")
+        rounds = [
+            (run_process(*command, tempfile.mkdtemp(dir=folder)), run_process(*peer, f"_their_{name}"))
+            for _ in range(3)
+        ]
+        ours, theirs = (sorted(side, key=lambda run: run.seconds)[1] for side in zip(*rounds, strict=True))
     finally:
         os.chdir(home)
     print(f"array-stats --export against {name}'s own pass")
