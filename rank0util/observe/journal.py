@@ -85,6 +85,7 @@ class Journal:
                 if not library.r0_attach(self.address.encode(), 1):
                     raise OSError("/proc is not mounted, or too many calls run at once")
                 library.r0_switch(1)
+                library.r0_mute(0)  # An interrupt at the edge of `unobserved` leaves this thread muted.
                 self.blind = None
             except OSError as error:
                 self.blind = f"the observer of files could not start ({error})"

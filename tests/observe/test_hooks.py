@@ -208,3 +208,11 @@ def test_shared_memory_is_no_input_of_openmps_runtime(name, hits):
     first = call()
     with tempfile.NamedTemporaryFile(dir="/dev/shm"):
         assert (call() == first) == hits
+
+
+def test_a_thread_that_an_interrupt_left_muted_is_observed():
+    journal.hooks().r0_mute(1)
+    try:
+        follows_edits(write, stamped(lambda: int(Path("n.txt").read_text())))
+    finally:
+        journal.hooks().r0_mute(0)
