@@ -118,9 +118,6 @@ def utf8_pieces(path: str, offset: int = 0) -> Iterator[bytes]:
     head = next(pieces, b"")
     if head.startswith(tuple(KNOWN_STARTS)) or b"\0\0" in head[:16]:
         raise DatasetError(f"{path} is not a text file{describe_start(head)}")
-    while head and head.isascii() and b"\r" not in head and b"\0" not in head:
-        yield head
-        head = next(pieces, b"")
     for text in decode_stream(chain([head], pieces)):
         if "\0" in text and ("\0\0" in text or text.endswith("\0")):  # One is found much faster.
             raise DatasetError(
