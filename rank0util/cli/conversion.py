@@ -1,11 +1,13 @@
 """Text from a command line as the value that a parameter's annotation asks for. pydantic builds the value."""
 
 import ast
+import collections.abc
 import contextlib
 import enum
 import inspect
 import json
 import os
+import pathlib
 import sys
 import typing
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
@@ -16,6 +18,9 @@ from typing import Any
 import pydantic
 
 _BUILT_AS = {Sequence: list, Iterable: list, Collection: list, Set: set, os.PathLike: Path}
+_USUAL_NAMES = vars(typing) | vars(collections.abc) | {"os": os, "pathlib": pathlib}
+_USUAL_NAMES |= {"Path": Path, "PathLike": os.PathLike}
+"""A module may import these for type checkers only."""
 
 
 def annotation_of(parameter: inspect.Parameter, namespace: Mapping[str, Any]) -> Any:
@@ -23,8 +28,7 @@ def annotation_of(parameter: inspect.Parameter, namespace: Mapping[str, Any]) ->
     default, kind = parameter.default, type(parameter.default)
     if parameter.annotation is not parameter.empty:
         holder = SimpleNamespace(__annotations__={"value": parameter.annotation})
-        # A module may import these for type checkers only.
-        return typing.get_type_hints(holder, {**vars(typing), "Path": Path, **namespace})["value"]
+        return typing.get_type_hints(holder, {**_USUAL_NAMES, **namespace})["value"]
     if kind in (tuple, list) and len(set(map(type, default))) == 1:
         return GenericAlias(kind, (type(default[0]), ...) if kind is tuple else type(default[0]))
     if kind is int:  # `cutoff=5` may well be given 5.5.

@@ -157,7 +157,7 @@ def _bind(function: Callable[..., Any], words: Sequence[str], sharded: bool) -> 
             if sharded and name == next(iter(parameters)):
                 annotation = list if annotation is parameter.empty else types.GenericAlias(list, annotation)
             values[name] = convert(text, annotation)
-        except (ValueError, TypeError, RuntimeError, NameError) as error:
+        except (ValueError, TypeError, RuntimeError, NameError, AttributeError, SyntaxError) as error:
             raise Rank0Error(f"cannot use {word}: {error}") from None
 
     if missing := [

@@ -109,3 +109,9 @@ def test_without_an_annotation_the_default_decides():
 
     values = [convert("6", annotation_of(item, {})) for item in inspect.signature(f).parameters.values()]
     assert repr(values) == repr([6.0, 6, "6", (6.0,), 6, [Path("6")], [6.0]])
+
+
+@pytest.mark.parametrize("name", ["Path", "pathlib.Path", "PathLike", "os.PathLike"])
+def test_a_name_that_is_imported_only_for_type_checkers_is_the_usual_one(name):
+    parameter = inspect.Parameter("a", inspect.Parameter.KEYWORD_ONLY, annotation=name)
+    assert convert("a", annotation_of(parameter, {})) == Path("a")
