@@ -31,6 +31,7 @@ _FORBIDDEN = "forbidden"
 _STREAM = "stream"
 _EMPTY = xxhash.xxh3_128_hexdigest(b"")
 _BLOCK = 1 << 18
+_PIECE = 1 << 26
 _THREADS, _WORTH_A_THREAD = 4, 1 << 20
 _PROGRESS_SECONDS = 5
 _CHANGED_BY_READING = ("__pycache__", "lock.mdb")
@@ -277,15 +278,15 @@ def _contents(files: dict[str, Signature], memo: Memo, images: Images) -> dict[s
         progress.say("reading files for the cache key: %.1f of %.1f GiB", done / 2**30, total / 2**30)
         return not stopped
 
-    large = [path for path in unknown if unknown[path][0] >= _WORTH_A_THREAD] if len(unknown) > 1 else []
+    medium = [path for path, (size, *_) in unknown.items() if _WORTH_A_THREAD <= size <= _PIECE]
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
-            running = {path: pool.submit(digest_file, path, unknown[path], images, advance) for path in large}
+            running = {at: pool.submit(digest_file, at, unknown[at], images, advance) for at in medium}
             for path, signature in unknown.items():
                 if (
                     digest := running[path].result()
                     if path in running
-                    else digest_file(path, signature, images, advance)
+                    else digest_file(path, signature, images, advance, pool.map)
                 ):
                     memo.put(path, stamp_of(signature), digest)
                 # What could not be read still differs from every other file, and from itself once edited.
@@ -297,23 +298,39 @@ def _contents(files: dict[str, Signature], memo: Memo, images: Images) -> dict[s
 
 
 def digest_file(
-    path: str, signature: Signature, images: Images, advance: Callable[[int], bool] = bool
+    path: str,
+    signature: Signature,
+    images: Images,
+    advance: Callable[[int], bool] = bool,
+    each: Callable[..., Iterable[bytes]] = map,
 ) -> str | None:
-    """None if it cannot be read, no longer has that signature, or `advance(bytes read)` says to stop."""
-    state = xxhash.xxh3_128()
-    try:
+    """None if it cannot be read, no longer has that signature, or `advance(bytes read)` says to stop.
+
+    A large file's is the digest of its pieces' digests, which `each` may take side by side.
+    """
+
+    def piece(start: int) -> bytes:
+        state, stop = xxhash.xxh3_128(), min(start + _PIECE, signature[0] + 1)
         descriptor = os.open(path, READ_FLAGS)
         try:
-            while block := os.read(descriptor, min(signature[0] + 1, _BLOCK)):
+            os.lseek(descriptor, start, os.SEEK_SET)
+            while block := os.read(descriptor, min(stop - start, _BLOCK)):
                 state.update(block)
+                start += len(block)
                 if not advance(len(block)):
-                    return None
-            now = signature_of(os.fstat(descriptor), images)
+                    raise InterruptedError
+            if signature_of(os.fstat(descriptor), images) != signature:
+                raise OSError(errno.ESTALE, "it has changed")
         finally:
             os.close(descriptor)
+        return state.digest()
+
+    try:
+        if signature[0] <= _PIECE:
+            return piece(0).hex()
+        return xxhash.xxh3_128_hexdigest(b"".join(each(piece, range(0, signature[0], _PIECE))), seed=1)
     except OSError:
         return None
-    return state.hexdigest() if now == signature else None
 
 
 class _FileClock:

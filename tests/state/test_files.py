@@ -8,7 +8,7 @@ import pytest
 
 from rank0util import by_content, on_rank0
 from rank0util.base.context import unobserved
-from rank0util.state import FileSet, call_key
+from rank0util.state import FileSet, call_key, files
 
 
 @pytest.fixture
@@ -25,8 +25,8 @@ def key_of(cache_dir):
     def key_of(value, directory=cache_dir, **options):
         """Its digest also has those of the files that it names, which a record would hold."""
         key = call_key(lambda data: None, (value,), {}, directory=directory, **options)
-        files = "".join(key.scope.facts["named"][place] for _, place, _ in key.scope.named)
-        return dataclasses.replace(key, digest=key.digest + files)
+        named = "".join(key.scope.facts["named"][place] for _, place, _ in key.scope.named)
+        return dataclasses.replace(key, digest=key.digest + named)
 
     return key_of
 
@@ -208,3 +208,13 @@ def test_a_file_set_reports_sizes_and_chosen_changes(data):
     assert (files.sizes, files.digests[2]) == ([1, 0, 0], "missing")
     (data / "empty").write_text("x")
     assert (files.changed([0, 2]), files.changed()) == ([], [str(data / "empty")])
+
+
+@pytest.mark.parametrize("size", [63, 64, 65, 128, 200])
+def test_every_byte_of_a_file_that_is_hashed_in_pieces_counts(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(files, "_PIECE", 64)
+    contents = [bytes(size), *(bytes(at) + b"1" + bytes(size - at - 1) for at in range(size)), bytes(size)]
+    for number, content in enumerate(contents):
+        (tmp_path / str(number)).write_bytes(content)
+    digests = FileSet([str(tmp_path / str(number)) for number in range(len(contents))], None).digests
+    assert digests[0] == digests[-1] and len(set(digests)) == size + 1
