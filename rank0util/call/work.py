@@ -76,7 +76,7 @@ class Work(NamedTuple):
     def value(self) -> Any:
         """Call the function. A generator is run to its end, and `Items` stands for what it yields."""
         value = self.call.function(*self.call.args, **self.call.kwargs)
-        result = consumed(value, self.staging, self.title, alone=self.is_alone)
+        result = consumed(value, self.staging, self.title, alone=self.is_alone, is_own=self.is_own)
         return Items(result.parts) if result is not value and not self.is_own else result
 
     @contextlib.contextmanager
@@ -131,11 +131,8 @@ class _Run:
             with unobserved(), codec.without_collections():
                 recorder = Recorder(journal, self._scope, self._modules) if journal and self._scope else None
                 changes = self._changes()
-                self._texts = [
-                    text
-                    for each in (value, *work.call.args, *work.call.kwargs.values())
-                    for text in texts_in(each)
-                ]
+                given = value, *work.call.args, *work.call.kwargs.values()
+                self._texts = (text for each in given for text in texts_in(each))
                 self._has_changes = bool(changes)
                 recording = Recording(work.title, self._snapshot, changes)
                 drawn = self._drawn(recorder)

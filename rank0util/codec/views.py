@@ -3,9 +3,8 @@
 Stored pickles name `view_of`: it may not move or change parameters.
 """
 
-import contextlib
+import ctypes
 import importlib
-import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,8 @@ from rank0util.base.origins import class_names, per_class
 
 Views = Mapping[int, tuple[Any, ...]]
 """By the id of each view, the arguments from which `view_of` makes it."""
+_address, _DATA = ctypes.c_void_p.from_address, object.__basicsize__
+"""In numpy's ABI an array's first field is its address. `array.ctypes.data` takes five times as long."""
 
 
 class Span(NamedTuple):
@@ -22,18 +23,23 @@ class Span(NamedTuple):
     end: int
     strides: tuple[int, ...]
     value: Any
+    place: int
+    """Among those that were compared."""
 
 
-def overlapping(values: Iterable[Any]) -> Iterator[list[Span]]:
+def overlapping(values: Sequence[Any]) -> Iterator[list[Span]]:
     """The groups of arrays and tensors among `values` whose addresses overlap."""
-    spans = sorted(filter(None, map(_span, values)), key=operator.itemgetter(0))
-    first = end = 0
-    for index, span in enumerate([*spans, Span(1 << 64, 0, (), None)]):
-        if span.start >= end:
-            if index - first > 1:
-                yield spans[first:index]
-            first = index
-        end = max(end, span.end)
+    bounds = [(*found, place) for place, found in enumerate(map(_bounds, values)) if found]
+    bounds.sort()
+    first = reached = 0
+    for position, (start, end, _) in enumerate([*bounds, (1 << 64, 0, 0)]):
+        if start >= reached:
+            if position - first > 1:
+                group = bounds[first:position]
+                yield [Span(low, high, _strides(values[at]), values[at], at) for low, high, at in group]
+            first = position
+        if end > reached:
+            reached = end
 
 
 def views_among(old: Iterable[Any], new: Mapping[int, Any]) -> Iterator[tuple[Any, Any, list[Any]]]:
@@ -83,26 +89,29 @@ def _is_contiguous(value: Any) -> bool:
     return bool(value.flags.c_contiguous if _library(type(value)) == "numpy" else value.is_contiguous())
 
 
-def _span(value: Any) -> Span | None:
-    if not (library := _library(type(value))):
-        return None
-    if library == "numpy" and value.flags.c_contiguous and value.nbytes and not value.dtype.hasobject:
-        start, size = value.ctypes.data, value.itemsize
-        return Span(start, start + value.nbytes, tuple([stride // size for stride in value.strides]), value)
-    with contextlib.suppress(RuntimeError, ValueError):  # It is sparse, or not yet initialised.
-        if not value.nbytes or (
-            value.dtype.hasobject if library == "numpy" else value.is_conj() or value.is_neg()
-        ):
-            return None
-        size = value.itemsize
-        if library == "torch":
-            start, strides = value.data_ptr(), value.stride()
-        elif any(stride % size for stride in value.strides):
-            return None
+def _strides(value: Any) -> tuple[int, ...]:
+    if _library(type(value)) == "torch":
+        return tuple(value.stride())
+    return tuple(stride // value.itemsize for stride in value.strides)
+
+
+def _bounds(value: Any) -> tuple[int, int] | None:
+    """The address of its first byte, and the one after its last."""
+    try:
+        if (library := _library(type(value))) == "torch" and not (value.is_conj() or value.is_neg()):
+            start, is_contiguous = value.data_ptr(), value.is_contiguous()
+        elif library == "numpy" and not value.dtype.hasobject:
+            start, is_contiguous = _address(id(value) + _DATA).value or 0, value.flags.c_contiguous
         else:
-            start, strides = value.ctypes.data, tuple(stride // size for stride in value.strides)
-        reach = [(length - 1) * stride * size for length, stride in zip(value.shape, strides, strict=True)]
-        below = sum(step for step in reach if step < 0)
-        if start:
-            return Span(start + below, start + sum(reach) - below + size, strides, value)
-    return None
+            return None
+        if not (start and (size := value.nbytes)):
+            return None
+    except (RuntimeError, ValueError):  # It is sparse, or not yet initialised.
+        return None
+    if is_contiguous:
+        return start, start + size
+    if library == "numpy" and any(stride % value.itemsize for stride in value.strides):
+        return None
+    reach = [(n - 1) * step * value.itemsize for n, step in zip(value.shape, _strides(value), strict=True)]
+    below = sum(step for step in reach if step < 0)
+    return start + below, start + sum(reach) - below + value.itemsize

@@ -11,7 +11,7 @@ from rank0util.base.progress import Progress
 from rank0util.cache.item_files import FileRef, listed
 from rank0util.dataset.files import ItemFile
 from rank0util.dataset.parts import Items, packed, write_items
-from rank0util.dataset.staging import Staging
+from rank0util.dataset.staging import FileWriter, Staging
 from rank0util.dataset.transfer import receive_files, send_files
 from rank0util.ranks import Coordinator
 
@@ -32,13 +32,16 @@ def dataset_of(items: Items, metadata: Mapping[str, Any] | None = None) -> Any:
     return SharedDataset(items.parts)
 
 
-def consumed(value: Any, staging: Staging, title: str, *, alone: bool = True) -> Any:
-    """The `Items` of a generator, and any other value as it is. Work that is not `alone` shows no bar."""
+def consumed(value: Any, staging: Staging, title: str, *, alone: bool = True, is_own: bool = True) -> Any:
+    """The `Items` of a generator, and any other value as it is. Work that is not `alone` shows no bar.
+
+    Our own generators keep to the threads that they were given.
+    """
     if not isinstance(value, types.GeneratorType):
         return value
     with unobserved():
         progress = Progress(title, None, "items", doing="building", beside_others=not alone)
-    return write_items(value, staging, progress)
+    return write_items(value, FileWriter(staging, write_behind=not is_own), progress)
 
 
 def joined(results: Sequence[Any], staging: Staging, title: str) -> Items:

@@ -1,14 +1,13 @@
 """One item as bytes, and back.
 
-An item is a pickle in which arrays and tensors are their bare bytes. Classes and functions stand in it as
-numbers: the `definitions` that they index go into the cache entry, where the codec names them as it does for
-any result. Items of plain data have no definitions, and reading them can call nothing but `_BUILDERS`.
+The usual item is laid out by `flat`. Any other is a pickle in which arrays and tensors are their bare bytes.
+Classes and functions stand in it as numbers: the `definitions` that they index go into the cache entry, where
+the codec names them as it does for any result. Items of plain data have no definitions, and reading them can
+call nothing but `_BUILDERS`.
 
 Stored items name the functions in `_BUILDERS`: none may move or change its parameters.
 """
 
-import ctypes
-import functools
 import io
 import pickle
 import sys
@@ -20,26 +19,22 @@ import cloudpickle
 import numpy as np
 
 from rank0util.codec import DecodeError, faithful, pickles, tensors
+from rank0util.dataset import flat
+from rank0util.dataset.raw import DTYPES, array_of, from_numpy, raw_array, raw_tensor
 
-_DTYPES = {code: np.dtype(code) for code in "?bBhHiIlLqQefdgFDG"}
-_CODES = {id(dtype): code for code, dtype in _DTYPES.items()}
-_LARGE_BYTES = 1 << 15
-"""From here on, copying an array costs more than exporting its buffer."""
 _BEFORE_BYTES = pickle.PROTO + b"\5" + pickle.BINBYTES8
-_MEMORY = memoryview((ctypes.c_char * sys.maxsize).from_address(0))
-"""The address space, from which the pickler copies a tensor's bytes while it holds the tensor."""
 
 
 def _array(code: str, shape: tuple[int, ...], data: bytes | bytearray) -> Any:
-    return np.ndarray(shape, _DTYPES[code], data if type(data) is bytearray else bytearray(data))
+    return array_of(code, shape, data)
 
 
 def _scalar(code: str, data: bytes) -> Any:
-    return np.frombuffer(data, _DTYPES[code])[0]
+    return np.frombuffer(data, DTYPES[code])[0]
 
 
 def _tensor(code: str, shape: tuple[int, ...], data: bytes | bytearray) -> Any:
-    return _from_numpy()(_array(code, shape, data))
+    return from_numpy()(array_of(code, shape, data))
 
 
 def _other_tensor(*fields: Any) -> Any:
@@ -48,19 +43,6 @@ def _other_tensor(*fields: Any) -> Any:
 
 def _definition(number: int) -> Any:
     raise AssertionError("the reader looks definitions up itself")
-
-
-@functools.cache
-def _from_numpy() -> Callable[[Any], Any]:
-    import torch
-
-    return torch.from_numpy
-
-
-@functools.cache
-def _tensor_codes() -> dict[Any, str]:
-    """A complex tensor may be the conjugate of its memory."""
-    return {_from_numpy()(np.empty(0, code)).dtype: code for code in "?bBhiqefd"}
 
 
 _BUILDERS: dict[str, Any] = {
@@ -77,10 +59,14 @@ class ItemEncoder(cloudpickle.Pickler):  # type: ignore[misc]
         self.definitions: list[Any] = []
         self._reducers: dict[type, Callable[[Any], Any] | None] = {}
         self._reduced: dict[int, Any] = dict.fromkeys(map(id, _BUILDERS.values()))
+        self._flat = flat.FlatEncoder(self._pickled)
 
     def encode(self, item: Any) -> bytes:
         if type(item) is bytes:  # as `read_graphs` yields
             return b"".join((_BEFORE_BYTES, len(item).to_bytes(8, "little"), item, pickle.STOP))
+        return self._flat.encode(item) or self._pickled(item)
+
+    def _pickled(self, item: Any) -> bytes:
         try:
             self.dump(item)
             return b"".join(self._pieces)
@@ -102,7 +88,7 @@ class ItemEncoder(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_tensor if cls is torch.Tensor else self._reduce_other_tensor
         if cls is np.ndarray:
             return self._reduce_array
-        if any(cls is dtype.type for dtype in _DTYPES.values()):
+        if any(cls is dtype.type for dtype in DTYPES.values()):
             return lambda scalar: (_scalar, (scalar.dtype.char, scalar.tobytes()))
         if issubclass(cls, type) or cls is types.FunctionType:
             return self._reduce_definition
@@ -112,24 +98,16 @@ class ItemEncoder(cloudpickle.Pickler):  # type: ignore[misc]
         return faithful.reducer_for(cls)
 
     def _reduce_array(self, array: Any) -> Any:
-        fields = _array_fields(array) if array.flags.c_contiguous or not array.flags.f_contiguous else None
+        fields = raw_array(array) if array.flags.c_contiguous or not array.flags.f_contiguous else None
         if fields is None:
             self._leave_plain_data()
             return (array if array.flags.writeable else array.copy("K")).__reduce_ex__(5)
         return _array, fields
 
     def _reduce_tensor(self, tensor: Any) -> Any:
-        """Its memory is read directly: `numpy()` is slower, and would forbid the generator to resize it."""
-        code = _tensor_codes().get(tensor.dtype)
-        if not code or not tensor.is_cpu or tensor.requires_grad or tensor.is_neg() or tensor.__dict__:
+        if (raw := raw_tensor(tensor)) is None:
             return self._reduce_other_tensor(tensor)
-        try:
-            shape, start, size = tuple(tensor.shape), tensor.data_ptr(), tensor.nbytes
-        except RuntimeError:  # It is sparse or nested.
-            return self._reduce_other_tensor(tensor)
-        if 0 < start <= len(_MEMORY) - size and tensor.is_contiguous():
-            return _tensor, (code, shape, pickle.PickleBuffer(_MEMORY[start : start + size]))
-        return _tensor, _array_fields(tensor.clone().numpy())
+        return _tensor, (*raw[:2], pickle.PickleBuffer(raw[2]))
 
     def _reduce_other_tensor(self, tensor: Any) -> Any:
         fields = None if tensor.__dict__ else tensors.take_apart(tensor)
@@ -155,16 +133,6 @@ class ItemEncoder(cloudpickle.Pickler):  # type: ignore[misc]
             self.definitions.append(object)
 
 
-def _array_fields(array: Any) -> tuple[Any, ...] | None:
-    dtype = array.dtype
-    code = _CODES.get(id(dtype)) or (dtype.isnative and not dtype.metadata and dtype.char)
-    if code not in _DTYPES:
-        return None
-    if array.nbytes < _LARGE_BYTES or not array.flags.c_contiguous:
-        return code, array.shape, array.tobytes()
-    return code, array.shape, pickle.PickleBuffer(array)
-
-
 class _ItemDecoder(pickle.Unpickler):
     definitions: Sequence[Any]
 
@@ -178,6 +146,12 @@ class _ItemDecoder(pickle.Unpickler):
 
 def decode_item(data: bytes, definitions: Sequence[Any]) -> Any:
     """The item shares no memory with `data`, nor any of its arrays with another."""
-    decoder = _ItemDecoder(io.BytesIO(data))
+    stream = io.BytesIO(data)
+    stream.seek(is_flat := data.startswith(flat.MARK))
+    decoder = _ItemDecoder(stream)
     decoder.definitions = definitions
-    return decoder.load()
+    if not is_flat:
+        return decoder.load()
+    graph, layout = decoder.load()
+    empty = decode_item(graph, definitions) if graph else {}
+    return flat.assembled(empty, layout, memoryview(data)[stream.tell() :])

@@ -50,12 +50,12 @@ class Items(NamedTuple):
         return list(dict.fromkeys(part.file for part in self.parts))
 
 
-def write_items(generator: Generator[Any, None, Any], staging: Staging, progress: Progress) -> Items:
-    """Run the generator to its end. Each item is written before the next is asked for."""
+def write_items(generator: Generator[Any, None, Any], writer: FileWriter, progress: Progress) -> Items:
+    """Run the generator to its end. Each item is encoded before the next is asked for."""
     from rank0util.dataset.encoding import ItemEncoder
 
     encoder, index = ItemEncoder(), array("Q")
-    with contextlib.closing(generator), contextlib.closing(progress), FileWriter(staging) as writer:
+    with contextlib.closing(generator), contextlib.closing(progress), writer:
         while True:
             try:
                 item = next(generator)

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -18,7 +19,8 @@ from rank0util.cache.directory import ITEMS, STAGING
 from rank0util.cache.item_files import LOCK, FileRef, abandoned_folders, mark_in_use, staging_name, status_of
 from rank0util.dataset.files import ItemFile
 
-_BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES, _HANDED_OVER_BYTES = 1 << 17, 1 << 20
+"""The first stays in the CPU's cache, and the second repays waking a thread."""
 
 _locks: dict[Path, int] = {}
 """For each staging folder that this process uses, the descriptor that says so."""
@@ -110,10 +112,15 @@ class Staging:
 
 
 class FileWriter:
-    """A new file in a staging folder. It gets its name at `finish`, and is removed if that is not reached."""
+    """A new file in a staging folder. It gets its name at `finish`, and is removed if that is not reached.
+
+    With `write_behind`, a thread hashes and writes one block while the caller makes the next.
+    """
 
     @unobserved()
-    def __init__(self, staging: Staging) -> None:
+    def __init__(self, staging: Staging, *, write_behind: bool = False) -> None:
+        self._helper = ThreadPoolExecutor(1, "rank0util") if write_behind else None
+        self._behind: Future[None] | None = None
         self._staging, self._folder = staging, staging.folder()
         self._path, self._pid = self._folder / os.urandom(16).hex(), os.getpid()
         self._pending: list[bytes | memoryview] = []
@@ -126,8 +133,8 @@ class FileWriter:
     def write(self, data: bytes | memoryview) -> None:
         self.size += len(data)
         self._pending.append(data)
-        if self.size - self._written > _BUFFER_BYTES:
-            self._flush()
+        if self.size - self._written > (_HANDED_OVER_BYTES if self._helper else _BUFFER_BYTES):
+            self._flush(self._helper)
 
     def checksum(self) -> str:
         """Of the bytes so far."""
@@ -151,20 +158,29 @@ class FileWriter:
 
     @unobserved()
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if self._helper is not None:
+            self._helper.shutdown()
         with contextlib.suppress(OSError):
             self._file.close()
         if os.getpid() == self._pid:
             with contextlib.suppress(OSError):
                 self._path.unlink()
 
-    def _flush(self) -> None:
-        view = memoryview(b"".join(self._pending))
-        self._pending.clear()
+    def _flush(self, helper: ThreadPoolExecutor | None = None) -> None:
+        if self._behind is not None:
+            self._behind.result()
+        pieces, self._pending, self._written = self._pending, [], self.size
+        if helper is None:
+            self._put(pieces)
+        else:
+            self._behind = helper.submit(self._put, pieces)
+
+    def _put(self, pieces: list[bytes | memoryview]) -> None:
+        view = memoryview(b"".join(pieces))
         self._state.update(view)
         with self._explained():
             while view:
                 view = view[self._file.write(view) :]
-        self._written = self.size
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

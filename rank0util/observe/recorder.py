@@ -75,7 +75,7 @@ class Recorder:
         record, rows = self.record, self.record.rows
         self._add_inputs()
         rows.update(self._event_rows())
-        named = set(map(os.path.basename, texts))
+        named = set(map(os.path.basename, texts if self._history.touched else ()))
         for touched in self._history.touched.values():
             # A file that it began by appending is a log, unless it was given its name or made room for it.
             if touched.first[1:3] == ("P", 1) and (touched.before or os.path.basename(touched.path) in named):

@@ -18,9 +18,9 @@ from rank0util.state import shapes
 from rank0util.state.changes import Change, can_be_restored, memory_of, state_of
 from rank0util.state.identities import is_database_file
 from rank0util.state.shapes import Shape, elements_of, shape_of
-from rank0util.state.tokens import SCALARS
+from rank0util.state.tokens import NUMBER_KINDS, SCALARS, elements_token
 from rank0util.state.variables import ABSENT, Variable
-from rank0util.state.walk import COPIED_BY_WRAPS, Walk, digest_of, is_for_writing, numbers_token
+from rank0util.state.walk import COPIED_BY_WRAPS, Walk, digest_of, is_for_writing
 
 Step = str | int | list[Any]
 """.name" for an attribute, "[name" for an item with that text as its key, an item's position, or the place
@@ -115,8 +115,14 @@ class Snapshot:
                 if name not in before and not is_note and (id(holder), name) not in assigned:
                     found.append(Change("assign", label, f"{label}.{name}", new, ABSENT, name))
         for seen in self.seen.values():
-            if seen.attributes is not None or seen.content is not None:
-                found += _changes_of(seen)
+            if type(seen.value) is not seen.cls and shape_of(seen.cls) is not Shape.PLUMBING:
+                found.append(Change("class", seen, seen.label(".__class__"), type(seen.value), seen.cls))
+            if seen.content is not None and _content_of(seen.value) != seen.content:
+                found += [] if _was_closed(seen.value) else [_change_of_content(seen)]
+            elif seen.cls is types.GeneratorType and memory_of(seen.value) != seen.memory:
+                found.append(Change("restore", seen, seen.label(), ABSENT, None))
+            if seen.attributes is not None and seen.cls not in _READ_ONLY:
+                found += _changes_of(seen, seen.attributes)
         prefixes = tuple(label + end for label in self._ignored for end in ".[")
         return [change for change in found if not (prefixes and f"{change.label}.".startswith(prefixes))]
 
@@ -132,16 +138,19 @@ class Snapshot:
         return seen
 
     def _note(self, seen: Seen) -> None:
-        value, shape = seen.value, shape_of(seen.cls)
+        value = seen.value
+        if seen.cls is tuple:
+            seen.items = value
+            return
+        if not self._room and _holds_numbers(value):  # It has nothing else, and a dataset may have a million.
+            seen.content = elements_token(value) if value.flags.writeable else None
+            return
+        shape = shape_of(seen.cls)
         if shape is Shape.SEALED and (is_for_writing(value) or is_database_file(value)):
             seen.memory = _position_in(value)
             return
         if shape is Shape.PLUMBING:
             return
-        if shape is Shape.ARRAY and not self._room and not _is_read_only(value):
-            seen.content = numbers_token(value)
-            if seen.content:
-                return
         seen.items = shapes.items_of(value)
         if shape is not Shape.SEALED:
             seen.attributes = shapes.attributes_of(value)
@@ -193,24 +202,22 @@ def _children(seen: Seen) -> Iterator[tuple[Step | None, Any]]:
         yield from enumerate(seen.items)
 
 
-def _changes_of(seen: Seen) -> Iterator[Change]:
+def _content_of(value: Any) -> bytes:
+    return elements_token(value) if _holds_numbers(value) else Walk().content(value)
+
+
+def _change_of_content(seen: Seen) -> Change:
+    assert seen.content is not None
+    is_array = shape_of(seen.cls) is Shape.ARRAY
+    how = "restore" if not is_array else "write" if memory_of(seen.value) == seen.memory else "replace"
+    return Change(how, seen, seen.label(), ABSENT, seen.kept, seen.content.hex())
+
+
+def _changes_of(seen: Seen, before: dict[str, Any]) -> Iterator[Change]:
+    """In its attributes and items."""
     value = seen.value
-    if type(value) is not seen.cls:
-        yield Change("class", seen, seen.label(".__class__"), type(value), seen.cls)
-    if (
-        seen.content
-        and (numbers_token(value) or Walk().content(value)) != seen.content
-        and not _was_closed(value)
-    ):
-        is_array = shape_of(seen.cls) is Shape.ARRAY
-        how = "restore" if not is_array else "write" if memory_of(value) == seen.memory else "replace"
-        yield Change(how, seen, seen.label(), ABSENT, seen.kept, seen.content.hex())
-    elif seen.cls is types.GeneratorType and memory_of(value) != seen.memory:
-        yield Change("restore", seen, seen.label(), ABSENT, None)
-    if seen.attributes is None or seen.cls in _READ_ONLY:
-        return
-    if seen.cls is not list and not _are_same(seen.attributes, attributes := shapes.attributes_of(value)):
-        for name, new, old in _differences(seen.attributes, attributes):
+    if seen.cls is not list and not _are_same(before, attributes := shapes.attributes_of(value)):
+        for name, new, old in _differences(before, attributes):
             if not name.startswith(_NOTES) and not _was_only_loaded(seen.cls, old, new):
                 yield Change("attribute", seen, seen.label(f".{name}"), new, old, name)
     if seen.items is None or _are_same(seen.items, items := shapes.items_of(value)):
@@ -236,6 +243,10 @@ def _are_same(before: Any, now: Any) -> bool:
     if len(before) != len(now) or not all(map(operator.is_, before, now)):
         return False
     return type(now) is not dict or all(map(operator.is_, before.values(), now.values()))
+
+
+def _holds_numbers(value: Any) -> bool:
+    return class_names(type(value))[0] == "numpy ndarray" and value.dtype.kind in NUMBER_KINDS
 
 
 def _is_read_only(array: Any) -> bool:

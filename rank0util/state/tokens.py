@@ -13,6 +13,7 @@ _DEVICE = re.compile(r"(cpu|cuda|mps|xpu|hpu|npu|mtia|xla)(:\d+)?")
 _BLOCK_BYTES = 1 << 22
 _COPIED_BYTES = 1 << 15
 """A smaller array is copied faster than it is viewed."""
+NUMBER_KINDS = "biufc"
 PER_RANK = re.compile(
     r"(.*_)?(rank|gpu|device|pid)(_id|_index)?|(local_)?process_index|is_(main|master).*", re.I
 )
@@ -55,14 +56,20 @@ def is_device(name: str, value: Any) -> bool:
     return type(value) is getattr(sys.modules.get("torch"), "device", None)
 
 
-def bytes_token(array: Any) -> bytes:
-    """Of the elements of an array of numbers, whatever its strides."""
+def elements_token(array: Any) -> bytes:
+    """Of an array that holds no objects, whatever its strides."""
+    start = _array_token(array.dtype, array.shape)
     if array.nbytes < _COPIED_BYTES and array.dtype.char not in "gG":
-        return xxhash.xxh3_128_digest(array.tobytes())
-    state = xxhash.xxh3_128()
+        return b"#" + xxhash.xxh3_128_digest(start + array.tobytes())
+    state = xxhash.xxh3_128(start)
     for block in _blocks(array):
         state.update(block)
-    return state.digest()
+    return b"#" + state.digest()
+
+
+@functools.lru_cache(maxsize=4096)
+def _array_token(dtype: Any, shape: tuple[int, ...]) -> bytes:
+    return text_token(f"numpy.array {dtype} {shape}")
 
 
 def _blocks(array: Any) -> Iterator[Any]:

@@ -30,7 +30,16 @@ from rank0util.state.files import MANY_FILES
 from rank0util.state.identities import Text, declared_identity, hidden_attributes, known_identity, no_effect
 from rank0util.state.paths import Content, Named, Prober, absolute
 from rank0util.state.shapes import Shape, shape_of
-from rank0util.state.tokens import PER_RANK, SCALARS, bytes_token, combine, hex_digest, is_device, text_token
+from rank0util.state.tokens import (
+    NUMBER_KINDS,
+    PER_RANK,
+    SCALARS,
+    combine,
+    elements_token,
+    hex_digest,
+    is_device,
+    text_token,
+)
 
 COPIED_BY_WRAPS = frozenset(
     {
@@ -120,6 +129,7 @@ class Walk:
         self._finished: dict[int, bytes] = {}
         self._alive: list[Any] = []  # So that no id is reused.
         self._arrays: list[Any] = []
+        self._ndarray: type | None = None
         self._depths: dict[int, int] = {}
         self._ways: dict[type, _Way] = {}
         self._class_tokens: dict[type, bytes] = {}
@@ -138,14 +148,20 @@ class Walk:
             if cls is not tuple and shape_of(cls) in (Shape.OPEN, Shape.ARRAY, Shape.SEALED):
                 self.repeated.append(token)
             return token
-        if number in depths:
+        if cls is self._ndarray and value.dtype.kind in NUMBER_KINDS:  # A dataset may hold a million.
+            if self.skim:
+                return b"a"
+            token = elements_token(value)
+            self._arrays.append(value)
+            self.array_bytes += value.nbytes
+        elif number in depths:
             return b"^%d;" % (len(depths) - depths[number])
-        depths[number] = len(depths)
-        try:
-            way = self._ways.get(cls) or self._ways.setdefault(cls, self._way(cls))
-            token = way(value)
-        finally:
-            del depths[number]
+        else:
+            depths[number] = len(depths)
+            try:
+                token = (self._ways.get(cls) or self._ways.setdefault(cls, self._way(cls)))(value)
+            finally:
+                del depths[number]
         if is_shared:
             self._finished[number] = token
             self._alive.append(value)
@@ -161,9 +177,8 @@ class Walk:
 
     def overlaps(self) -> str:
         """The digest of how the arrays and tensors that the walk has met lie in each other's memory."""
-        order = {id(array): index for index, array in enumerate(self._arrays)}
         groups = [
-            sorted((order[id(span.value)], span.start - group[0].start, span.strides) for span in group)
+            sorted((span.place, span.start - group[0].start, span.strides) for span in group)
             for group in overlapping(self._arrays)
         ]
         return hex_digest(ascii(sorted(groups)).encode())
@@ -184,6 +199,8 @@ class Walk:
             return lambda value: self._instance(
                 value, [self._with(_Strings.ANY, self.token, identity(value))]
             )
+        if class_names(cls)[0] == "numpy ndarray":
+            self._ndarray = cls
         way, package = self._built_in_way(cls), str(cls.__module__).partition(".")[0]
         if package in (*sys.stdlib_module_names, "numpy") or cls is Text or shape_of(cls) is Shape.ARRAY:
             return way
@@ -217,6 +234,8 @@ class Walk:
             )
         names = class_names(cls)
         if shape_of(cls) is Shape.ARRAY:
+            if names[0] in ("numpy ndarray", "numpy memmap"):
+                return self._plain_array
             return self._tensor_with_attributes if "torch Tensor" in names else self._array_with_attributes
         if "numpy generic" in names or "numpy dtype" in names:
             return self._numpy_value
@@ -443,27 +462,24 @@ class Walk:
             return combine("numpy.text", [self.token(text)])
         return combine("numpy.scalar", [self._array(value)])
 
-    def _array_with_attributes(self, array: Any) -> bytes:
-        np = sys.modules["numpy"]
+    def _plain_array(self, array: Any) -> bytes:
         self._arrays.append(array)
-        if type(array) in (np.ndarray, np.memmap):
-            return self._array(array)
-        return self._instance(
-            array, [self._array(array), self._state(type(array), shapes.attributes_of(array))]
-        )
+        return self._array(array)
+
+    def _array_with_attributes(self, array: Any) -> bytes:
+        attributes = shapes.attributes_of(array)
+        return self._instance(array, [self._plain_array(array), self._state(type(array), attributes)])
 
     def _array(self, value: Any) -> bytes:
         array = sys.modules["numpy"].asarray(value)
-        if self.skim and array.dtype.kind in "biufc":
-            return b"a"
-        if array.dtype.names:  # The bytes between fields are arbitrary.
-            content = [text_token(name) + self._array(array[name]) for name in array.dtype.names]
-        elif array.dtype.hasobject or array.dtype.kind in "UT":
-            content = list(map(self.token, array.ravel().tolist()))
-        else:
-            content = [] if self.skim else [bytes_token(array)]
         self.array_bytes += array.nbytes
-        return combine(_array_kind(array.dtype, array.shape), content)
+        if (kind := array.dtype.kind) not in "OUTV" or (kind == "V" and not array.dtype.names):
+            return b"a" if self.skim else elements_token(array)
+        if kind == "V":  # The bytes between fields are arbitrary.
+            content = [text_token(name) + self._array(array[name]) for name in array.dtype.names]
+        else:
+            content = list(map(self.token, array.ravel().tolist()))
+        return combine(f"numpy.array {array.dtype} {array.shape}", content)
 
     def _tensor_with_attributes(self, tensor: Any) -> bytes:
         self._arrays.append(tensor)
@@ -511,18 +527,6 @@ def is_for_writing(value: Any) -> bool:
             sys.stderr,
         )
     return False
-
-
-def numbers_token(value: Any) -> bytes | None:
-    """`Walk().content` of a plain numpy array of numbers, which needs no walk. None for anything else."""
-    if class_names(type(value))[0] != "numpy ndarray" or (dtype := value.dtype).kind not in "biufc":
-        return None
-    return combine(_array_kind(dtype, value.shape), [bytes_token(value)])
-
-
-@functools.lru_cache(maxsize=4096)
-def _array_kind(dtype: Any, shape: tuple[int, ...]) -> str:
-    return f"numpy.array {dtype} {shape}"
 
 
 @functools.lru_cache(maxsize=4096)

@@ -70,3 +70,15 @@ def test_a_class_is_listed_once_and_a_closure_stays_in_its_item():
 def test_an_item_of_plain_data_can_call_nothing():
     with pytest.raises(DecodeError, match=r"names builtins\.print"):
         decode_item(pickle.dumps(print), [])
+
+
+@given(st.dictionaries(st.text(max_size=2) | st.integers(0, 1), st.integers(0, 12), max_size=5))
+def test_a_dict_of_tensors_and_scalars_comes_back_with_its_order_and_what_it_shares(choices):
+    grid = torch.arange(6.0).reshape(2, 3)
+    stock = [grid, grid.T, grid[1], grid[:0], grid.sum(), grid > 2, grid.long(), grid.bfloat16()]
+    stock += [None, True, 2**70, -0.0, "text"]
+    item = {name: stock[choice] for name, choice in choices.items()}
+    (decoded,), definitions = round_trip(item)
+    assert plain(decoded) == plain(item) and list(decoded) == list(item) and definitions == []
+    tensors = [value for value in decoded.values() if torch.is_tensor(value)]
+    assert len(set(map(id, tensors))) == len({choice for choice in choices.values() if choice < 8})

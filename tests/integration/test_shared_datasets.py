@@ -40,6 +40,33 @@ def test_pygs_other_containers_come_back_whole():
         assert [graph.name for graph in batch.to_data_list()] == ["ring 2", "ring 3", "ring 4"]
 
 
+class Molecule(Data):
+    pass
+
+
+class Counted(Data):
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.size = len(self.x)
+
+
+def test_graphs_keep_their_classes_private_attributes_and_own_pickling():
+    @on_rank0
+    def kinds():
+        marked = Data(x=torch.ones(1))
+        marked._unit = "eV"
+        yield from (Molecule(x=torch.ones(2)), Data(x=torch.ones(3), num_nodes=7), marked)
+        yield Counted(x=torch.ones(4))
+
+    for _ in ("miss", "hit"):
+        molecule, sized, marked, counted = kinds()
+        assert (
+            type(molecule) is Molecule and molecule.num_nodes == 2 and molecule._store._parent() is molecule
+        )
+        assert type(sized) is Data and sized.num_nodes == 7 and sized.x.tolist() == [1, 1, 1]
+        assert marked._unit == "eV" and counted["size"] == 4
+
+
 SPAWNING = """
 import dataclasses, os, shutil
 from torch.utils.data import DataLoader
