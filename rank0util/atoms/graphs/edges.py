@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from rank0util.atoms.graphs.records import (
     Structures,
 )
 from rank0util.atoms.neighbors.lattice import prepare
-from rank0util.scan.machine_code import Kernel
+from rank0util.scan.machine_code import Call, Kernel
 
 _RUN_ATOMS = 2000
 """A run's edges then stay in the CPU's cache until they are written."""
@@ -61,30 +61,39 @@ def neighbor_lists(frames: Frames, cutoff: float, threads: int = 1) -> Iterator[
 
 
 def _run(
-    list_edges: Callable[..., int], frames: Frames, lattices: NDArray[np.void], cutoff: float, chosen: range
+    list_edges: Call, frames: Frames, lattices: NDArray[np.void], cutoff: float, chosen: range
 ) -> NeighborLists:
     offsets = frames.offsets[chosen.start : chosen.stop + 1]
     structures = Structures(frames.positions, offsets, lattices[chosen.start : chosen.stop])
     atoms, largest = int(offsets[-1] - offsets[0]), int(np.diff(offsets).max())
-    scratch, out = Scratch.of(2 * largest + 4096), Edges.of(len(chosen), atoms, _USUAL_EDGES_AN_ATOM * atoms)
-    while (status := list_edges(structures, cutoff, scratch, out)) != DONE:
-        if status == NEEDS_POINTS:
-            scratch = Scratch.of(2 * len(scratch.points))
-        elif status == NEEDS_EDGES:
-            out = out._replace(rows=_doubled(out.rows), low_bytes=_doubled(out.low_bytes))
-        else:
-            fault = f"an atom lies more than {FARTHEST_IMAGE:,} cells from the origin"
-            raise FrameError(chosen[out.frames[0]], fault)
-
-    rows, largest_shift = out.rows[: out.ends[-1]], 2 * int(out.farthest.max())
+    for is_narrow in (True, False) if largest <= 2**7 else (False,):
+        out = Edges.of(len(chosen), atoms, _USUAL_EDGES_AN_ATOM * atoms, narrow=is_narrow)
+        out = _filled(list_edges, structures, cutoff, Scratch.of(2 * largest + 4096), out, chosen)
+        if (largest_shift := 2 * int(out.farthest.max())) < 2**7:
+            break
+    rows = (out.narrow_rows if is_narrow else out.rows)[: out.ends[-1]]
     narrow, wide = _narrowest(largest_shift), _narrowest(max(largest - 1, largest_shift))
     return NeighborLists(
         chosen,
         out.ends,
         out.counts.astype(_narrowest(out.counts.max(initial=0))),
-        out.low_bytes[: len(rows)] if narrow is np.int8 else rows.astype(narrow),
+        rows.astype(narrow, copy=False),
         rows[: 0 if wide is narrow else None, 0].astype(wide),
     )
+
+
+def _filled(
+    list_edges: Call, structures: Structures, cutoff: float, scratch: Scratch, out: Edges, chosen: range
+) -> Edges:
+    while (status := list_edges(structures, cutoff, scratch, out)) != DONE:
+        if status == NEEDS_POINTS:
+            scratch = Scratch.of(2 * len(scratch.points))
+        elif status == NEEDS_EDGES:
+            out = out._replace(rows=_doubled(out.rows), narrow_rows=_doubled(out.narrow_rows))
+        else:
+            fault = f"an atom lies more than {FARTHEST_IMAGE:,} cells from the origin"
+            raise FrameError(chosen[out.frames[0]], fault)
+    return out
 
 
 def _doubled(array: NDArray[Any]) -> NDArray[Any]:
@@ -95,7 +104,7 @@ def _narrowest(largest: int) -> type:
     return np.int8 if largest < 2**7 else np.int16 if largest < 2**15 else np.int32
 
 
-def _lists_a_lattice(list_edges: Callable[..., int]) -> bool:
+def _lists_a_lattice(list_edges: Call) -> bool:
     """A simple cubic one, in which an atom has six neighbors within 1.2."""
     frames = Frames(np.zeros((1, 3)), [0], [0, 1], [np.eye(3)], None, ["X"])
     rows = _run(list_edges, frames, prepare(frames, 1.2), 1.2, range(1)).rows

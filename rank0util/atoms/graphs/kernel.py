@@ -57,9 +57,12 @@ def list_edges(structures: Structures, cutoff: float, scratch: Scratch, out: Edg
             near, in_doubt = _find_near(grid, scratch.points[centre], cutoff, margin, scratch)
             if in_doubt:
                 near = _keep_neighbors(positions, lattice.cell, cutoff, centre, near, scratch)
-            if end + near > len(out.rows):
+            if end + near > max(len(out.rows), len(out.narrow_rows)):
                 return NEEDS_EDGES
-            count = _add_edges(centre, near, scratch, out, end)
+            if len(out.rows):
+                count = _add_edges(centre, near, scratch, out.rows, end)
+            else:
+                count = _add_edges(centre, near, scratch, out.narrow_rows, end)
             out.counts[first - structures.offsets[0] + centre] = count
             end += count
         out.ends[frame], out.frames[0] = end, frame + 1
@@ -228,12 +231,12 @@ def _keep_neighbors(
 
 
 @step
-def _add_edges(centre: int, near: int, scratch: Scratch, out: Edges, start: int) -> int:
+def _add_edges(centre: int, near: int, scratch: Scratch, rows: NDArray[Any], start: int) -> int:
     """Write from `start` a row for each near point but the centre itself, and return how many there are."""
     home, own, row = scratch.points[centre].label, scratch.places[centre], start
     origin = np.int32(0), home[1], home[2], home[3]
     for found in range(near):
         place = scratch.near[found]
-        store_difference(out.rows, out.low_bytes, row, scratch.labels, place, origin)
+        store_difference(rows, row, scratch.labels, place, origin)
         row += place != own
     return row - start

@@ -25,35 +25,45 @@ _ENERGY, _FORCES, _STRESS, _VIRIAL, _FIXED = 8, 16, 32, 64, 128
 
 
 def encoded(frames: Frames, types: NDArray[np.int32], runs: Iterable[NeighborLists]) -> Iterator[bytes]:
-    """Each frame's bytes, with `types` in place of the frames' own."""
+    """Each frame's bytes, with `types` in place of the frames' own. No loop over frames runs in Python."""
     # The vector of an open axis may be anything, and a NaN would spoil `shifts @ cell`.
     cells = np.nan_to_num(frames.cells, posinf=0, neginf=0)
-    arrays = frames.positions, cells, frames.energies, frames.stress, frames.virial, frames.forces, types
-    positions, cell, energy, stress, virial, forces, kinds, fixed = map(_bytes, (*arrays, frames.fixed))
-    flags, offsets = _flags(frames).tolist(), frames.offsets.tolist()
+    flags = _flags(frames)
     for run in runs:
-        counts, rows, neighbors = map(_bytes, (run.counts, run.rows, run.neighbors))
-        sizes = count, number, neighbor = run.counts.itemsize, run.rows.itemsize, run.neighbors.itemsize
-        base, spans = offsets[run.frames.start], itertools.pairwise([0, *run.ends.tolist()])
-        for frame, (start, stop) in zip(run.frames, spans, strict=True):
-            has, first, last = flags[frame], offsets[frame], offsets[frame + 1]
-            vectors, matrix = slice(24 * first, 24 * last), slice(72 * frame, 72 * frame + 72)
-            yield b"".join(
-                (
-                    _HEAD.pack(last - first, stop - start, has, *sizes),
-                    positions[vectors],
-                    cell[matrix],
-                    energy[8 * frame : 8 * frame + 8] if has & _ENERGY else b"",
-                    stress[matrix] if has & _STRESS else b"",
-                    virial[matrix] if has & _VIRIAL else b"",
-                    forces[vectors] if has & _FORCES else b"",
-                    kinds[4 * first : 4 * last],
-                    counts[count * (first - base) : count * (last - base)],
-                    rows[4 * number * start : 4 * number * stop],
-                    neighbors[neighbor * start : neighbor * stop],
-                    fixed[first:last],
-                )
-            )
+        chosen, ends = slice(run.frames.start, run.frames.stop), np.append(0, run.ends)
+        offsets, numbers = (
+            frames.offsets[chosen.start : chosen.stop + 1],
+            np.arange(chosen.start, chosen.stop + 1),
+        )
+        sizes = map(itertools.repeat, (run.counts.itemsize, run.rows.itemsize, run.neighbors.itemsize))
+        columns = [
+            map(
+                _HEAD.pack, np.diff(offsets).tolist(), np.diff(ends).tolist(), flags[chosen].tolist(), *sizes
+            ),
+            _rows(frames.positions, offsets),
+            _rows(cells, numbers),
+            _rows(frames.energies, numbers, frames.has_energy[chosen]),
+            _rows(frames.stress, numbers, frames.has_stress[chosen]),
+            _rows(frames.virial, numbers, frames.has_virial[chosen]),
+            _rows(frames.forces, offsets, frames.has_forces[chosen]),
+            _rows(types, offsets),
+            _rows(run.counts, offsets - offsets[0]),
+            _rows(run.rows, ends),
+            _rows(run.neighbors, ends),
+            _rows(frames.fixed, offsets),
+        ]
+        yield from map(b"".join, zip(*filter(None, columns), strict=True))
+
+
+def _rows(
+    array: NDArray[Any] | None, cuts: NDArray[np.int64], has: Any = True
+) -> Iterator[memoryview] | None:
+    """The bytes between consecutive `cuts`, for the frames that have them."""
+    if array is None or not array.size:
+        return None
+    starts = cuts * (array.nbytes // len(array))
+    stops = np.where(has, starts[1:], 0)
+    return map(array.reshape(-1).view(np.uint8).data.__getitem__, map(slice, starts.tolist(), stops.tolist()))
 
 
 def _flags(frames: Frames) -> NDArray[np.int64]:
@@ -61,11 +71,6 @@ def _flags(frames: Frames) -> NDArray[np.int64]:
     bits = np.column_stack([frames.pbc, *labels, np.full(len(frames), frames.fixed is not None)])
     flags: NDArray[np.int64] = bits @ [1, 2, 4, _ENERGY, _FORCES, _STRESS, _VIRIAL, _FIXED]
     return flags
-
-
-def _bytes(array: NDArray[Any] | None) -> memoryview:
-    """A slice of these costs a fraction of an array's."""
-    return memoryview(b"") if array is None else array.reshape(-1).view(np.uint8).data
 
 
 def decoded(data: bytes, types: NDArray[np.int64], dtype: Any, with_fixed: bool) -> dict[str, NDArray[Any]]:

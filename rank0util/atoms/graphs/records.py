@@ -70,16 +70,16 @@ class Edges(NamedTuple):
     """[N] each atom's edges."""
     rows: NDArray[np.int32]
     """[E, 4] the neighbor, numbered within its frame, and the shift."""
-    low_bytes: NDArray[np.int8]
-    """[E, 4] the same as int8, which mostly suffices and which numpy is slow to make."""
+    narrow_rows: NDArray[np.int8]
+    """Filled if `rows` is empty. They mostly suffice, and stay in the CPU's cache."""
 
     @classmethod
-    def of(cls, frames: int, atoms: int, edges: int) -> "Edges":
+    def of(cls, frames: int, atoms: int, edges: int, *, narrow: bool) -> "Edges":
         return cls(
             np.zeros(1, np.int64),
             np.empty(frames, np.int64),
             np.empty(frames, np.int64),
             np.empty(atoms, np.uint32),
-            np.empty((edges, 4), np.int32),
-            np.empty((edges, 4), np.int8),
+            np.empty((0 if narrow else edges, 4), np.int32),
+            np.empty((edges if narrow else 0, 4), np.int8),
         )

@@ -70,20 +70,18 @@ def append_places(typing: Any, near: Any, count: Any, place: Any, mask: Any, set
 
 
 @intrinsic
-def store_difference(typing: Any, rows: Any, low: Any, row: Any, labels: Any, place: Any, origin: Any) -> Any:
-    """`rows[row] = labels[place] - origin`, for rows of four int32. `low[row]` gets it as int8."""
+def store_difference(typing: Any, rows: Any, row: Any, labels: Any, place: Any, origin: Any) -> Any:
+    """`rows[row] = labels[place] - origin`, for labels of four int32. `rows` may be narrower."""
 
     def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = ir.Constant(_LABEL, None)
-        for lane, number in enumerate(cgutils.unpack_tuple(builder, arguments[5])):
+        for lane, number in enumerate(cgutils.unpack_tuple(builder, arguments[4])):
             vector = builder.insert_element(vector, number, _INT(lane))
-        label = _vector_at(context, builder, labels, arguments[3], [arguments[4], 0], _LABEL)
+        label = _vector_at(context, builder, labels, arguments[2], [arguments[3], 0], _LABEL)
         wide = builder.sub(builder.load(label, align=4), vector)
-        narrow = builder.trunc(wide, ir.VectorType(ir.IntType(8), 4))
-        for kind, array, value in (rows, arguments[0], wide), (low, arguments[1], narrow):
-            builder.store(
-                value, _vector_at(context, builder, kind, array, [arguments[2], 0], value.type), align=1
-            )
+        value = builder.trunc(wide, ir.VectorType(ir.IntType(rows.dtype.bitwidth), 4))
+        place = _vector_at(context, builder, rows, arguments[0], [arguments[1], 0], value.type)
+        builder.store(value, place, align=1)
         return context.get_dummy_value()
 
-    return types.none(rows, low, types.int64, labels, types.int64, types.UniTuple(types.int32, 4)), lower
+    return types.none(rows, types.int64, labels, types.int64, types.UniTuple(types.int32, 4)), lower

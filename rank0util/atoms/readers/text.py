@@ -174,7 +174,7 @@ class Lines:
 
     def line(self) -> bytes | None:
         """The next line that holds something; None at the end."""
-        return self.any_line() if self._pass_gap() else None
+        return self.any_line() if self._next_gap[self._next] > self._next or self._pass_gap() else None
 
     def __iter__(self) -> Iterator[bytes]:
         """All the lines that are left, whatever they hold."""
@@ -193,7 +193,7 @@ class Lines:
 
     def run(self, most: int) -> tuple[bytes, int]:
         """The next lines that follow one another, up to `most`, and how many they are: 0 at the end."""
-        if not self._pass_gap():
+        if self._next_gap[self._next] == self._next and not self._pass_gap():
             return b"", 0
         first = self._next
         self._next = stop = min(first + most, self._next_gap[first])

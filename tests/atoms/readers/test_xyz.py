@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rank0util.atoms.readers import count_frames, find_sources, text
-from rank0util.atoms.readers.xyz import atom_lines
+from rank0util.atoms.readers.xyz import atom_lines, comments
 from rank0util.base.errors import DatasetError
 from tests.atoms.readers.samples import expected, listed, notes, one_chunk, read, structures
 
@@ -314,3 +314,12 @@ def test_qm9_molecules_alone_or_joined(tmp_path):
     (tmp_path / "a.xyz").write_text(QM9[: QM9.index("CO")] + QM9)
     with pytest.raises(DatasetError, match="of a QM9 molecule"):
         read(tmp_path / "a.xyz")
+
+
+@given(
+    st.lists(st.floats(-1e3, 1e3), min_size=9, max_size=9), st.sampled_from(["%r", "%.25f", "%+.17E", "%12d"])
+)
+@settings(max_examples=50)
+def test_long_numbers_in_a_comment_are_read_as_python_reads_them(numbers, form):
+    words = [form % number for number in numbers]
+    assert comments._numbers("Lattice", f'"{"  ".join(words)}"') == list(map(float, words))

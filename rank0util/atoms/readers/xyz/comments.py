@@ -3,11 +3,14 @@
 The frames of a file have the same few sets of keys, so what a set means is worked out once.
 """
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import islice
+
+import orjson
 
 from rank0util.atoms.readers.bounds import MAX_COLUMNS
 from rank0util.atoms.readers.cells import ASK_FOR_CELL, NO_CELL
@@ -60,6 +63,8 @@ _BARE_CELL = re.compile(
 )
 """A comment that is 3, 6 or 9 numbers, as PLUMED writes a box, or that calls its numbers a cell."""
 _MAX_MEANINGS = 1000
+_LONG = 100
+"""A longer value has numbers of many digits, which orjson reads several times as fast as `float`."""
 _RawKeys = tuple[str | None, ...]
 """None for a word of free text."""
 
@@ -313,6 +318,9 @@ def _unquoted(value: str) -> str:
 
 def _numbers(key: str, value: str) -> list[float]:
     text = _unquoted(value)
+    if len(text) > _LONG and not text.encode().translate(None, b"0123456789.eE+- "):
+        with contextlib.suppress(ValueError):
+            return list(orjson.loads(f"[{','.join(text.split())}]"))
     try:
         return parse_numbers(text)
     except ValueError:
