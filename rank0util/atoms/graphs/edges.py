@@ -16,6 +16,7 @@ from rank0util.atoms.graphs.records import (
     FARTHEST_IMAGE,
     NEEDS_EDGES,
     NEEDS_POINTS,
+    NEEDS_WIDE_CODES,
     Edges,
     Scratch,
     Structures,
@@ -29,17 +30,10 @@ _USUAL_EDGES_AN_ATOM = 100
 
 
 class NeighborLists(NamedTuple):
-    """The edges of a run of frames, by frame and then by centre, in the narrowest types that hold them."""
+    """The `edges` of a run of frames, with counts and `codes` of the narrowest types that hold them."""
 
     frames: range
-    ends: NDArray[np.int64]
-    """[F] where each frame's edges end."""
-    counts: NDArray[Any]
-    """[N] the edges of each centre."""
-    rows: NDArray[Any]
-    """[E, 4] each edge's neighbor and shift, in a type that is chosen for the shifts."""
-    neighbors: NDArray[Any]
-    """[E] the neighbors, if that type is too narrow for them, and else empty."""
+    edges: Edges
 
 
 def neighbor_lists(frames: Frames, cutoff: float, threads: int = 1) -> Iterator[NeighborLists]:
@@ -66,49 +60,37 @@ def _run(
     offsets = frames.offsets[chosen.start : chosen.stop + 1]
     structures = Structures(frames.positions, offsets, lattices[chosen.start : chosen.stop])
     atoms, largest = int(offsets[-1] - offsets[0]), int(np.diff(offsets).max())
-    for is_narrow in (True, False) if largest <= 2**7 else (False,):
-        out = Edges.of(len(chosen), atoms, _USUAL_EDGES_AN_ATOM * atoms, narrow=is_narrow)
-        out = _filled(list_edges, structures, cutoff, Scratch.of(2 * largest + 4096), out, chosen)
-        if (largest_shift := 2 * int(out.farthest.max())) < 2**7:
-            break
-    rows = (out.narrow_rows if is_narrow else out.rows)[: out.ends[-1]]
-    narrow, wide = _narrowest(largest_shift), _narrowest(max(largest - 1, largest_shift))
-    return NeighborLists(
-        chosen,
-        out.ends,
-        out.counts.astype(_narrowest(out.counts.max(initial=0))),
-        rows.astype(narrow, copy=False),
-        rows[: 0 if wide is narrow else None, 0].astype(wide),
-    )
-
-
-def _filled(
-    list_edges: Call, structures: Structures, cutoff: float, scratch: Scratch, out: Edges, chosen: range
-) -> Edges:
+    scratch, out = Scratch.of(2 * largest + 4096), Edges.of(len(chosen), atoms, _USUAL_EDGES_AN_ATOM * atoms)
     while (status := list_edges(structures, cutoff, scratch, out)) != DONE:
         if status == NEEDS_POINTS:
             scratch = Scratch.of(2 * len(scratch.points))
         elif status == NEEDS_EDGES:
-            out = out._replace(rows=_doubled(out.rows), narrow_rows=_doubled(out.narrow_rows))
+            out = out._replace(codes=_doubled(out.codes), narrow_codes=_doubled(out.narrow_codes))
+        elif status == NEEDS_WIDE_CODES:
+            out = out._replace(codes=out.narrow_codes.astype(np.uint64), narrow_codes=out.narrow_codes[:0])
         else:
-            fault = f"an atom lies more than {FARTHEST_IMAGE:,} cells from the origin"
+            fault = (
+                f"an atom lies more than {FARTHEST_IMAGE:,} cells from the origin, or the cell is too skewed"
+            )
             raise FrameError(chosen[out.frames[0]], fault)
-    return out
+    codes = (out.codes if len(out.codes) else out.narrow_codes)[: out.ends[-1]]
+    return NeighborLists(chosen, out._replace(counts=_narrowest(out.counts), codes=_narrowest(codes)))
 
 
 def _doubled(array: NDArray[Any]) -> NDArray[Any]:
     return np.concatenate([array, np.empty_like(array)])
 
 
-def _narrowest(largest: int) -> type:
-    return np.int8 if largest < 2**7 else np.int16 if largest < 2**15 else np.int32
+def _narrowest(array: NDArray[Any]) -> NDArray[Any]:
+    return array.astype(np.min_scalar_type(array.max(initial=0)), copy=False)
 
 
 def _lists_a_lattice(list_edges: Call) -> bool:
     """A simple cubic one, in which an atom has six neighbors within 1.2."""
     frames = Frames(np.zeros((1, 3)), [0], [0, 1], [np.eye(3)], None, ["X"])
-    rows = _run(list_edges, frames, prepare(frames, 1.2), 1.2, range(1)).rows
-    return sorted(rows.tolist()) == sorted([0, *(sign * axis)] for sign in (1, -1) for axis in np.eye(3))
+    lists = _run(list_edges, frames, prepare(frames, 1.2), 1.2, range(1)).edges
+    shifts = np.transpose(np.unravel_index(lists.codes, 2 * lists.bounds[0] + 1)) - lists.bounds
+    return sorted(shifts.tolist()) == sorted([*np.eye(3).tolist(), *(-np.eye(3)).tolist()])
 
 
 _list_edges = Kernel(

@@ -19,16 +19,18 @@ from rank0util.atoms.graphs.records import (
     LANES,
     NEEDS_EDGES,
     NEEDS_POINTS,
+    NEEDS_WIDE_CODES,
     TOO_FAR,
     Edges,
     Scratch,
     Structures,
 )
-from rank0util.atoms.graphs.vectors import append_places, lanes_within, store_difference
+from rank0util.atoms.graphs.vectors import append_places, lanes_within
 from rank0util.scan.jit import step
 
 Vector = tuple[float, float, float]
 _BINS_A_CUTOFF_IN_X = 4
+_WRAPPED_CELLS = 2
 
 
 class _Grid(NamedTuple):
@@ -45,24 +47,39 @@ def list_edges(structures: Structures, cutoff: float, scratch: Scratch, out: Edg
         first, last = structures.offsets[frame], structures.offsets[frame + 1]
         positions, lattice = structures.positions[first:last], structures.lattices[frame]
         margin = _margin(cutoff, positions, lattice)
-        points, out.farthest[frame] = _place_points(positions, lattice, cutoff + margin, scratch.points)
-        if out.farthest[frame] > FARTHEST_IMAGE:
+        points, farthest = _place_points(positions, lattice, cutoff + margin, scratch.points)
+        if farthest > FARTHEST_IMAGE:
             return TOO_FAR
         if points < 0:
             return NEEDS_POINTS
+        homes = out.homes[first - structures.offsets[0] : last - structures.offsets[0]]
+        bounds = out.bounds[frame]
+        codes = _bound_shifts(scratch.points[:points], len(homes), bounds)
+        if codes > 2**16 and farthest > _WRAPPED_CELLS:
+            out.is_unwrapped[frame] = True
+            _leave_out_homes(scratch.points[:points], homes)
+            codes = _bound_shifts(scratch.points[:points], len(homes), bounds)
+        if codes > 2.0**62:
+            return TOO_FAR
+        if codes > 2**16 and not len(out.codes):
+            return NEEDS_WIDE_CODES
+        along_b = (last - first) * (2 * bounds[2] + 1)
+        weights = along_b * (2 * bounds[1] + 1), along_b, last - first
+        unshifted = bounds[0] * weights[0] + bounds[1] * weights[1] + bounds[2] * weights[2]
         grid = _grid(scratch.points[:points], cutoff + margin)
-        _sort(grid, points, scratch)
+        _sort(grid, points, weights, scratch)
         end = out.ends[frame - 1] if frame else 0
         for centre in range(last - first):
             near, in_doubt = _find_near(grid, scratch.points[centre], cutoff, margin, scratch)
             if in_doubt:
-                near = _keep_neighbors(positions, lattice.cell, cutoff, centre, near, scratch)
-            if end + near > max(len(out.rows), len(out.narrow_rows)):
+                near = _keep_neighbors(positions, lattice.cell, homes, cutoff, centre, near, scratch)
+            if end + near > max(len(out.codes), len(out.narrow_codes)):
                 return NEEDS_EDGES
-            if len(out.rows):
-                count = _add_edges(centre, near, scratch, out.rows, end)
+            own = _code(scratch.points[centre], weights)
+            if len(out.codes):
+                count = _add_edges(near, own, unshifted + centre - own, scratch, out.codes[end:])
             else:
-                count = _add_edges(centre, near, scratch, out.narrow_rows, end)
+                count = _add_edges(near, own, unshifted + centre - own, scratch, out.narrow_codes[end:])
             out.counts[first - structures.offsets[0] + centre] = count
             end += count
         out.ends[frame], out.frames[0] = end, frame + 1
@@ -134,6 +151,42 @@ def _times(vector: Vector, matrix: NDArray[np.float64]) -> Vector:
 
 
 @step
+def _bound_shifts(points: NDArray[Any], atoms: int, bounds: NDArray[np.int64]) -> float:
+    """Fill in how far any point is moved from one of the first `atoms`. Returns the number of codes."""
+    codes = float(atoms)
+    for axis in range(3):
+        (low, high), (lowest, highest) = _moves(points[:atoms], axis), _moves(points, axis)
+        bounds[axis] = max(highest - low, high - lowest)
+        codes *= 2 * bounds[axis] + 1
+    return codes
+
+
+@step
+def _leave_out_homes(points: NDArray[Any], homes: NDArray[np.int32]) -> None:
+    for number in range(len(points)):
+        label = points[number].label
+        for axis in range(3):
+            if number < len(homes):
+                homes[number, axis] = label[axis + 1]
+            label[axis + 1] -= homes[label[0], axis]
+
+
+@step
+def _moves(points: NDArray[Any], axis: int) -> tuple[int, int]:
+    low = high = points[0].label[axis + 1] if len(points) else np.int32(0)
+    for number in range(len(points)):
+        low, high = min(low, points[number].label[axis + 1]), max(high, points[number].label[axis + 1])
+    return int(low), int(high)
+
+
+@step
+def _code(point: Any, weights: tuple[int, int, int]) -> int:
+    """It may wrap around, which the difference of two undoes."""
+    label = point.label
+    return int(label[0] + label[1] * weights[0] + label[2] * weights[1] + label[3] * weights[2])
+
+
+@step
 def _grid(points: NDArray[Any], reach: float) -> _Grid:
     """Bins over all the points. They grow where the points are too sparse to fill them."""
     (x, width), (y, depth), (z, height) = _span(points, 0), _span(points, 1), _span(points, 2)
@@ -160,7 +213,7 @@ def _bin(grid: _Grid, axis: int, coordinate: float) -> int:
 
 
 @step
-def _sort(grid: _Grid, points: int, scratch: Scratch) -> None:
+def _sort(grid: _Grid, points: int, weights: tuple[int, int, int], scratch: Scratch) -> None:
     nx, ny, nz = grid.shape
     starts = scratch.starts
     for number in range(nx * ny * nz + 2):
@@ -174,12 +227,11 @@ def _sort(grid: _Grid, points: int, scratch: Scratch) -> None:
         starts[number + 2] += starts[number + 1]
     for number in range(points):
         point = scratch.points[number]
-        place = scratch.places[number] = starts[point.bin]
+        place = starts[point.bin]
         starts[point.bin] += 1
         for axis in range(3):
             scratch.coordinates[axis, place] = point.position[axis]
-        for column in range(4):
-            scratch.labels[place, column] = point.label[column]
+        scratch.numbers[place], scratch.codes[place] = number, _code(point, weights)
 
 
 @step
@@ -211,6 +263,7 @@ def _find_near(grid: _Grid, point: Any, cutoff: float, margin: float, scratch: S
 def _keep_neighbors(
     positions: NDArray[np.float64],
     cell: NDArray[np.float64],
+    homes: NDArray[np.int32],
     cutoff: float,
     centre: int,
     near: int,
@@ -219,9 +272,11 @@ def _keep_neighbors(
     """Drop the near points that the formula puts outside the cutoff, and return how many are left."""
     home, count = scratch.points[centre].label, 0
     for found in range(near):
-        label = scratch.labels[scratch.near[found]]
-        shift = float(label[1] - home[1]), float(label[2] - home[2]), float(label[3] - home[3])
-        sx, sy, sz = _times(shift, cell)
+        label = scratch.points[scratch.numbers[scratch.near[found]]].label
+        a = label[1] - home[1] + homes[label[0], 0] - homes[centre, 0]
+        b = label[2] - home[2] + homes[label[0], 1] - homes[centre, 1]
+        c = label[3] - home[3] + homes[label[0], 2] - homes[centre, 2]
+        sx, sy, sz = _times((float(a), float(b), float(c)), cell)
         dx = positions[label[0], 0] - positions[centre, 0] + sx
         dy = positions[label[0], 1] - positions[centre, 1] + sy
         dz = positions[label[0], 2] - positions[centre, 2] + sz
@@ -231,12 +286,11 @@ def _keep_neighbors(
 
 
 @step
-def _add_edges(centre: int, near: int, scratch: Scratch, rows: NDArray[Any], start: int) -> int:
-    """Write from `start` a row for each near point but the centre itself, and return how many there are."""
-    home, own, row = scratch.points[centre].label, scratch.places[centre], start
-    origin = np.int32(0), home[1], home[2], home[3]
+def _add_edges(near: int, own: int, offset: int, scratch: Scratch, codes: NDArray[Any]) -> int:
+    """Write a code for each near point but the centre, whose code is `own`. Returns how many there are."""
+    count = 0
     for found in range(near):
-        place = scratch.near[found]
-        store_difference(rows, row, scratch.labels, place, origin)
-        row += place != own
-    return row - start
+        code = scratch.codes[scratch.near[found]]
+        codes[np.uint64(count)] = code + offset
+        count += code != own
+    return count

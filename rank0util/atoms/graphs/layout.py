@@ -1,13 +1,14 @@
 """One frame's graph as bytes, and as the arrays that a model takes.
 
-After `_HEAD` come the float64 arrays, the types, the arrays of the `NeighborLists`, and the fixed atoms. No
-centre is stored with an edge, and an integer has 1, 2 or 4 bytes, so an edge of a small crystal takes 4. Any
+After `_HEAD` come the float64 arrays, the types, each atom's number of edges, their codes, any homes, and the
+fixed atoms. An edge is one integer for its neighbor and shift, which in a small crystal takes two bytes. Any
 change here needs a new `build.VERSION`.
 """
 
+import functools
 import itertools
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,10 @@ from numpy.typing import NDArray
 from rank0util.atoms.frames import Frames
 from rank0util.atoms.graphs.edges import NeighborLists
 
-_HEAD = struct.Struct("<2Q4B4x")
-"""Atoms, edges, what the frame has, and the bytes of a number in each array of the `NeighborLists`."""
-_INTEGERS = {size: np.dtype(f"<i{size}") for size in (1, 2, 4)}
+_HEAD = struct.Struct("<2Q3I?3B")
+"""Atoms, edges, `bounds`, `is_unwrapped`, what the frame has, and the bytes of a count and of a code."""
+_INTEGERS = {size: np.dtype(f"<u{size}") for size in (1, 2, 4)} | {8: np.dtype("<i8")}
+_LARGEST_TABLE = 4096
 _FLOAT, _TYPE, _FLAG = np.dtype("<f8"), np.dtype("<i4"), np.dtype("?")
 _ENERGY, _FORCES, _STRESS, _VIRIAL, _FIXED = 8, 16, 32, 64, 128
 """Bits that say what a frame has. The lowest three are its periodic axes."""
@@ -29,17 +31,16 @@ def encoded(frames: Frames, types: NDArray[np.int32], runs: Iterable[NeighborLis
     # The vector of an open axis may be anything, and a NaN would spoil `shifts @ cell`.
     cells = np.nan_to_num(frames.cells, posinf=0, neginf=0)
     flags = _flags(frames)
-    for run in runs:
-        chosen, ends = slice(run.frames.start, run.frames.stop), np.append(0, run.ends)
+    for numbered, run in runs:
+        chosen, ends = slice(numbered.start, numbered.stop), np.append(0, run.ends)
         offsets, numbers = (
             frames.offsets[chosen.start : chosen.stop + 1],
             np.arange(chosen.start, chosen.stop + 1),
         )
-        sizes = map(itertools.repeat, (run.counts.itemsize, run.rows.itemsize, run.neighbors.itemsize))
+        head = np.diff(offsets), np.diff(ends), *run.bounds.T, run.is_unwrapped, flags[chosen]
+        sizes = map(itertools.repeat, (run.counts.itemsize, run.codes.itemsize))
         columns = [
-            map(
-                _HEAD.pack, np.diff(offsets).tolist(), np.diff(ends).tolist(), flags[chosen].tolist(), *sizes
-            ),
+            map(_HEAD.pack, *(column.tolist() for column in head), *sizes),
             _rows(frames.positions, offsets),
             _rows(cells, numbers),
             _rows(frames.energies, numbers, frames.has_energy[chosen]),
@@ -48,8 +49,8 @@ def encoded(frames: Frames, types: NDArray[np.int32], runs: Iterable[NeighborLis
             _rows(frames.forces, offsets, frames.has_forces[chosen]),
             _rows(types, offsets),
             _rows(run.counts, offsets - offsets[0]),
-            _rows(run.rows, ends),
-            _rows(run.neighbors, ends),
+            _rows(run.codes, ends),
+            _rows(run.homes, offsets - offsets[0], run.is_unwrapped),
             _rows(frames.fixed, offsets),
         ]
         yield from map(b"".join, zip(*filter(None, columns), strict=True))
@@ -75,7 +76,7 @@ def _flags(frames: Frames) -> NDArray[np.int64]:
 
 def decoded(data: bytes, types: NDArray[np.int64], dtype: Any, with_fixed: bool) -> dict[str, NDArray[Any]]:
     """New arrays. `types` gives the dataset's number for each of the part's. `dtype` is that of floats."""
-    atoms, edges, has, *sizes = _HEAD.unpack_from(data)
+    atoms, edges, *bounds, is_unwrapped, has, count_bytes, code_bytes = _HEAD.unpack_from(data)
     offset = _HEAD.size
 
     def take(kind: np.dtype[Any], *shape: int) -> NDArray[Any]:
@@ -97,10 +98,29 @@ def decoded(data: bytes, types: NDArray[np.int64], dtype: Any, with_fixed: bool)
     graph["types"] = types[take(_TYPE, atoms)]
     graph["pbc"] = np.array([has & 1, has & 2, has & 4], bool)
     graph["edge_index"] = index = np.empty((2, edges), np.int64)
-    index[0] = np.arange(atoms).repeat(take(_INTEGERS[sizes[0]], atoms))
-    rows = take(_INTEGERS[sizes[1]], edges, 4)
-    index[1] = rows[:, 0] if sizes[1] == sizes[2] else take(_INTEGERS[sizes[2]], edges)
-    graph["shifts"] = rows[:, 1:].astype(dtype)
+    index[0] = np.arange(atoms).repeat(take(_INTEGERS[count_bytes], atoms))
+    codes = take(_INTEGERS[code_bytes], edges).astype(np.int64 if code_bytes > 2 else np.int32)
+    images: NDArray[Any] = codes // max(atoms, 1)
+    index[1] = codes - images * atoms
+    table = _table(*bounds, dtype)
+    shifts = _shifts(images, bounds) if table is None else table.take(images, axis=0)
+    if is_unwrapped:
+        homes = take(_TYPE, atoms, 3)
+        shifts = homes[index[1]] - homes[index[0]] + shifts.astype(np.int64)
+    graph["shifts"] = shifts.astype(dtype, copy=False)
     if with_fixed:
         graph["fixed"] = take(_FLAG, atoms).copy() if has & _FIXED else np.zeros(atoms, bool)
     return graph
+
+
+def _shifts(images: NDArray[Any], bounds: Sequence[int]) -> NDArray[Any]:
+    indices = np.unravel_index(images, [2 * bound + 1 for bound in bounds])
+    shifts: NDArray[Any] = np.stack(indices, axis=1) - bounds
+    return shifts
+
+
+@functools.lru_cache(maxsize=512)
+def _table(a: int, b: int, c: int, dtype: Any) -> NDArray[Any] | None:
+    """The shift of every image, if they are few."""
+    images = (2 * a + 1) * (2 * b + 1) * (2 * c + 1)
+    return _shifts(np.arange(images), (a, b, c)).astype(dtype) if images <= _LARGEST_TABLE else None

@@ -12,7 +12,7 @@ LANES = 8
 """Points that are measured at once."""
 FARTHEST_IMAGE = 2**30 - 1
 
-DONE, NEEDS_POINTS, NEEDS_EDGES, TOO_FAR = range(4)
+DONE, NEEDS_POINTS, NEEDS_EDGES, NEEDS_WIDE_CODES, TOO_FAR = range(5)
 
 _SET_BITS = np.array(
     [sorted(range(LANES), key=lambda lane: not mask >> lane & 1) for mask in range(1 << LANES)], np.uint32
@@ -32,10 +32,10 @@ class Scratch(NamedTuple):
     """[P] `POINT`: the frame's atoms, moved into the cell, and then the images within reach of them."""
     coordinates: NDArray[np.float64]
     """[3, P + LANES] their positions, sorted by bin."""
-    labels: NDArray[np.int32]
-    """[P, 4] in the same order."""
-    places: NDArray[np.uint32]
-    """[P] each point's place in that order."""
+    numbers: NDArray[np.uint32]
+    """[P] their numbers in `points`, in the same order."""
+    codes: NDArray[np.int64]
+    """[P] in that order too. An edge's code is its neighbor's, less a number that depends on the centre."""
     starts: NDArray[np.uint32]
     """[BINS_PER_POINT * P + 2] where each bin starts."""
     groups: NDArray[np.int64]
@@ -50,8 +50,8 @@ class Scratch(NamedTuple):
         return cls(
             np.empty(points, POINT),
             np.zeros((3, points + LANES)),
-            np.empty((points, 4), np.int32),
             np.empty(points, np.uint32),
+            np.empty(points, np.int64),
             np.empty(BINS_PER_POINT * points + 2, np.uint32),
             np.empty(points, np.int64),
             np.empty(points + LANES, np.uint32),
@@ -64,22 +64,27 @@ class Edges(NamedTuple):
     frames: NDArray[np.int64]
     ends: NDArray[np.int64]
     """[F] where each frame's edges end."""
-    farthest: NDArray[np.int64]
-    """[F] the most cells that any point is moved along an axis. No shift exceeds twice that."""
+    bounds: NDArray[np.int64]
+    """[F, 3] what no shift along each axis exceeds."""
     counts: NDArray[np.uint32]
     """[N] each atom's edges."""
-    rows: NDArray[np.int32]
-    """[E, 4] the neighbor, numbered within its frame, and the shift."""
-    narrow_rows: NDArray[np.int8]
-    """Filled if `rows` is empty. They mostly suffice, and stay in the CPU's cache."""
+    is_unwrapped: NDArray[np.bool_]
+    homes: NDArray[np.int32]
+    """[N, 3] zeros unless the frame is unwrapped. Then a shift leaves out `homes[j] - homes[i]`."""
+    codes: NDArray[np.uint64]
+    """[E] the flat index of (*(shift + bounds), neighbor) in the shape (*(2 * bounds + 1), atoms)."""
+    narrow_codes: NDArray[np.uint16]
+    """Filled if `codes` is empty. They mostly suffice, and stay in the CPU's cache."""
 
     @classmethod
-    def of(cls, frames: int, atoms: int, edges: int, *, narrow: bool) -> "Edges":
+    def of(cls, frames: int, atoms: int, edges: int) -> "Edges":
         return cls(
             np.zeros(1, np.int64),
             np.empty(frames, np.int64),
-            np.empty(frames, np.int64),
+            np.empty((frames, 3), np.int64),
             np.empty(atoms, np.uint32),
-            np.empty((0 if narrow else edges, 4), np.int32),
-            np.empty((edges if narrow else 0, 4), np.int8),
+            np.zeros(frames, np.bool_),
+            np.zeros((atoms, 3), np.int32),
+            np.empty(0, np.uint64),
+            np.empty(edges, np.uint16),
         )

@@ -10,11 +10,7 @@ from numba.extending import intrinsic
 from rank0util.atoms.graphs.records import LANES
 
 _INT = ir.IntType(32)
-_DOUBLES, _PLACES, _LABEL = (
-    ir.VectorType(ir.DoubleType(), LANES),
-    ir.VectorType(_INT, LANES),
-    ir.VectorType(_INT, 4),
-)
+_DOUBLES, _PLACES = ir.VectorType(ir.DoubleType(), LANES), ir.VectorType(_INT, LANES)
 
 
 def _vector_at(context: Any, builder: Any, kind: Any, array: Any, indices: list[Any], vector: Any) -> Any:
@@ -67,21 +63,3 @@ def append_places(typing: Any, near: Any, count: Any, place: Any, mask: Any, set
         return builder.add(arguments[1], builder.ctpop(arguments[3]))
 
     return types.int64(near, types.int64, types.int64, types.int64, set_bits), lower
-
-
-@intrinsic
-def store_difference(typing: Any, rows: Any, row: Any, labels: Any, place: Any, origin: Any) -> Any:
-    """`rows[row] = labels[place] - origin`, for labels of four int32. `rows` may be narrower."""
-
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.Constant(_LABEL, None)
-        for lane, number in enumerate(cgutils.unpack_tuple(builder, arguments[4])):
-            vector = builder.insert_element(vector, number, _INT(lane))
-        label = _vector_at(context, builder, labels, arguments[2], [arguments[3], 0], _LABEL)
-        wide = builder.sub(builder.load(label, align=4), vector)
-        value = builder.trunc(wide, ir.VectorType(ir.IntType(rows.dtype.bitwidth), 4))
-        place = _vector_at(context, builder, rows, arguments[0], [arguments[1], 0], value.type)
-        builder.store(value, place, align=1)
-        return context.get_dummy_value()
-
-    return types.none(rows, types.int64, labels, types.int64, types.UniTuple(types.int32, 4)), lower

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from rank0util.atoms.frames import FrameError
+from rank0util.atoms.frames import FrameError, Frames
 from rank0util.atoms.graphs.build import without_padding
 from rank0util.atoms.graphs.edges import neighbor_lists
 from rank0util.atoms.graphs.layout import decoded, encoded
@@ -87,6 +87,18 @@ def test_frames_that_need_wider_numbers_or_more_room(atoms, side, cutoff):
 def test_atoms_far_apart_in_open_space_need_no_more_memory():
     (graph,) = graphs(one_frame([[0, 0, 0], [1, 0, 0], [1e11, -1e11, 1e11]]), 2.0)
     assert edges(graph) == [[1, 0, 0, 0, 0], [0, 1, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("cells", [3, 300, 3_000_000])
+def test_a_frame_of_unwrapped_atoms_after_a_wrapped_one(cells):
+    rng, cell = np.random.default_rng(0), np.eye(3) * 4
+    wrapped = rng.uniform(0, 4, (5, 3))
+    moves = rng.integers(-cells, cells, (5, 3))
+    frames = Frames(np.vstack([wrapped, wrapped + 4 * moves]), [0] * 10, [0, 5, 10], [cell] * 2, None, ["X"])
+    first, second = graphs(frames, 3.0)
+    i, j = second["edge_index"]
+    assert edges(first) == ordered(i, j, second["shifts"] + moves[j] - moves[i])
+    assert edges(first) == by_vesin(wrapped, cell, True, 3.0)
 
 
 def test_a_shift_that_would_overflow_is_refused():
