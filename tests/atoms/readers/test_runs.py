@@ -87,10 +87,8 @@ def test_xdatcar_dialects(save, between):
         + between.join(f"0 0 0\n{x}-0.25 0 H\n" for x in (0.5, 0.25))
     )
     rows = read(save("XDATCAR", text))
-    assert [row["positions"][1] for row in rows] == [[2, -1, 0], [1, -1, 0]] and rows[1]["symbols"] == [
-        "Li",
-        "H",
-    ]
+    np.testing.assert_allclose([row["positions"][1] for row in rows], [[2, -1, 0], [1, -1, 0]], atol=1e-12)
+    assert rows[1]["symbols"] == ["Li", "H"]
 
 
 def test_an_xdatcar_that_ase_wrote(tmp_path):
