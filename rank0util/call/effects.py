@@ -6,8 +6,8 @@ are stored as numbers in a table of paths, which is in the header under "effects
 
 import contextlib
 import functools
-import importlib
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from rank0util.observe import draws
 from rank0util.state import Invocation, shapes
 from rank0util.state.arguments import variable_of
 from rank0util.state.changes import WAYS, Change, is_generator
-from rank0util.state.introspection import SWITCHES, set_torch_modes
+from rank0util.state.introspection import set_switch, set_torch_modes
 from rank0util.state.shapes import Shape, shape_of
 from rank0util.state.snapshot import Seen, Snapshot, child_at
 from rank0util.state.variables import Variable
@@ -288,6 +288,12 @@ def path_labels(effects: Mapping[str, Any]) -> list[str]:
     return labels
 
 
+def _extend_import_path(added: Iterable[tuple[int, str]]) -> None:
+    for place, folder in added:
+        if folder not in sys.path:
+            sys.path.insert(place, folder)
+
+
 def _skip_hook_ids(number: int) -> None:
     from torch.utils.hooks import RemovableHandle
 
@@ -303,7 +309,8 @@ _SETTINGS: dict[str, Callable[[Any, Any, Any], object]] = {
         os.environ.pop(name, None) if text is None else os.environ.update({name: text})
     ),
     "shared memory": lambda _, __, tensors: [tensor.share_memory_() for tensor in tensors],
-    "switch": lambda name, _, state: SWITCHES[name][1](importlib.import_module("torch"), state),
+    "switch": lambda name, _, state: set_switch(name, state),
+    "import path": lambda _, __, added: _extend_import_path(added),
     "hook ids": lambda _, __, number: _skip_hook_ids(number),
     "folder": lambda _, __, path: os.chdir(path),
     "modes": lambda _, __, modes: set_torch_modes({"torch's default dtype": None, **modes}),

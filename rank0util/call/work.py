@@ -28,7 +28,7 @@ from rank0util.state import Invocation, Scope
 from rank0util.state.calls import texts_in
 from rank0util.state.changes import Change
 from rank0util.state.handles import without_first_use
-from rank0util.state.introspection import torch_modes, torch_switches
+from rank0util.state.introspection import switches, torch_modes
 from rank0util.state.shapes import cached_properties
 from rank0util.state.snapshot import Snapshot
 from rank0util.state.walk import digest_of
@@ -117,7 +117,8 @@ class _Run:
         self._watch = Watch(job.Asker(origins, work.wants_all, work.carried is not None), directory)
         self._folder, self._modes, self._modules = _working_directory(), torch_modes(), list(sys.modules)
         self._consumed: list[Change] = []
-        self._switches = torch_switches() if self._has_effects else {}
+        self._import_path = list(sys.path)
+        self._switches = switches() if self._has_effects else {}
         self._on_accelerator, self._hook_id = _accelerator_state(device), _next_hook_id()
 
     def produce(self, finished: Callable[[], object], started: float) -> Produced:
@@ -174,7 +175,7 @@ class _Run:
             {event.text for event in (recorder.events if recorder else ()) if event.kind == "r"},
         )
         uses_seed = self._scope is not None and "seed" in self._scope.mentions and "torch" in own.before
-        if uses_seed or ("loader" in in_workers and own.loader_seeds):
+        if uses_seed or ("loader" in in_workers and (own.loader_seeds or own.restarts)):
             drawn |= {"torch"} - own.seeded
         if recorder is not None and "loader" in in_workers and not own.loaders:
             recorder.doubts.append(
@@ -216,10 +217,14 @@ class _Run:
         if self._has_changes and (hook_id := _next_hook_id()) != self._hook_id:
             steps.append(Step("hook ids", None, None, hook_id, "the ids of torch's hooks"))
         steps += [
-            Step("switch", name, None, state, f"torch's {name}")
-            for name, state in torch_switches().items()
+            Step("switch", name, None, state, name)
+            for name, state in switches().items()
             if state != self._switches.get(name, state)
         ]
+        added = [(at, folder) for at, folder in enumerate(sys.path) if folder not in self._import_path]
+        codes = [function.__code__ for function in self._reached.functions] if self._reached else []
+        if added and any({"sys", "path"} <= set(code.co_names) for code in codes):  # Libraries add their own.
+            steps.append(Step("import path", None, None, added, "sys.path"))
         if shared := [tensor for each in self._watch.shared if (tensor := each()) is not None]:
             steps.append(Step("shared memory", None, None, shared, "the tensors in shared memory"))
         if torch_modes() != self._modes:

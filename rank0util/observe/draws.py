@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from rank0util.base.patches import check_before, unpatched
+from rank0util.state.workers import StoppedWorkers, workers_of
 
 
 def states() -> dict[str, Any]:
@@ -65,7 +66,7 @@ class Draws:
     def __init__(self) -> None:
         self.before = states()
         self.seeded: set[str] = set()
-        self.loaders = self.loader_seeds = 0
+        self.loaders = self.loader_seeds = self.restarts = 0
         self._persistent: list[Any] = []
         self._thread = threading.get_ident()
         self._digests, self._drawn = digests(self.before), set[str]()
@@ -90,12 +91,9 @@ class Draws:
             self._digests |= {name: digest for name, digest in digests().items() if name != "torch"}
 
     def stop_workers(self) -> None:
-        """The persistent ones that the work started.
-
-        Otherwise this rank alone would draw no base seed for its next epoch, and fall out of step.
-        """
+        """The persistent ones that the work started, so that this rank goes on as the others do."""
         for loader in self._persistent:
-            loader._iterator = None
+            vars(loader).update(workers_of(loader))
 
     def changed(self) -> dict[str, Any]:
         """The present states of those that were seeded or drawn from."""
@@ -144,7 +142,8 @@ def install(each: Callable[[], list[Draws]], removal: contextlib.ExitStack) -> N
                 loader.persistent_workers and draws._thread == threading.get_ident()
             )
             draws.loader_seeds += loader.generator is None
-            if loader.num_workers and loader.worker_init_fn and loader.generator is None:
+            draws.restarts += (is_restart := loader._iterator is StoppedWorkers)
+            if loader.num_workers and loader.worker_init_fn and (loader.generator is None or is_restart):
                 draws._drawn.update({"torch"} - draws.seeded)  # It is there to use the seed.
 
     check_before(random, "seed", seeding("random"), removal)

@@ -91,6 +91,7 @@ _SEALED = {
         lambda it, state: _set_pickled_state(it.bit_generator, state),
     ),
     "torch Generator": _Sealed(lambda it: it.get_state(), lambda it, state: it.set_state(state.clone())),
+    "threading Event": _Sealed(lambda it: it.is_set(), lambda it, is_set: it.set() if is_set else it.clear()),
     "rdkit Mol": _Sealed(faithful.molecule_bytes, _load_molecule),
     **dict.fromkeys(("builtins bytearray", "array array"), _Sealed(bytes, _fill_buffer)),
     **dict.fromkeys(
@@ -142,7 +143,11 @@ def _write(target: Any, _: Any, elements: Any) -> None:
         if (target.shape, target.dtype) != (elements.shape, elements.dtype):
             target.resize(elements.nbytes // target.itemsize, refcheck=False)
             target.dtype, target.shape = elements.dtype, elements.shape
+        if is_locked := not target.flags.writeable:
+            target.setflags(write=True)
         np.copyto(elements_of(target), elements)
+        if is_locked:
+            target.setflags(write=False)
     elif target.shape != elements.shape or target.dtype != elements.dtype:
         _replace(target, None, elements)
     else:
@@ -226,6 +231,7 @@ WAYS: dict[str, Callable[[Any, Any, Any], object]] = {
     "write": _write,
     "replace": _replace,
     "restore": _restore,
+    "flag": lambda target, _, is_writable: target.setflags(write=is_writable),
     "class": lambda target, _, cls: object.__setattr__(target, "__class__", cls),
 }
 """Each is given the object, the name of what changes in it, and the payload."""

@@ -270,6 +270,7 @@ _TABLE: dict[str, Identity] = {
     ),
     "torch_geometric Data": _graph,
     "rdkit Mol": faithful.molecule_bytes,
+    "threading Event": lambda event: event.is_set(),
     "ctypes CDLL": lambda library: library._name,
     "pandas DataFrame": _frame,
     "pandas Series": lambda series: Text((series.name, series.index, series.array, series.attrs)),
@@ -309,7 +310,7 @@ _HIDDEN = {
     },
     # How a DataLoader fetches does not change what it yields.
     "torch DataLoader": "num_workers prefetch_factor persistent_workers pin_memory pin_memory_device timeout "
-    "_iterator _DataLoader__multiprocessing_context",
+    "_DataLoader__multiprocessing_context",
     "torch DistributedDataParallel": "reducer logger process_group _has_rebuilt_buckets",
     "torch_geometric InMemoryDataset": "_data_list",
     "torch_geometric BaseStorage": "_parent",

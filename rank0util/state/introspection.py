@@ -68,31 +68,36 @@ def torch_modes() -> dict[str, Any]:
 
 
 SWITCHES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
-    "matmul precision": (
+    "numpy's error handling": (lambda numpy: numpy.geterr(), lambda numpy, state: numpy.seterr(**state)),
+    "torch's matmul precision": (
         lambda torch: torch.get_float32_matmul_precision(),
         lambda torch, state: torch.set_float32_matmul_precision(state),
     ),
-    "deterministic mode": (
+    "torch's deterministic mode": (
         lambda torch: torch.get_deterministic_debug_mode(),
         lambda torch, state: torch.set_deterministic_debug_mode(state),
     ),
     **{
-        f"cudnn.{name}": (
+        f"torch's cudnn.{name}": (
             lambda torch, name=name: getattr(torch.backends.cudnn, name),
             lambda torch, state, name=name: setattr(torch.backends.cudnn, name, state),
         )
         for name in ("allow_tf32", "benchmark", "deterministic")
     },
 }
-"""How to read and set those of torch's settings that are in no key, but that the later training follows."""
+"""How to read and set the libraries' settings that are in no key, but that the later training follows."""
 
 
-def torch_switches() -> dict[str, Any]:
+def switches() -> dict[str, Any]:
     states = {}
     for name, (read, _) in SWITCHES.items():
         with contextlib.suppress(KeyError, RuntimeError):  # Not loaded, or set through a newer interface.
-            states[name] = read(sys.modules["torch"])
+            states[name] = read(sys.modules[name.partition("'")[0]])
     return states
+
+
+def set_switch(name: str, state: Any) -> None:
+    SWITCHES[name][1](importlib.import_module(name.partition("'")[0]), state)
 
 
 def set_torch_modes(modes: Mapping[str, Any]) -> None:

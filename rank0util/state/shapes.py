@@ -21,6 +21,7 @@ from rank0util.base.origins import class_names, is_library_class, per_class
 from rank0util.codec import slots_of
 from rank0util.state.identities import hidden_attributes, known_identity, no_effect
 from rank0util.state.tokens import SCALARS
+from rank0util.state.workers import workers_of
 
 
 class Shape(enum.Enum):
@@ -123,7 +124,11 @@ def is_plumbing(cls: type) -> bool:
     """Whether its objects hold no data."""
     module = f"{cls.__module__}."
     is_shared_memory = module.startswith(("multiprocessing.shared", "multiprocessing.managers"))
-    return module.startswith(tuple(f"{name}." for name in _PLUMBING)) and not is_shared_memory
+    return (
+        module.startswith(tuple(f"{name}." for name in _PLUMBING))
+        and not is_shared_memory
+        and cls is not threading.Event
+    )
 
 
 def _is_trainer(cls: type) -> bool:
@@ -175,7 +180,8 @@ def _layout(cls: type) -> tuple[frozenset[str], dict[str, Any], Callable[[Any], 
             {},
             lambda it: {**it._parameters, **it._buffers, **it._modules, "training": it.training},
         )
-    return hidden_attributes(cls), slots if is_made_in_python(cls) else {}, None
+    extra = workers_of if "torch DataLoader" in names else None
+    return hidden_attributes(cls), slots if is_made_in_python(cls) else {}, extra
 
 
 def _autograd_of(tensor: Any) -> dict[str, Any]:

@@ -34,7 +34,18 @@ _NOTES = ("_dynamo_", "_is_torch_compile", "__slotnames__", *COPIED_BY_WRAPS)
 class Seen:
     """One object. Its path is that of its `parent` and then `step`; without a parent, `step` is a label."""
 
-    __slots__ = ("attributes", "cls", "content", "items", "kept", "memory", "parent", "step", "value")
+    __slots__ = (
+        "attributes",
+        "cls",
+        "content",
+        "is_writable",
+        "items",
+        "kept",
+        "memory",
+        "parent",
+        "step",
+        "value",
+    )
 
     def __init__(self, value: Any, parent: "Seen | None", step: Step | None) -> None:
         self.value, self.cls, self.parent, self.step = value, type(value), parent, step
@@ -43,6 +54,7 @@ class Seen:
         self.content: bytes | None = None
         self.memory: object = None
         self.kept: Any = None
+        self.is_writable: bool | None = None
 
     def ancestry(self) -> Iterator["Seen"]:
         seen: Seen | None = self
@@ -117,6 +129,11 @@ class Snapshot:
         for seen in self.seen.values():
             if type(seen.value) is not seen.cls and shape_of(seen.cls) is not Shape.PLUMBING:
                 found.append(Change("class", seen, seen.label(".__class__"), type(seen.value), seen.cls))
+            if seen.is_writable is not None and seen.value.flags.writeable != seen.is_writable:
+                found.append(
+                    Change("flag", seen, seen.label(".flags"), not seen.is_writable, seen.is_writable)
+                )
+                found += [_change_of_content(seen)] if seen.content is None else []
             if seen.content is not None and _content_of(seen.value) != seen.content:
                 found += [] if _was_closed(seen.value) else [_change_of_content(seen)]
             elif seen.cls is types.GeneratorType and memory_of(seen.value) != seen.memory:
@@ -143,7 +160,8 @@ class Snapshot:
             seen.items = value
             return
         if not self._room and _holds_numbers(value):  # It has nothing else, and a dataset may have a million.
-            seen.content = elements_token(value) if value.flags.writeable else None
+            seen.is_writable = value.flags.writeable
+            seen.content = elements_token(value) if seen.is_writable or value.flags.owndata else None
             return
         shape = shape_of(seen.cls)
         if shape is Shape.SEALED and (is_for_writing(value) or is_database_file(value)):
@@ -207,10 +225,9 @@ def _content_of(value: Any) -> bytes:
 
 
 def _change_of_content(seen: Seen) -> Change:
-    assert seen.content is not None
     is_array = shape_of(seen.cls) is Shape.ARRAY
     how = "restore" if not is_array else "write" if memory_of(seen.value) == seen.memory else "replace"
-    return Change(how, seen, seen.label(), ABSENT, seen.kept, seen.content.hex())
+    return Change(how, seen, seen.label(), ABSENT, seen.kept, (seen.content or b"").hex())
 
 
 def _changes_of(seen: Seen, before: dict[str, Any]) -> Iterator[Change]:

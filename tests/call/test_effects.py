@@ -8,6 +8,7 @@ import itertools
 import os
 import random
 import sqlite3
+import sys
 import tempfile
 import threading
 import time
@@ -735,3 +736,43 @@ def test_many_windows_of_an_argument_are_views_and_pass_verification(monkeypatch
         monkeypatch.setenv("RANK0UTIL_VERIFY", verifies)
         found = windows(x := np.arange(2500))
         assert np.shares_memory(found[1999], x) and found[2001][0] == 2
+
+
+def two_epochs(decorate, generator):
+    torch.manual_seed(0)
+    own = torch.Generator().manual_seed(1) if generator else None
+    loader = DataLoader(range(9), 3, shuffle=True, num_workers=1, persistent_workers=True, generator=own)
+    first = decorate(lambda loader: torch.cat(list(loader)).tolist())(loader)
+    return first, torch.cat(list(loader)).tolist(), torch.rand(1).item()
+
+
+@pytest.mark.parametrize("generator", [False, True])
+def test_the_epoch_after_one_with_persistent_workers_is_the_plain_programs(generator, caplog):
+    plain = two_epochs(lambda function: function, generator)
+    assert two_epochs(on_rank0, generator) == two_epochs(on_rank0, generator) == plain
+    assert "cache hit" in caplog.text
+
+
+def unlock(own, view, locked, ready):
+    own.setflags(write=True)
+    own += 1
+    own.setflags(write=False)
+    view.setflags(write=True)
+    view += 2
+    locked.setflags(write=False)
+    ready.set()
+    np.seterr(over="raise")
+    sys.path.append("plugins")
+
+
+def test_flags_events_numpys_errors_and_the_import_path_are_there_on_a_hit(caplog, monkeypatch):
+    for _ in range(2):
+        monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder != "plugins"])
+        arrays, ready = [np.zeros(1), np.zeros(2)[:1], np.zeros(1)], threading.Event()
+        arrays[0].flags.writeable = arrays[1].flags.writeable = False
+        with np.errstate(over="warn"):
+            on_rank0(unlock)(*arrays, ready)
+            assert np.geterr()["over"] == "raise"
+        assert [(array[0], array.flags.writeable) for array in arrays] == [(1, False), (2, True), (0, False)]
+        assert ready.is_set() and sys.path[-1] == "plugins"
+    assert "cache hit" in caplog.text
