@@ -192,7 +192,7 @@ class Carried:
                     f"key={{{change.label.partition('[')[0]!r}: None}}."
                 )
             else:
-                WAYS[change.how](change.target.value, change.name, change.old)
+                change.take_back()
         for seen in {change.target for change in changes if change.how == "item" and change.new is ABSENT}:
             WAYS["order"](seen.value, None, list(seen.items))
 

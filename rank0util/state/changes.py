@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from rank0util.base.origins import class_names, per_class
 from rank0util.codec import faithful, slots_of
-from rank0util.state import shapes
+from rank0util.state import shapes, tables
 from rank0util.state.shapes import elements_of
 from rank0util.state.variables import ABSENT
 
@@ -29,7 +29,8 @@ class Change(NamedTuple):
     """`ABSENT` if it was deleted, or is the target's own content."""
     old: Any
     name: Any = None
-    """Of the attribute or item. For the target's own content, its earlier token."""
+    """Of the attribute or item. For the target's own content, its earlier token; for a table's, the columns
+    that did not move."""
 
     @property
     def is_of_content(self) -> bool:
@@ -41,6 +42,11 @@ class Change(NamedTuple):
             return self.new
         return state_of(self.target.value) if self.how == "restore" else elements_of(self.target.value)
 
+    def take_back(self) -> None:
+        is_of_table = self.how == "restore" and type(self.name) is list
+        name = [pair[::-1] for pair in self.name] if is_of_table else self.name
+        WAYS[self.how](self.target.value, name, self.old)
+
 
 def memory_of(value: Any) -> object:
     """What changes when a tensor is given other memory, which its views then do not share.
@@ -51,6 +57,8 @@ def memory_of(value: Any) -> object:
         held = gc.get_referents(value, frame)
         iterators = [it for it in held if type(it).__module__ == "builtins" and isinstance(it, Iterator)]
         return frame.f_lasti, list(map(id, held)), list(map(operator.length_hint, iterators))
+    if tables.is_table(value):
+        return tables.columns_of(value)
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):
         return value.data_ptr(), value.shape, value.stride(), value.dtype
     return None
@@ -71,7 +79,7 @@ def _set_pickled_state(value: Any, both: Any) -> None:
         getattr(value, "__dict__", {}).clear()
     faithful.set_state(value, both[0])
     getattr(value, "__dict__", {}).update(both[1])
-    if "pandas NDFrame" in class_names(type(value)):
+    if tables.is_table(value):
         vars(value).get("_item_cache", {}).clear()
 
 
@@ -131,10 +139,11 @@ def state_of(value: Any) -> Any:
     return sealed.read(value)
 
 
-def _restore(target: Any, _: Any, state: Any) -> None:
+def _restore(target: Any, unmoved: Any, state: Any) -> None:
     sealed = _sealed(type(target))
     assert sealed is not None
-    sealed.write(target, state)
+    with tables.keeping_memory(target, unmoved) if type(unmoved) is list else contextlib.nullcontext():
+        sealed.write(target, state)
 
 
 def _write(target: Any, _: Any, elements: Any) -> None:

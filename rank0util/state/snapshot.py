@@ -14,7 +14,7 @@ from typing import Any
 from rank0util.base.origins import class_names
 from rank0util.base.patches import unpatched
 from rank0util.codec.views import view_of
-from rank0util.state import shapes
+from rank0util.state import shapes, tables
 from rank0util.state.changes import Change, can_be_restored, memory_of, state_of
 from rank0util.state.identities import is_database_file
 from rank0util.state.shapes import Shape, elements_of, shape_of
@@ -52,7 +52,7 @@ class Seen:
         self.attributes: dict[str, Any] | None = None
         self.items: Any = None
         self.content: bytes | None = None
-        self.memory: object = None
+        self.memory: Any = None
         self.kept: Any = None
         self.is_writable: bool | None = None
 
@@ -225,6 +225,10 @@ def _content_of(value: Any) -> bytes:
 
 
 def _change_of_content(seen: Seen) -> Change:
+    if tables.is_table(seen.value):
+        return Change(
+            "restore", seen, seen.label(), ABSENT, seen.kept, tables.unmoved_columns(seen.memory, seen.value)
+        )
     is_array = shape_of(seen.cls) is Shape.ARRAY
     how = "restore" if not is_array else "write" if memory_of(seen.value) == seen.memory else "replace"
     return Change(how, seen, seen.label(), ABSENT, seen.kept, (seen.content or b"").hex())

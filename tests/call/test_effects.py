@@ -22,7 +22,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Subset
 
-from rank0util import ComputeError, Rank0Error, on_rank0
+from rank0util import ComputeError, Rank0Error, on_rank0, on_shards
 from rank0util.call import pipeline
 from rank0util.state import digest_of
 from tests.call.scene import attempt
@@ -776,3 +776,59 @@ def test_flags_events_numpys_errors_and_the_import_path_are_there_on_a_hit(caplo
         assert [(array[0], array.flags.writeable) for array in arrays] == [(1, False), (2, True), (0, False)]
         assert ready.is_set() and sys.path[-1] == "plugins"
     assert "cache hit" in caplog.text
+
+
+def edit_cells(table):
+    table.iloc[0, 1] = 7.0
+
+
+def replace_a_column(table):
+    table["a"] = table["a"] + 1
+    table.iloc[1, 2] = 9.0
+
+
+def insert_a_column(table):
+    table.iloc[1, 0] = 8.0
+    table.insert(0, "name", ["x", "y"])
+
+
+def edit_the_series(series):
+    series.iloc[0] = 6.0
+
+
+def sharing_memory(edit, is_lazily_copied):
+    array = np.zeros((2, 3))
+    table = pd.DataFrame(array, columns=list("abc"), copy=False)
+    table = pd.Series(array[1], copy=False) if edit.__name__ == "edit_the_series" else table
+    copy = table.copy(deep=not is_lazily_copied)
+    edit(table)
+    after_the_call = array.tolist()
+    array += 100
+    return after_the_call, table.to_numpy().tolist(), copy.to_numpy().tolist()
+
+
+@pytest.mark.parametrize("edit", [edit_cells, replace_a_column, insert_a_column, edit_the_series])
+def test_a_changed_table_keeps_sharing_memory_with_an_array(edit, caplog):
+    for _ in range(2):
+        assert sharing_memory(on_rank0(edit), False) == sharing_memory(edit, False)
+    assert "cache hit" in caplog.text
+
+
+@pytest.mark.parametrize("edit", [edit_cells, edit_the_series])
+def test_a_hit_leaves_a_lazy_copy_of_a_table_as_the_plain_program_does(edit, caplog):
+    sharing_memory(on_rank0(edit), False)
+    assert sharing_memory(on_rank0(edit), True)[::2] == sharing_memory(edit, True)[::2]
+    assert "cache hit" in caplog.text
+
+
+def test_a_shards_change_to_a_table_is_taken_back_in_the_array_that_it_shares():
+    @on_shards(merge=lambda one, other: one + other)
+    def widths(shard, table):
+        table.iloc[0, -1] += 1
+        table.insert(0, shard, 5)
+        return 1
+
+    array = np.arange(4.0).reshape(2, 2)
+    assert widths(["c", "d"], table := pd.DataFrame(array, copy=False)) == 2
+    assert array.tolist() == table.to_numpy().tolist() == [[0, 1], [2, 3]]
+    assert np.shares_memory(array, table.to_numpy())
