@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rank0util.atoms.frames import Frames
 from rank0util.atoms.neighbors.counts import OVERLAP, Counts
@@ -26,6 +26,8 @@ class Engine:
 
     device: str
     threads: int
+    frame_minima: bool = True
+    """Whether `Counts.frame_d2` is wanted. It costs up to a fifth of the kernel's time."""
 
     @classmethod
     def chosen(cls, device: object, threads: int | None) -> "Engine":
@@ -45,7 +47,10 @@ class Engine:
         if self.device == "cpu":
             from rank0util.atoms.neighbors import cpu_engine
 
-            return [cpu_engine.count(frames, lattices, cutoff, self.threads) for cutoff in cutoffs]
+            return [
+                cpu_engine.count(frames, lattices, cutoff, self.threads, self.frame_minima)
+                for cutoff in cutoffs
+            ]
         from rank0util.atoms.neighbors import torch_engine
 
         device = require_device(self.device)
@@ -67,6 +72,6 @@ def neighbor_stats(
             "For files, ase.Atoms or many Frames, call dataset_stats."
         )
     cutoff = checked_cutoff(cutoff)
-    counts = Engine.chosen(device, threads).count(frames, cutoff)
+    counts = replace(Engine.chosen(device, threads), frame_minima=False).count(frames, cutoff)
     fields = Tally.of(counts, Places.alone(frames)).fields(cutoff)
     return NeighborStats._restore(fields, frames.type_names, lambda source: None)

@@ -22,7 +22,7 @@ def _counts_a_lattice(count_frames: Call) -> bool:
     cells = [np.eye(3), 10 * np.eye(3)]
     frames = Frames(np.vstack([sites[:1], sites]), np.zeros(1001, int), [0, 1, 1001], cells, None, ["X"])
     overlaps = np.zeros(1001, records.OVERLAP_RECORD)
-    out = _run(count_frames, frames, prepare(frames, 1.5), 1.5, overlaps, _Task(0, 2))
+    out = _run(count_frames, frames, prepare(frames, 1.5), 1.5, True, overlaps, _Task(0, 2))
     return bool(out.totals[18] == 1001 and out.per_frame.tolist() == [(18, 1.0), (18_000, 1.0)])
 
 
@@ -48,9 +48,11 @@ class _Task(NamedTuple):
     slabs: int = 1
 
 
-def count(frames: Frames, lattices: NDArray[np.void], cutoff: float, threads: int) -> Counts:
+def count(
+    frames: Frames, lattices: NDArray[np.void], cutoff: float, threads: int, frame_minima: bool = True
+) -> Counts:
     overlaps = np.zeros(len(frames.types), records.OVERLAP_RECORD)
-    run = functools.partial(_run, _count_frames, frames, lattices, cutoff, overlaps)
+    run = functools.partial(_run, _count_frames, frames, lattices, cutoff, frame_minima, overlaps)
     tasks = _tasks(frames.offsets, threads)
     return _joined(_on_threads(run, tasks, min(threads, len(tasks))), len(frames))
 
@@ -91,6 +93,7 @@ def _run(
     frames: Frames,
     lattices: NDArray[np.void],
     cutoff: float,
+    frame_minima: bool,
     overlaps: NDArray[np.void],
     task: _Task,
 ) -> records.Output:
@@ -100,7 +103,9 @@ def _run(
     scratch = _scratch(kinds, int(np.diff(offsets).max(initial=0)))
     while True:
         out = _output(kinds, rows, overlaps, offsets)
-        wanted = count_frames(*arrays, lattices, float(cutoff), (task.slab, task.slabs), scratch, out)
+        wanted = count_frames(
+            *arrays, lattices, float(cutoff), (task.slab, task.slabs), int(frame_minima), scratch, out
+        )
         if not wanted:
             return out
         overlaps["partner"][_overlapping(out)] = 0

@@ -54,10 +54,11 @@ def count_frames(
     lattices: Any,
     cutoff: float,
     part: tuple[int, int],
+    frame_minima: int,
     scratch: Scratch,
     out: Output,
 ) -> int:
-    """Add slab `part[0]` of `part[1]` of each frame to `out`.
+    """Add slab `part[0]` of `part[1]` of each frame to `out`; without `frame_minima`, its `d2` is void.
 
     Returns 0, or gives up with the number of histogram rows that it had no room for.
     """
@@ -84,7 +85,8 @@ def count_frames(
             for place in range(count):
                 scratch.keys[scratch.points.atom[place]] = place
         # An atom's own images are the same for all, and the lanes leave them out.
-        own_images, least = measure_pair(frame, box, atoms[0].index, atoms[0].index), 0.0
+        own_images = measure_pair(frame, box, atoms[0].index, atoms[0].index)
+        least = 0.0 if frame_minima else -math.inf
         for start in range(0, centres, LANES):
             size = min(LANES, centres - start)
             _load_block(order, start, size, frame.types, block)
@@ -106,7 +108,8 @@ def count_frames(
                         rechecks, nearest = _estimate(listed, images, scratch)
                     least = min(least, nearest)
                     _correct_counts(frame, size, rechecks, scratch, out)
-                    _note_nearest(frame, size, listed, other_type, least, scratch, out)
+                    if not _sets_no_record(block, size, other_type, least, box, out):
+                        _note_nearest(frame, size, listed, other_type, least, scratch, out)
                 rows = _add_counts(frame, size, other_type, own_images, block, out)
                 if rows:
                     return rows

@@ -50,9 +50,9 @@ def prepare(frames: Frames, cutoff: float) -> NDArray[np.void]:
     """One `LATTICE` record a frame, for any cutoff up to `cutoff`. Raises `FrameError` for a faulty frame."""
     _check_positions(frames)
     # The frames of a trajectory mostly share a cell, which is then described once.
-    changed = np.ones(len(frames), np.bool_)
-    changed[1:] = (frames.cells[1:] != frames.cells[:-1]).any(axis=(1, 2))
-    changed[1:] |= (frames.pbc[1:] != frames.pbc[:-1]).any(axis=1)
+    changed = np.arange(len(frames)) == 0
+    changed[1 + np.flatnonzero(frames.cells[1:] != frames.cells[:-1]) // 9] = True
+    changed[1 + np.flatnonzero(frames.pbc[1:] != frames.pbc[:-1]) // 3] = True
     firsts = np.flatnonzero(changed)
     distinct = np.zeros(len(firsts), LATTICE)
     distinct["inverse"] = distinct["upright"] = np.eye(3)
@@ -61,9 +61,9 @@ def prepare(frames: Frames, cutoff: float) -> NDArray[np.void]:
     if len(periodic):
         for name, values in _described(frames, firsts[periodic]).items():
             distinct[name][periodic] = values
-    lattices = distinct.take(np.cumsum(changed) - 1)
-    _check_images(frames, lattices, cutoff)
-    return lattices
+    which = np.cumsum(changed) - 1
+    _check_images(frames, distinct, which, cutoff)
+    return distinct.take(which)
 
 
 def images_per_atom(lattices: NDArray[np.void], cutoff: float) -> NDArray[np.float64]:
@@ -169,9 +169,11 @@ def _reduction(cells: _Matrices, transform: _Matrices) -> _Matrices:
     return transform
 
 
-def _check_images(frames: Frames, lattices: NDArray[np.void], cutoff: float) -> None:
+def _check_images(
+    frames: Frames, distinct: NDArray[np.void], which: NDArray[np.int64], cutoff: float
+) -> None:
     with np.errstate(over="ignore", invalid="ignore"):
-        each = images_per_atom(lattices, cutoff)
+        each = images_per_atom(distinct, cutoff)[which]
         images = each * np.diff(frames.offsets)
     refused = np.flatnonzero(~(each <= MAX_IMAGES_PER_ATOM) & ~(images <= MAX_IMAGES))
     if len(refused):
