@@ -36,6 +36,8 @@ def two_cpus(folder: Path) -> None:
     detail = f"{ranks:.1f} against {workers:.1f} s"
     report("two ranks: share of two workers' speed", workers / ranks, detail, least=0.9)
     _share_of_the_gain(_repeated_xyz(folder / "crystals.xyz", workloads.crystals(1000), 400e6))
+    print("And on a file of 2 GB, where the fixed time to start weighs less")
+    _share_of_the_gain(_water_xyz(water, 2e9))
 
 
 def _share_of_the_gain(path: Path) -> None:
