@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +17,7 @@ from rank0util.arrays.pieces import Part, Piece, measure
 from rank0util.arrays.plan import Plan, Planned
 from rank0util.arrays.request import Request, View
 from rank0util.base.errors import DatasetError
+from rank0util.base.threads import ThreadPool
 from rank0util.call import Call, Options, ShardedCall
 from rank0util.processes import WorkerOptions
 from rank0util.state import CallKey, call_key, digest_of
@@ -57,7 +57,7 @@ def _measure_shard(shard: Shard, has_spare_cpu: bool) -> list[list[dict[str, Any
 
         # zarr decompresses without the GIL, and so alongside the sums.
         reads_ahead = has_spare_cpu and all(map(is_zarr_store, shard.paths.values()))
-        reader = stack.enter_context(ThreadPoolExecutor(1, "rank0util")) if reads_ahead else None
+        reader = stack.enter_context(ThreadPool(1)) if reads_ahead else None
 
         def field_of(part: Part) -> Field:
             return shard.view.of(opened[part.source][part.name])

@@ -5,10 +5,11 @@ import pickle
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from rank0util.base.errors import DatasetError
+from rank0util.base.threads import ThreadPool
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -43,7 +44,7 @@ class Spool(Generic[T]):
             yield from map(function, self)
             return
         ahead: collections.deque[Future[R]] = collections.deque()
-        with ThreadPoolExecutor(self._threads) as pool:
+        with ThreadPool(self._threads) as pool:
             for start in self._starts:
                 ahead.append(pool.submit(lambda at: function(self._load(at)), start))
                 if len(ahead) > self._threads:

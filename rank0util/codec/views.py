@@ -98,7 +98,9 @@ def _strides(value: Any) -> tuple[int, ...]:
 def _bounds(value: Any) -> tuple[int, int] | None:
     """The address of its first byte, and the one after its last."""
     try:
-        if (library := _library(type(value))) == "torch" and not (value.is_conj() or value.is_neg()):
+        if (library := _library(type(value))) == "torch":
+            if value.is_conj() or value.is_neg() or value.is_nested:
+                return None
             start, is_contiguous = value.data_ptr(), value.is_contiguous()
         elif library == "numpy" and not value.dtype.hasobject:
             start, is_contiguous = _address(id(value) + _DATA).value or 0, value.flags.c_contiguous

@@ -5,6 +5,7 @@ encoded graph without its fields, if it is one, and a list of the fields.
 """
 
 import copy
+import copyreg
 import math
 import pickle
 import sys
@@ -33,6 +34,8 @@ class FlatEncoder:
         """None if it holds anything but scalars and plain tensors, or one tensor twice."""
         if type(item) is dict:
             empty, fields = None, item
+        elif type(item) in copyreg.dispatch_table:
+            return None
         elif _is_graph(type(item)) and (*vars(item), *vars(store := item._store)) == _GRAPH_ATTRIBUTES:
             empty, fields = self._empty(item), store._mapping
         else:

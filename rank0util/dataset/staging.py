@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -15,6 +15,7 @@ import xxhash
 from rank0util.base.context import unobserved
 from rank0util.base.errors import DatasetError
 from rank0util.base.files import user_id
+from rank0util.base.threads import ThreadPool
 from rank0util.cache.directory import ITEMS, STAGING
 from rank0util.cache.item_files import LOCK, FileRef, abandoned_folders, mark_in_use, staging_name, status_of
 from rank0util.dataset.files import ItemFile
@@ -119,7 +120,7 @@ class FileWriter:
 
     @unobserved()
     def __init__(self, staging: Staging, *, write_behind: bool = False) -> None:
-        self._helper = ThreadPoolExecutor(1, "rank0util") if write_behind else None
+        self._helper = ThreadPool(1) if write_behind else None
         self._behind: Future[None] | None = None
         self._staging, self._folder = staging, staging.folder()
         self._path, self._pid = self._folder / os.urandom(16).hex(), os.getpid()
@@ -166,7 +167,7 @@ class FileWriter:
             with contextlib.suppress(OSError):
                 self._path.unlink()
 
-    def _flush(self, helper: ThreadPoolExecutor | None = None) -> None:
+    def _flush(self, helper: ThreadPool | None = None) -> None:
         if self._behind is not None:
             self._behind.result()
         pieces, self._pending, self._written = self._pending, [], self.size

@@ -8,7 +8,6 @@ import os
 import stat
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import xxhash
 
 from rank0util.base.files import READ_FLAGS
 from rank0util.base.log import logger
+from rank0util.base.threads import ThreadPool
 from rank0util.cache import Memo, is_own_name
 from rank0util.state.images import Images
 
@@ -279,7 +279,7 @@ def _contents(files: dict[str, Signature], memo: Memo, images: Images) -> dict[s
         return not stopped
 
     medium = [path for path, (size, *_) in unknown.items() if _WORTH_A_THREAD <= size <= _PIECE]
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPool(_THREADS) as pool:
         try:
             running = {at: pool.submit(digest_file, at, unknown[at], images, advance) for at in medium}
             for path, signature in unknown.items():

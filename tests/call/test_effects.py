@@ -832,3 +832,14 @@ def test_a_shards_change_to_a_table_is_taken_back_in_the_array_that_it_shares():
     assert widths(["c", "d"], table := pd.DataFrame(array, copy=False)) == 2
     assert array.tolist() == table.to_numpy().tolist() == [[0, 1], [2, 3]]
     assert np.shares_memory(array, table.to_numpy())
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_is_returned_with_its_parts():
+    @on_rank0
+    def ragged():
+        return (nested := torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(5, 3)])), nested.unbind()
+
+    for _ in ("miss", "hit"):
+        nested, parts = ragged()
+        assert [len(part) for part in (*nested.unbind(), *parts)] == [2, 5, 2, 5]

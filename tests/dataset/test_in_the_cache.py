@@ -15,6 +15,7 @@ from rank0util.cli import main
 from rank0util.dataset import Staging, dataset_of
 from tests.codec.values import plain
 from tests.dataset.test_shared import item_files as files_in
+from tests.launch import launch
 
 MIB = 1 << 20
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "items_1"
@@ -139,3 +140,23 @@ def test_what_the_first_release_with_datasets_stored_is_read(cache_dir):
     items = Cache(cache_dir).load(next(FIXTURE.glob("*.r0")).stem).value
     held = [Staging.new(cache_dir).open(ref) for ref in items.files()]
     assert len(held) == 1 and plain(list(dataset_of(items))) == plain(list(stored_items()))
+
+
+LATE = """
+import atexit, sys
+from rank0util import on_rank0
+
+@on_rank0
+def pieces(path):
+    with open(path, "rb") as file:
+        yield from iter(lambda: file.read(1 << 20), b"")
+
+atexit.register(lambda: print("pieces:", len(pieces(sys.argv[1]))))
+"""
+
+
+def test_a_call_after_the_scripts_last_line_hashes_and_writes_without_threads(tmp_path):
+    (data := tmp_path / "data.bin").write_bytes(os.urandom(3 * MIB))
+    (script := tmp_path / "late.py").write_text(LATE)
+    (finished,) = launch([script, data], 1)
+    assert "pieces: 3" in finished.output

@@ -1,5 +1,6 @@
 """Shared datasets with PyG, spawned workers, real file systems that fill up, and nodes that share no disk."""
 
+import copyreg
 import json
 import re
 import subprocess
@@ -65,6 +66,20 @@ def test_graphs_keep_their_classes_private_attributes_and_own_pickling():
         )
         assert type(sized) is Data and sized.num_nodes == 7 and sized.x.tolist() == [1, 1, 1]
         assert marked._unit == "eV" and counted["size"] == 4
+
+
+def recount(x):
+    return Molecule(x=x, count=len(x))
+
+
+def test_a_graphs_registered_reducer_is_used(monkeypatch):
+    monkeypatch.setitem(copyreg.dispatch_table, Molecule, lambda graph: (recount, (graph.x,)))
+
+    @on_rank0
+    def molecules():
+        yield Molecule(x=torch.ones(5))
+
+    assert molecules()[0].count == 5
 
 
 SPAWNING = """

@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from rank0util.atoms.graphs.records import (
     Structures,
 )
 from rank0util.atoms.neighbors.lattice import prepare
+from rank0util.base.threads import ThreadPool
 from rank0util.scan.machine_code import Call, Kernel
 
 _RUN_ATOMS = 2000
@@ -45,7 +46,7 @@ def neighbor_lists(frames: Frames, cutoff: float, threads: int = 1) -> Iterator[
         yield from map(run, runs)
         return
     ahead: collections.deque[Future[NeighborLists]] = collections.deque()
-    with ThreadPoolExecutor(threads, thread_name_prefix="rank0util") as pool:
+    with ThreadPool(threads) as pool:
         for chosen in runs:
             ahead.append(pool.submit(run, chosen))
             if len(ahead) > threads:

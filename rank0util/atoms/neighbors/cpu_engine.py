@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from rank0util.atoms.frames import Frames
 from rank0util.atoms.neighbors import records
 from rank0util.atoms.neighbors.counts import MAX_NEIGHBORS, Counts, crowded, earlier
 from rank0util.atoms.neighbors.lattice import prepare
+from rank0util.base.threads import ThreadPool
 from rank0util.scan.machine_code import Call, Kernel
 
 
@@ -64,7 +64,7 @@ def _on_threads(
     if threads == 1:
         return {task: run(task) for task in tasks}
     # A pool for each call, because one that is kept would not survive a fork.
-    pool = ThreadPoolExecutor(threads - 1, thread_name_prefix="rank0util")
+    pool = ThreadPool(threads - 1)
     try:
         futures = {task: pool.submit(run, task) for task in tasks[1:]}
         own = {task: run(task) for task in tasks if task not in futures or futures[task].cancel()}

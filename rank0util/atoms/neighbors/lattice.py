@@ -63,7 +63,8 @@ def prepare(frames: Frames, cutoff: float) -> NDArray[np.void]:
             distinct[name][periodic] = values
     which = np.cumsum(changed) - 1
     _check_images(frames, distinct, which, cutoff)
-    return distinct.take(which)
+    lattices: NDArray[np.void] = distinct.take(which)
+    return lattices
 
 
 def images_per_atom(lattices: NDArray[np.void], cutoff: float) -> NDArray[np.float64]:

@@ -6,7 +6,6 @@ lies in the last part, whose reader treats it as the reader of the whole file wo
 
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from rank0util.atoms.readers.sources import Part, Source, stored_size
 from rank0util.atoms.readers.text import Lines, is_compressed
 from rank0util.atoms.readers.xyz.framing import Scanner
+from rank0util.base.threads import ThreadPool
 from rank0util.scan.machine_code import Call, Kernel
 
 
@@ -64,7 +64,7 @@ def _cuts(path: str, dues: Sequence[int], threads: int) -> Iterator[tuple[int, i
     Scanner(lines := Lines(path))  # passes over a title
     ahead: dict[int, _Stretch | None] = {}
     if threads > 1:
-        with ThreadPoolExecutor(threads) as pool:
+        with ThreadPool(threads) as pool:
             guessed = pool.map(lambda start, due: _guessed_stretch(path, start, due), dues, dues[1:])
             ahead = dict(zip(dues[1:], guessed, strict=True))
     frame = offset = before = 0

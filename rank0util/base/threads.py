@@ -1,0 +1,24 @@
+"""A pool of threads that also serves a call which outlives the script's last line."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class ThreadPool(ThreadPoolExecutor):
+    """Python's pools take no task once the main thread has ended. The caller then runs it."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads, "rank0util")
+
+    def submit(self, task: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        try:
+            return super().submit(task, *args, **kwargs)
+        except RuntimeError as error:
+            if "new futures after interpreter shutdown" not in str(error):
+                raise
+        done: Future[T] = Future()
+        done.set_result(task(*args, **kwargs))
+        return done
