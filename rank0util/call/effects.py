@@ -288,10 +288,10 @@ def path_labels(effects: Mapping[str, Any]) -> list[str]:
     return labels
 
 
-def _extend_import_path(added: Iterable[tuple[int, str]]) -> None:
+def _extend_import_path(added: Iterable[tuple[int | None, str]]) -> None:
     for place, folder in added:
-        if folder not in sys.path:
-            sys.path.insert(place, folder)
+        if folder not in sys.path[: None if place is None else place + 1]:
+            sys.path.insert(len(sys.path) if place is None else place, folder)
 
 
 def _skip_hook_ids(number: int) -> None:

@@ -163,7 +163,9 @@ class _Run:
         changes = without_first_use(self._snapshot.changes(), self._snapshot, helpers, self._work.call.root)
         if world().size == 1:  # No other rank needs to follow, so it is enough that there is no hit.
             self._consumed = [
-                it for it in changes if it.is_of_content and it.target.cls is types.GeneratorType
+                it
+                for it in changes
+                if it.is_of_content and it.target.cls in (types.GeneratorType, threading.Event)
             ]
         return [change for change in changes if not any(change is it for it in self._consumed)]
 
@@ -221,15 +223,27 @@ class _Run:
             for name, state in switches().items()
             if state != self._switches.get(name, state)
         ]
-        added = [(at, folder) for at, folder in enumerate(sys.path) if folder not in self._import_path]
-        codes = [function.__code__ for function in self._reached.functions] if self._reached else []
-        if added and any({"sys", "path"} <= set(code.co_names) for code in codes):  # Libraries add their own.
+        if added := self._added_to_import_path():
             steps.append(Step("import path", None, None, added, "sys.path"))
         if shared := [tensor for each in self._watch.shared if (tensor := each()) is not None]:
             steps.append(Step("shared memory", None, None, shared, "the tensors in shared memory"))
         if torch_modes() != self._modes:
             steps.append(Step("modes", None, None, torch_modes(), "torch's modes"))
         return steps
+
+    def _added_to_import_path(self) -> list[tuple[int | None, str]]:
+        """By the user's code, since libraries add their own. Each has its index, or None at the end."""
+        functions = self._reached.functions if self._reached and sys.path != self._import_path else ()
+        names = [set(function.__code__.co_names) for function in functions]
+        if not any({"sys", "path"} <= each or "addsitedir" in each for each in names):
+            return []
+        earlier, added = [folder for folder in self._import_path if folder in sys.path], []
+        for at, folder in enumerate(sys.path):
+            if earlier[:1] == [folder]:
+                del earlier[0]
+            else:
+                added.append((at if earlier else None, folder))
+        return added
 
     def _rows_of_result(self, body: codec.Body) -> list[Row]:
         """A sampler or a stream that the work made holds this rank's part of the data, and suits no other."""
@@ -274,7 +288,8 @@ class _Run:
         ):
             recorder.doubts.append(f"it drew from the generator of {self._device} without seeding it")
         for change in self._consumed:
-            recorder.record.problem = f"it took items from the {change.label}, which a hit would not"
+            did = "set or cleared" if change.target.cls is threading.Event else "took items from"
+            recorder.record.problem = f"it {did} the {change.label}, which a hit would not"
         for label in self._snapshot.written_to():
             recorder.record.problem = f"it wrote to the {label}, which a hit would not"
         rows += [row for row in _memos_filled(changes) if row.name not in self._scope.facts["memo"]]

@@ -74,6 +74,8 @@ def reducer_for(cls: type) -> Callable[[Any], Any] | None:
             None,
             _restore,
         )
+    if "pandas BaseBlockManager" in names:
+        return _without_lazy_copies
     if where := next((_GLOBAL_GENERATORS[name] for name in names[:1] if name in _GLOBAL_GENERATORS), None):
         return lambda value: (
             (pkgutil.resolve_name, (where,)) if value is pkgutil.resolve_name(where) else None
@@ -82,6 +84,26 @@ def reducer_for(cls: type) -> Callable[[Any], Any] | None:
         return opener
     is_special = issubclass(cls, type) or cls in copyreg.dispatch_table or "torch Tensor" in names
     return _with_all_attributes if has_own_pickle(cls) and not is_special else None
+
+
+def is_lazy_copy(block: Any) -> bool:
+    """Whether a pandas block shares its memory with another only until one of them is written to."""
+    pandas = sys.modules["pandas"]
+    is_on = (
+        int(pandas.__version__.partition(".")[0]) >= 3
+        or getattr(pandas.options.mode, "copy_on_write", None) is True
+    )
+    return is_on and bool(block.refs.has_reference())
+
+
+def _without_lazy_copies(columns: Any) -> Any:
+    """Their reader would share the memory too, and not know that it must copy before it writes."""
+    if not any(map(is_lazy_copy, columns.blocks)):
+        return None
+    copied = columns.copy(deep=False)
+    for block in copied.blocks:
+        block.values = block.values.copy()
+    return copied.__reduce_ex__(5)
 
 
 def _with_all_attributes(value: Any) -> Any:

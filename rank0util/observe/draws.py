@@ -93,7 +93,7 @@ class Draws:
     def stop_workers(self) -> None:
         """The persistent ones that the work started, so that this rank goes on as the others do."""
         for loader in self._persistent:
-            vars(loader).update(workers_of(loader))
+            loader._iterator = workers_of(loader)["_iterator"]
 
     def changed(self) -> dict[str, Any]:
         """The present states of those that were seeded or drawn from."""

@@ -99,7 +99,6 @@ _SEALED = {
         lambda it, state: _set_pickled_state(it.bit_generator, state),
     ),
     "torch Generator": _Sealed(lambda it: it.get_state(), lambda it, state: it.set_state(state.clone())),
-    "threading Event": _Sealed(lambda it: it.is_set(), lambda it, is_set: it.set() if is_set else it.clear()),
     "rdkit Mol": _Sealed(faithful.molecule_bytes, _load_molecule),
     **dict.fromkeys(("builtins bytearray", "array array"), _Sealed(bytes, _fill_buffer)),
     **dict.fromkeys(
@@ -122,7 +121,7 @@ def _sealed(cls: type) -> _Sealed | None:
     if row := next((_SEALED[name] for name in names if name in _SEALED), None):
         return row
     has_state = hasattr(cls, "__setstate__") or shapes.is_made_in_python(cls)
-    return _Sealed(_pickled_state, _set_pickled_state) if has_state else None
+    return _Sealed(_pickled_state, _set_pickled_state) if has_state and cls is not threading.Event else None
 
 
 def is_generator(value: Any) -> bool:

@@ -270,7 +270,6 @@ _TABLE: dict[str, Identity] = {
     ),
     "torch_geometric Data": _graph,
     "rdkit Mol": faithful.molecule_bytes,
-    "threading Event": lambda event: event.is_set(),
     "ctypes CDLL": lambda library: library._name,
     "pandas DataFrame": _frame,
     "pandas Series": lambda series: Text((series.name, series.index, series.array, series.attrs)),

@@ -68,7 +68,13 @@ def torch_modes() -> dict[str, Any]:
 
 
 SWITCHES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
-    "numpy's error handling": (lambda numpy: numpy.geterr(), lambda numpy, state: numpy.seterr(**state)),
+    **{
+        f"numpy's handling of {name}": (
+            lambda numpy, name=name: numpy.geterr()[name],
+            lambda numpy, state, name=name: numpy.seterr(**{name: state}),
+        )
+        for name in ("divide", "over", "under", "invalid")
+    },
     "torch's matmul precision": (
         lambda torch: torch.get_float32_matmul_precision(),
         lambda torch, state: torch.set_float32_matmul_precision(state),

@@ -124,11 +124,7 @@ def is_plumbing(cls: type) -> bool:
     """Whether its objects hold no data."""
     module = f"{cls.__module__}."
     is_shared_memory = module.startswith(("multiprocessing.shared", "multiprocessing.managers"))
-    return (
-        module.startswith(tuple(f"{name}." for name in _PLUMBING))
-        and not is_shared_memory
-        and cls is not threading.Event
-    )
+    return module.startswith(tuple(f"{name}." for name in _PLUMBING)) and not is_shared_memory
 
 
 def _is_trainer(cls: type) -> bool:

@@ -11,7 +11,7 @@ import types
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from rank0util.base.origins import class_names
+from rank0util.base.origins import class_names, is_library_class
 from rank0util.base.patches import unpatched
 from rank0util.codec.views import view_of
 from rank0util.state import shapes, tables
@@ -126,20 +126,22 @@ class Snapshot:
                 is_note = name.startswith(("__", "@", *_NOTES)) or type(new) is types.ModuleType
                 if name not in before and not is_note and (id(holder), name) not in assigned:
                     found.append(Change("assign", label, f"{label}.{name}", new, ABSENT, name))
+        locks, unlocks = list[Change](), list[Change]()
         for seen in self.seen.values():
             if type(seen.value) is not seen.cls and shape_of(seen.cls) is not Shape.PLUMBING:
                 found.append(Change("class", seen, seen.label(".__class__"), type(seen.value), seen.cls))
             if seen.is_writable is not None and seen.value.flags.writeable != seen.is_writable:
-                found.append(
-                    Change("flag", seen, seen.label(".flags"), not seen.is_writable, seen.is_writable)
-                )
-                found += [_change_of_content(seen)] if seen.content is None else []
+                flag = Change("flag", seen, seen.label(".flags"), not seen.is_writable, seen.is_writable)
+                (locks if seen.is_writable else unlocks).append(flag)
+                found += [_change_of_content(seen)] if seen.content is None and seen.items is None else []
             if seen.content is not None and _content_of(seen.value) != seen.content:
                 found += [] if _was_closed(seen.value) else [_change_of_content(seen)]
             elif seen.cls is types.GeneratorType and memory_of(seen.value) != seen.memory:
                 found.append(Change("restore", seen, seen.label(), ABSENT, None))
             if seen.attributes is not None and seen.cls not in _READ_ONLY:
                 found += _changes_of(seen, seen.attributes)
+        # A view can be unlocked only while its base is.
+        found = [*sorted(unlocks, key=lambda it: it.target.value.base is not None), *found, *locks]
         prefixes = tuple(label + end for label in self._ignored for end in ".[")
         return [change for change in found if not (prefixes and f"{change.label}.".startswith(prefixes))]
 
@@ -168,8 +170,12 @@ class Snapshot:
             seen.memory = _position_in(value)
             return
         if shape is Shape.PLUMBING:
+            if seen.cls is threading.Event and not (seen.parent and is_library_class(seen.parent.cls)):
+                seen.content = _content_of(value)
             return
         seen.items = shapes.items_of(value)
+        if shape is Shape.ARRAY and isinstance(value, sys.modules["numpy"].ndarray):
+            seen.is_writable = value.flags.writeable
         if shape is not Shape.SEALED:
             seen.attributes = shapes.attributes_of(value)
         if shape is Shape.OPEN or (shape is Shape.ARRAY and (seen.items is not None or _is_read_only(value))):
@@ -221,6 +227,8 @@ def _children(seen: Seen) -> Iterator[tuple[Step | None, Any]]:
 
 
 def _content_of(value: Any) -> bytes:
+    if type(value) is threading.Event:
+        return bytes([value.is_set()])
     return elements_token(value) if _holds_numbers(value) else Walk().content(value)
 
 
@@ -272,7 +280,9 @@ def _holds_numbers(value: Any) -> bool:
 
 def _is_read_only(array: Any) -> bool:
     """A mapping of a file may be huge, and looking at its elements would read it."""
-    return isinstance(array, sys.modules["numpy"].ndarray) and not array.flags.writeable
+    return isinstance(array, sys.modules["numpy"].ndarray) and not (
+        array.flags.writeable or array.flags.owndata
+    )
 
 
 def _was_closed(handle: Any) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rank0util.base.origins import class_names
+from rank0util.codec.faithful import is_lazy_copy
 
 
 def is_table(value: Any) -> bool:
@@ -21,10 +22,12 @@ def columns_of(table: Any) -> dict[int, Any]:
 
 
 def unmoved_columns(before: dict[int, Any], table: Any) -> list[tuple[int, int]]:
-    """The new and the old position of each column that lies where it lay `before`."""
+    """The new and the old position of each column that lies where it lay `before`, if no other does."""
     places = {_place(column): at for at, column in before.items()}
     return [
-        (at, places[place]) for at, column in columns_of(table).items() if (place := _place(column)) in places
+        (at, places.pop(place))
+        for at, column in columns_of(table).items()
+        if (place := _place(column)) in places
     ]
 
 
@@ -35,7 +38,7 @@ def keeping_memory(table: Any, unmoved: Sequence[tuple[int, int]]) -> Iterator[N
     homes = {
         at: (rows, row)
         for block, rows, positions in _blocks(table)
-        if rows.flags.writeable and not _is_copied_on_write(block)
+        if rows.flags.writeable and not is_lazy_copy(block)
         for row, at in enumerate(positions)
     }
     yield
@@ -61,13 +64,3 @@ def _blocks(table: Any) -> Iterator[tuple[Any, Any, list[int]]]:
 
 def _place(column: Any) -> tuple[Any, ...]:
     return column.ctypes.data, column.shape, column.strides, column.dtype
-
-
-def _is_copied_on_write(block: Any) -> bool:
-    """Whether another table holds a lazy copy of it, which must not change."""
-    pandas = sys.modules["pandas"]
-    is_lazy = (
-        int(pandas.__version__.partition(".")[0]) >= 3
-        or getattr(pandas.options.mode, "copy_on_write", None) is True
-    )
-    return is_lazy and bool(block.refs.has_reference())

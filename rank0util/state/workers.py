@@ -13,14 +13,17 @@ class StoppedWorkers:
     """Stands for the iterator of a loader whose workers the work started.
 
     The plain program would use them again, and draw no base seed. So the next epoch starts new ones, and
-    draws none either.
+    draws none either. Their seed comes from the generator's state and from a count of such restarts.
     """
 
     @staticmethod
     def _reset(loader: Any) -> None:
         torch, own = sys.modules["torch"], loader.generator
-        seed = xxhash.xxh3_64_intdigest((own or torch.default_generator).get_state().numpy().tobytes())
-        loader.generator = torch.Generator("cpu").manual_seed(seed)
+        state = (own or torch.default_generator).get_state().numpy().tobytes()
+        loader._restarts = vars(loader).get("_restarts", 0) + 1
+        loader.generator = torch.Generator("cpu").manual_seed(
+            xxhash.xxh3_64_intdigest(state, loader._restarts)
+        )
         try:
             loader._iterator = loader._get_iterator()
         finally:
@@ -28,6 +31,8 @@ class StoppedWorkers:
 
 
 def workers_of(loader: Any) -> dict[str, Any]:
-    """The loader's `_iterator` as keys and changes see it."""
-    is_plain = type(loader).__iter__ is sys.modules["torch.utils.data"].DataLoader.__iter__
-    return {"_iterator": StoppedWorkers if is_plain and vars(loader).get("_iterator") is not None else None}
+    """The loader's `_iterator` as keys and changes see it, and whether it keeps one: later draws differ."""
+    own = vars(loader)
+    if not (own.get("persistent_workers") and own.get("num_workers")):
+        return {"_iterator": None}
+    return {"_iterator": None if own.get("_iterator") is None else StoppedWorkers, "persistent": True}

@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import random
+import signal
 import sqlite3
 import sys
 import tempfile
@@ -738,11 +739,15 @@ def test_many_windows_of_an_argument_are_views_and_pass_verification(monkeypatch
         assert np.shares_memory(found[1999], x) and found[2001][0] == 2
 
 
+def first_epoch(loader):
+    return torch.cat(list(loader)).tolist()
+
+
 def two_epochs(decorate, generator):
     torch.manual_seed(0)
     own = torch.Generator().manual_seed(1) if generator else None
     loader = DataLoader(range(9), 3, shuffle=True, num_workers=1, persistent_workers=True, generator=own)
-    first = decorate(lambda loader: torch.cat(list(loader)).tolist())(loader)
+    first = decorate(first_epoch)(loader)
     return first, torch.cat(list(loader)).tolist(), torch.rand(1).item()
 
 
@@ -753,28 +758,100 @@ def test_the_epoch_after_one_with_persistent_workers_is_the_plain_programs(gener
     assert "cache hit" in caplog.text
 
 
-def unlock(own, view, locked, ready):
+def test_a_loader_without_workers_does_not_serve_one_that_keeps_them():
+    torch.manual_seed(0)
+    on_rank0(first_epoch)(DataLoader(range(9), 3, shuffle=True))
+    assert two_epochs(on_rank0, False) == two_epochs(lambda function: function, False)
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return int(torch.randint(10**9, ()))
+
+
+def test_restarted_workers_draw_anew_in_each_epoch():
+    runs = []
+    for _ in ("miss", "hit"):
+        torch.manual_seed(0)
+        loader = DataLoader(Augmented(), 3, num_workers=1, persistent_workers=True)
+        runs.append([*(on_rank0(first_epoch)(loader) for _ in range(3)), first_epoch(loader)])
+    assert runs[0] == runs[1] and len(set(map(tuple, runs[0]))) == 4
+
+
+def unlock(own, view, locked):
     own.setflags(write=True)
     own += 1
     own.setflags(write=False)
     view.setflags(write=True)
     view += 2
     locked.setflags(write=False)
-    ready.set()
     np.seterr(over="raise")
     sys.path.append("plugins")
 
 
-def test_flags_events_numpys_errors_and_the_import_path_are_there_on_a_hit(caplog, monkeypatch):
-    for _ in range(2):
-        monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder != "plugins"])
-        arrays, ready = [np.zeros(1), np.zeros(2)[:1], np.zeros(1)], threading.Event()
+def test_flags_numpys_errors_and_the_import_path_are_there_on_a_hit(caplog, monkeypatch):
+    for earlier, under in ([], "ignore"), (["own", "folders"], "warn"):
+        monkeypatch.setattr(sys, "path", [*earlier, *(folder for folder in sys.path if folder != "plugins")])
+        arrays = [np.zeros(1), np.zeros(2)[:1], np.zeros(1)]
         arrays[0].flags.writeable = arrays[1].flags.writeable = False
-        with np.errstate(over="warn"):
-            on_rank0(unlock)(*arrays, ready)
-            assert np.geterr()["over"] == "raise"
+        with np.errstate(over="warn", under=under):
+            on_rank0(unlock)(*arrays)
+            assert (np.geterr()["over"], np.geterr()["under"]) == ("raise", under)
         assert [(array[0], array.flags.writeable) for array in arrays] == [(1, False), (2, True), (0, False)]
-        assert ready.is_set() and sys.path[-1] == "plugins"
+        assert sys.path[-1] == "plugins"
+    assert "cache hit" in caplog.text
+
+
+def test_arrays_are_unlocked_from_the_base_up_and_locked_after_they_are_written(caplog):
+    @on_rank0
+    def relock(view, base, of_tensor, names):
+        base.setflags(write=True), view.setflags(write=True)
+        view += 1
+        of_tensor -= 1
+        of_tensor.flags.writeable = names.flags.writeable = False
+
+    for _ in ("miss", "hit"):
+        (base := np.zeros(2)).setflags(write=False)
+        relock(*(arrays := [base[:1], base, torch.zeros(1).numpy(), np.array(["a"])]))
+        assert [array.tolist() for array in arrays] == [[1], [1, 0], [-1], ["a"]]
+        assert [array.flags.writeable for array in arrays] == [True, True, False, False]
+    assert "cache hit" in caplog.text
+
+
+STOP = threading.Event()
+
+
+def count_until_stopped():
+    signal.raise_signal(signal.SIGUSR1)
+    return 7 if STOP.is_set() else 20
+
+
+def test_work_during_which_an_event_was_set_is_not_stored():
+    previous = signal.signal(signal.SIGUSR1, lambda *_: STOP.set())
+    try:
+        assert on_rank0(count_until_stopped)() == 7
+        STOP.clear()
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        assert on_rank0(count_until_stopped)() == 20
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_column_that_was_copied_lazily_stays_a_copy(caplog):
+    @on_rank0
+    def keep_raw(table):
+        table["raw"] = table["y"]
+        made = pd.DataFrame({"a": [1.0, 2.0]})
+        made["b"] = made["a"]
+        return made
+
+    for _ in ("miss", "hit"):
+        made = keep_raw(table := pd.DataFrame({"x": [1.0, 2.0], "y": [3.0, 4.0]}))
+        table.loc[0, "y"] = made.loc[0, "a"] = 0.0
+        assert table["raw"].tolist() == [3, 4] and made["b"].tolist() == [1, 2]
     assert "cache hit" in caplog.text
 
 
