@@ -134,7 +134,7 @@ def can_be_restored(value: Any) -> bool:
 
 def state_of(value: Any) -> Any:
     if (sealed := _sealed(type(value))) is None:
-        raise TypeError(f"a {type(value).__name__} cannot be changed in place")
+        raise TypeError(f"this {type(value).__name__} cannot be changed in place")
     return sealed.read(value)
 
 

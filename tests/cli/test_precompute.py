@@ -149,7 +149,7 @@ def test_a_call_in_the_background_is_waited_for_and_lets_nothing_train(precomput
 import threading
 began = threading.Event()
 
-@on_rank0(version=1, key={"began": None})
+@on_rank0(version=1, key={"global began": None})
 def slow():
     began.set()
     time.sleep(1)
