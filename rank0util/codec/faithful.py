@@ -82,7 +82,7 @@ def reducer_for(cls: type) -> Callable[[Any], Any] | None:
         )
     if opener := next((_OPEN_FILES[name] for name in names if name in _OPEN_FILES), None):
         return opener
-    is_special = issubclass(cls, type) or cls in copyreg.dispatch_table or "torch Tensor" in names
+    is_special = issubclass(cls, type) or "torch Tensor" in names
     return _with_all_attributes if has_own_pickle(cls) and not is_special else None
 
 
@@ -107,6 +107,8 @@ def _without_lazy_copies(columns: Any) -> Any:
 
 
 def _with_all_attributes(value: Any) -> Any:
+    if type(value) in copyreg.dispatch_table:  # That may change after the class's first use.
+        return None
     if not getattr(value, "__dict__", None) or isinstance(reduced := value.__reduce_ex__(5), str):
         return None
     make, arguments, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
