@@ -1,15 +1,13 @@
 """A list that is written once and read in order many times, and that leaves memory once it is large."""
 
-import collections
 import pickle
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 from rank0util.base.errors import DatasetError
-from rank0util.base.threads import ThreadPool
+from rank0util.base.threads import map_ahead
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -43,14 +41,7 @@ class Spool(Generic[T]):
         if self._threads == 1 or len(self) == 1:
             yield from map(function, self)
             return
-        ahead: collections.deque[Future[R]] = collections.deque()
-        with ThreadPool(self._threads) as pool:
-            for start in self._starts:
-                ahead.append(pool.submit(lambda at: function(self._load(at)), start))
-                if len(ahead) > self._threads:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
+        yield from map_ahead(lambda start: function(self._load(start)), self._starts, self._threads)
 
     def __len__(self) -> int:
         return len(self._starts)

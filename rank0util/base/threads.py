@@ -1,6 +1,7 @@
 """A pool of threads that also serves a call which outlives the script's last line."""
 
-from collections.abc import Callable
+import collections
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -22,3 +23,15 @@ class ThreadPool(ThreadPoolExecutor):
         done: Future[T] = Future()
         done.set_result(task(*args, **kwargs))
         return done
+
+
+def map_ahead(function: Callable[[Any], T], items: Iterable[Any], threads: int) -> Iterator[T]:
+    """In order. The threads stay only a few items ahead, so that few results wait in memory."""
+    ahead: collections.deque[Future[T]] = collections.deque()
+    with ThreadPool(threads) as pool:
+        for item in items:
+            ahead.append(pool.submit(function, item))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()

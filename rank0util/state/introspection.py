@@ -67,24 +67,28 @@ def torch_modes() -> dict[str, Any]:
     return {name: mode for name, mode in modes.items() if mode}
 
 
-SWITCHES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] = {
+SWITCHES: dict[str, tuple[str, Callable[[Any], Any], Callable[[Any, Any], object]]] = {
     **{
         f"numpy's handling of {name}": (
+            "numpy",
             lambda numpy, name=name: numpy.geterr()[name],
             lambda numpy, state, name=name: numpy.seterr(**{name: state}),
         )
         for name in ("divide", "over", "under", "invalid")
     },
     "torch's matmul precision": (
+        "torch",
         lambda torch: torch.get_float32_matmul_precision(),
         lambda torch, state: torch.set_float32_matmul_precision(state),
     ),
     "torch's deterministic mode": (
+        "torch",
         lambda torch: torch.get_deterministic_debug_mode(),
         lambda torch, state: torch.set_deterministic_debug_mode(state),
     ),
     **{
         f"torch's cudnn.{name}": (
+            "torch",
             lambda torch, name=name: getattr(torch.backends.cudnn, name),
             lambda torch, state, name=name: setattr(torch.backends.cudnn, name, state),
         )
@@ -96,14 +100,15 @@ SWITCHES: dict[str, tuple[Callable[[Any], Any], Callable[[Any, Any], object]]] =
 
 def switches() -> dict[str, Any]:
     states = {}
-    for name, (read, _) in SWITCHES.items():
+    for name, (library, read, _) in SWITCHES.items():
         with contextlib.suppress(KeyError, RuntimeError):  # Not loaded, or set through a newer interface.
-            states[name] = read(sys.modules[name.partition("'")[0]])
+            states[name] = read(sys.modules[library])
     return states
 
 
 def set_switch(name: str, state: Any) -> None:
-    SWITCHES[name][1](importlib.import_module(name.partition("'")[0]), state)
+    library, _, write = SWITCHES[name]
+    write(importlib.import_module(library), state)
 
 
 def set_torch_modes(modes: Mapping[str, Any]) -> None:

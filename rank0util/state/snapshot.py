@@ -161,9 +161,12 @@ class Snapshot:
         if seen.cls is tuple:
             seen.items = value
             return
+        is_ndarray = "numpy ndarray" in class_names(seen.cls)
+        seen.is_writable = value.flags.writeable if is_ndarray else None
+        # A read-only view may be of a huge file, and looking at its elements would read it.
+        is_unread = is_ndarray and not (seen.is_writable or value.flags.owndata)
         if not self._room and _holds_numbers(value):  # It has nothing else, and a dataset may have a million.
-            seen.is_writable = value.flags.writeable
-            seen.content = elements_token(value) if seen.is_writable or value.flags.owndata else None
+            seen.content = None if is_unread else elements_token(value)
             return
         shape = shape_of(seen.cls)
         if shape is Shape.SEALED and (is_for_writing(value) or is_database_file(value)):
@@ -174,11 +177,9 @@ class Snapshot:
                 seen.content = _content_of(value)
             return
         seen.items = shapes.items_of(value)
-        if shape is Shape.ARRAY and isinstance(value, sys.modules["numpy"].ndarray):
-            seen.is_writable = value.flags.writeable
         if shape is not Shape.SEALED:
             seen.attributes = shapes.attributes_of(value)
-        if shape is Shape.OPEN or (shape is Shape.ARRAY and (seen.items is not None or _is_read_only(value))):
+        if shape is Shape.OPEN or (shape is Shape.ARRAY and (seen.items is not None or is_unread)):
             return
         seen.content, seen.memory = (walk := Walk()).content(value), memory_of(value)
         if self._room and walk.array_bytes <= self._room and (shape is Shape.ARRAY or can_be_restored(value)):
@@ -276,13 +277,6 @@ def _are_same(before: Any, now: Any) -> bool:
 
 def _holds_numbers(value: Any) -> bool:
     return class_names(type(value))[0] == "numpy ndarray" and value.dtype.kind in NUMBER_KINDS
-
-
-def _is_read_only(array: Any) -> bool:
-    """A mapping of a file may be huge, and looking at its elements would read it."""
-    return isinstance(array, sys.modules["numpy"].ndarray) and not (
-        array.flags.writeable or array.flags.owndata
-    )
 
 
 def _was_closed(handle: Any) -> bool:

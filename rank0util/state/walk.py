@@ -30,6 +30,7 @@ from rank0util.state.files import MANY_FILES
 from rank0util.state.identities import Text, declared_identity, hidden_attributes, known_identity, no_effect
 from rank0util.state.paths import Content, Named, Prober, absolute
 from rank0util.state.shapes import Shape, shape_of
+from rank0util.state.tables import is_table
 from rank0util.state.tokens import (
     NUMBER_KINDS,
     PER_RANK,
@@ -370,7 +371,7 @@ class Walk:
         if state is NotImplemented:
             return self._pickled(value)
         tokens = [self.token(state)]
-        if not is_library_class(type(value)) or "pandas NDFrame" in class_names(type(value)):
+        if not is_library_class(type(value)) or is_table(value):
             own = getattr(value, "__dict__", {})  # What the user has added.
             tokens.append(self._state(type(value), {name: own[name] for name in own if name[:1] != "_"}))
         return self._instance(value, tokens)

@@ -1,10 +1,8 @@
 """Run the neighbor-list kernel over frames, a run of them on each thread."""
 
-import collections
 import functools
 import itertools
 from collections.abc import Iterator
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +20,7 @@ from rank0util.atoms.graphs.records import (
     Structures,
 )
 from rank0util.atoms.neighbors.lattice import prepare
-from rank0util.base.threads import ThreadPool
+from rank0util.base.threads import map_ahead
 from rank0util.scan.machine_code import Call, Kernel
 
 _RUN_ATOMS = 2000
@@ -45,14 +43,7 @@ def neighbor_lists(frames: Frames, cutoff: float, threads: int = 1) -> Iterator[
     if threads == 1 or len(runs) == 1:
         yield from map(run, runs)
         return
-    ahead: collections.deque[Future[NeighborLists]] = collections.deque()
-    with ThreadPool(threads) as pool:
-        for chosen in runs:
-            ahead.append(pool.submit(run, chosen))
-            if len(ahead) > threads:
-                yield ahead.popleft().result()
-        for future in ahead:
-            yield future.result()
+    yield from map_ahead(run, runs, threads)
 
 
 def _run(
