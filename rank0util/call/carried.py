@@ -59,9 +59,7 @@ class Carried:
             )
             self._first = self._last = Snapshot(self._variables, self._call.ignored, _KEPT_BYTES * undoes)
             generators = [
-                seen
-                for seen in self._first.seen.values()
-                if is_generator(seen.value) and _is_argument(seen.label())
+                seen for seen in self._first if is_generator(seen.value) and _is_argument(seen.label())
             ]
             self._generators = [(seen.value, copy.deepcopy(state_of(seen.value))) for seen in generators]
             self._memos = _Memos(self._origins)

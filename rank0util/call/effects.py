@@ -64,7 +64,7 @@ class Recording:
         steps = [*map(self._step, self._changes), *map(tuple, settings)]
         self._whole = (value, self._marker, steps) if steps else value
         try:
-            body = codec.Body(self._whole, home, self._refer if self._snapshot.seen else None)
+            body = codec.Body(self._whole, home, self._refer if self._snapshot.ids else None)
         except Exception as error:
             for change, step in zip(self._changes, steps, strict=False):
                 with self._blaming(change):
@@ -92,13 +92,13 @@ class Recording:
         `contents` are the changes to arrays, by their payloads' ids.
         """
         replaced = {id(change.target.value) for change in contents.values() if change.how == "replace"}
-        new = {id(it): it for it in objects if is_plain(it) and id(it) not in self._snapshot.seen}
+        new = {id(it): it for it in objects if is_plain(it) and id(it) not in self._snapshot.ids}
         for number, change in contents.items():
             if change.how == "write":
                 new.pop(number, None)
         old = [
             seen.value
-            for seen in (self._snapshot.seen.values() if new else ())
+            for seen in (self._snapshot if new else ())
             if seen.content is not None and id(seen.value) not in replaced and seen.has_path
         ]
         views = {}
@@ -106,7 +106,7 @@ class Recording:
             if id(base) in new:
                 views[id(view)] = base, *place
             elif getattr(view, "is_cpu", True) or id(view) in contents:
-                seen = self._views_of_old[id(view)] = Seen(view, self._snapshot.seen[id(base)], place)
+                seen = self._views_of_old[id(view)] = Seen(view, self._snapshot[id(base)], place)
                 if id(view) in contents or id(seen.parent) in self._changed:
                     self._changed.add(id(seen))
         return views
@@ -133,10 +133,11 @@ class Recording:
     def _refer(self, value: Any) -> int | None:
         if value is self._whole or value is self._marker:
             self._in_value = value is self._whole
-        seen = self._snapshot.seen.get(id(value)) or self._views_of_old.get(id(value))
+        is_old = id(value) in self._snapshot.ids
+        seen = self._snapshot[id(value)] if is_old else self._views_of_old.get(id(value))
         if seen is None or seen.cls in shapes.HOLDERS or not seen.has_path:
             return None
-        if issubclass(seen.cls, tuple | frozenset) and self._snapshot.seen.keys().isdisjoint(map(id, value)):
+        if issubclass(seen.cls, tuple | frozenset) and self._snapshot.ids.isdisjoint(map(id, value)):
             return None
         shape = shape_of(seen.cls)
         is_data = shape is Shape.SEALED or (

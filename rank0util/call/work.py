@@ -108,7 +108,8 @@ class _Run:
         self._scope = Scope(*header.pop("scope")) if "scope" in header else None
         self._has_effects = work.carried is None and work.merges is None
         with codec.without_collections():
-            self._reached = work.call.reach(skim=True) if self._has_effects else None
+            enters = not (self._scope and self._scope.has_plain_arguments)
+            self._reached = work.call.reach(skim=True, enters=enters) if self._has_effects else None
             self._snapshot = Snapshot(self._reached.variables if self._reached else {}, work.call.ignored)
         origins = Origins(
             getattr(Invocation(home, (), {}, {}).root, "__globals__", {"__name__": home.__module__})

@@ -5,6 +5,7 @@ Stored pickles name `view_of`: it may not move or change parameters.
 
 import ctypes
 import importlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,8 +30,7 @@ class Span(NamedTuple):
 
 def overlapping(values: Sequence[Any]) -> Iterator[list[Span]]:
     """The groups of arrays and tensors among `values` whose addresses overlap."""
-    bounds = [(*found, place) for place, found in enumerate(map(_bounds, values)) if found]
-    bounds.sort()
+    bounds = sorted(filter(None, map(_bounds, values, itertools.count())))
     first = reached = 0
     for position, (start, end, _) in enumerate([*bounds, (1 << 64, 0, 0)]):
         if start >= reached:
@@ -95,8 +95,8 @@ def _strides(value: Any) -> tuple[int, ...]:
     return tuple(stride // value.itemsize for stride in value.strides)
 
 
-def _bounds(value: Any) -> tuple[int, int] | None:
-    """The address of its first byte, and the one after its last."""
+def _bounds(value: Any, place: int) -> tuple[int, int, int] | None:
+    """The address of its first byte, the one after its last, and `place`."""
     try:
         if (library := _library(type(value))) == "torch":
             if value.is_conj() or value.is_neg() or value.is_nested:
@@ -111,9 +111,9 @@ def _bounds(value: Any) -> tuple[int, int] | None:
     except (RuntimeError, ValueError):  # It is sparse, or not yet initialised.
         return None
     if is_contiguous:
-        return start, start + size
+        return start, start + size, place
     if library == "numpy" and any(stride % value.itemsize for stride in value.strides):
         return None
     reach = [(n - 1) * step * value.itemsize for n, step in zip(value.shape, _strides(value), strict=True)]
     below = sum(step for step in reach if step < 0)
-    return start + below, start + sum(reach) - below + value.itemsize
+    return start + below, start + sum(reach) - below + value.itemsize, place

@@ -20,7 +20,7 @@ from rank0util.cache.directory import ITEMS, STAGING
 from rank0util.cache.item_files import LOCK, FileRef, abandoned_folders, mark_in_use, staging_name, status_of
 from rank0util.dataset.files import ItemFile
 
-_BUFFER_BYTES, _HANDED_OVER_BYTES = 1 << 17, 1 << 20
+_BUFFER_BYTES, _HANDED_OVER_BYTES = 1 << 17, 1 << 22
 """The first stays in the CPU's cache, and the second repays waking a thread."""
 
 _locks: dict[Path, int] = {}

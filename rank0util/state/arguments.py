@@ -72,9 +72,17 @@ class Invocation(NamedTuple):
                 yield from counted_fields(name, value, parameter_uses(self.function, name), self.key, package)
 
     def add_to(
-        self, parts: Parts, arguments: Mapping[str, Any] | None = None, *, strict: bool = False
+        self,
+        parts: Parts,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        strict: bool = False,
+        enters: bool = True,
     ) -> None:
-        """With `strict`, an argument whose state cannot be read is an error."""
+        """With `strict`, an argument whose state cannot be read is an error.
+
+        Unless it `enters` them, the arguments count by their classes.
+        """
         for label, value in self.fields(arguments):
             parts.variables[label] = variable_of(value)
             identity = self.key.get(label, _itself)
@@ -83,16 +91,17 @@ class Invocation(NamedTuple):
             elif identity is not None:
                 for name, earlier in self._assigned(value, identity).items():
                     parts.note_assigned(f"{label}.{name}", earlier)
-                counted = type(value) if parts.walk.skim and identity is not _itself else identity(value)
+                is_entered = enters and (identity is _itself or not parts.walk.skim)
+                counted = identity(value) if is_entered else type(value)
                 for held in parts.add(f"argument {label}", label, counted):
                     if strict and not (self.is_bound and is_plumbing(type(held))):
                         raise self._unreadable(label, held, held is value)
 
-    def reach(self, **how: bool) -> Parts:
-        """The walk of the key, with no key made."""
+    def reach(self, *, enters: bool = True, **how: bool) -> Parts:
+        """The walk of the key, with no key made. `enters` is as in `add_to`."""
         parts = Parts(self.origins(), self.root, self.key, None, **how)
         with self.within_depth():
-            self.add_to(parts)
+            self.add_to(parts, enters=enters)
             parts.add_reached("function", "", self.function)
             parts.variables["function"] = Variable(self.function)
             parts.finish()

@@ -9,7 +9,7 @@ import marshal
 import pathlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from rank0util.base.origins import module_name
@@ -52,6 +52,8 @@ class Scope(NamedTuple):
     is_vouched: bool = False
     """By `version`, which stands for the code."""
     directory: str | None = None
+    has_plain_arguments: bool = False
+    """True if the key has found no code of the user's in them."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ def key_of(
     arguments = call.arguments()
     with call.within_depth():
         call.add_to(parts, arguments, strict=True)
+        is_plain = version is None and not parts.pending
         if version is None:
             parts.add_reached("function", "", call.function)
             if (release := call.origins().release) is not None:
@@ -126,8 +129,7 @@ def key_of(
         modes = torch_modes() if parts.libraries - {"numpy"} or version is not None else {}
         parts.digests |= {label: digest_of(value) for label, value in {**extra, **modes}.items()}
     (key,) = keys_of(call, call.name, [(parts, arguments)], directory)
-    key.details.update(_details(parts))
-    return key
+    return replace(key, scope=key.scope._replace(has_plain_arguments=is_plain), details=_details(parts))
 
 
 def keys_of(

@@ -29,8 +29,8 @@ class Change(NamedTuple):
     """`ABSENT` if it was deleted, or is the target's own content."""
     old: Any
     name: Any = None
-    """Of the attribute or item. For the target's own content, its earlier token; for a table's, the columns
-    that did not move."""
+    """Of the attribute or item. For a random generator's content, its earlier token; for a table's, the
+    columns that did not move."""
 
     @property
     def is_of_content(self) -> bool:

@@ -57,6 +57,8 @@ class Parts:
         self.earlier: dict[str, str] = {}
         """Like `memos`, these digests are not in the key: see `add_memo` and `note_assigned`."""
         self.doubts: list[str] = []
+        self.pending: collections.deque[Callable[[], object]] = collections.deque()
+        """Each adds a part that has been met: the user's code, or data that it names."""
         self.walk, self.follows_code, self.is_users = (
             Walk(self, prober, **how),
             follows_code,
@@ -67,7 +69,6 @@ class Parts:
         self._assigned: dict[str, Any] = {}
         self._labels: dict[object, tuple[str, Any]] = {}
         self._uses: collections.Counter[str] = collections.Counter()
-        self._pending: collections.deque[Callable[[], object]] = collections.deque()
 
     def add(self, label: str, name: str, value: Any) -> list[Any]:
         """Add a part. Returns the objects in it whose state cannot be read."""
@@ -97,8 +98,8 @@ class Parts:
             self.memos[name] = hex_digest(self.memos.get(name, "").encode() + apart.walk.token(value))
 
     def finish(self) -> None:
-        while self._pending:
-            self._pending.popleft()()
+        while self.pending:
+            self.pending.popleft()()
         for name, value in self._assigned.items():
             # An object that the code has not reached is not one that it can have assigned.
             is_value = shape_of(type(value)) is Shape.VALUE or type(value) is tuple
@@ -154,7 +155,7 @@ class Parts:
     ) -> bytes:
         label, is_new = self._label(label, (identity, id(subject)), subject)
         if is_new:
-            self._pending.append(functools.partial(add, label, subject))
+            self.pending.append(functools.partial(add, label, subject))
         return text_token(label)
 
     def _note_variable(self, label: str, variable: Variable) -> str:

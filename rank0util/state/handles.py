@@ -43,9 +43,9 @@ def without_first_use(
             groups.setdefault(group, []).append(change)
     dropped = set[int]()
     for kind, members in groups.items():
-        holders = {id(change.target) for change in members if holds_handle(change.new, snapshot.seen)}
+        holders = {id(change.target) for change in members if holds_handle(change.new, snapshot.ids)}
         members = [change for change in members if _goes_with_handle(change, kind, holders, snapshot)]
-        others = [change for change in members if not holds_handle(change.new, snapshot.seen)]
+        others = [change for change in members if not holds_handle(change.new, snapshot.ids)]
         if len(others) < len(members) and (type(kind) is int or all(type(c.new) in _FLAGS for c in others)):
             dropped.update(map(id, members))
     return [change for change in changes if id(change) not in dropped]
@@ -53,7 +53,7 @@ def without_first_use(
 
 def _goes_with_handle(change: Change, owner: object, holders: set[int], snapshot: Snapshot) -> bool:
     """Deeper inside the owner, only the handle and its flags do. The rest may be what the work has fitted."""
-    if change.how == "assign" or id(change.target.value) == owner or holds_handle(change.new, snapshot.seen):
+    if change.how == "assign" or id(change.target.value) == owner or holds_handle(change.new, snapshot.ids):
         return True
     return change.target.cls is set or (id(change.target) in holders and type(change.new) in _FLAGS)
 
@@ -96,7 +96,7 @@ def _owner(change: Change, snapshot: Snapshot) -> int | None:
         holder = seen.value
         if name is not None:
             assigned, mentioned = _touched_by_accessors(type(holder))
-            is_private = name.startswith("_") or holds_handle(change.new, snapshot.seen)
+            is_private = name.startswith("_") or holds_handle(change.new, snapshot.ids)
             if name in mentioned and is_private if is_inside else name in assigned:
                 return id(holder)
         name, is_inside = seen.step[1:] if type(seen.step) is str and seen.step[0] == "." else None, True

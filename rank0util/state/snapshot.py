@@ -8,17 +8,17 @@ import operator
 import sys
 import threading
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from rank0util.base.origins import class_names, is_library_class
 from rank0util.base.patches import unpatched
 from rank0util.codec.views import view_of
 from rank0util.state import shapes, tables
-from rank0util.state.changes import Change, can_be_restored, memory_of, state_of
+from rank0util.state.changes import Change, can_be_restored, is_generator, memory_of, state_of
 from rank0util.state.identities import is_database_file
 from rank0util.state.shapes import Shape, elements_of, shape_of
-from rank0util.state.tokens import NUMBER_KINDS, SCALARS, elements_token
+from rank0util.state.tokens import NUMBER_KINDS, SCALARS, fingerprint
 from rank0util.state.variables import ABSENT, Variable
 from rank0util.state.walk import COPIED_BY_WRAPS, Walk, digest_of, is_for_writing
 
@@ -28,6 +28,8 @@ of a view, as `view_of` takes it."""
 _INNER = {"_modules", "_buffers", "_parameters", "_content", "_val", "_store", "_mapping"}
 """Where libraries keep the fields that their users see as the object's own."""
 _READ_ONLY = shapes.HOLDERS.keys() - {contextvars.ContextVar, threading.local}
+_CONTAINER_MODULES = ("builtins", "collections", "types", "argparse")
+_ATOMS = frozenset({*SCALARS, str})
 _NOTES = ("_dynamo_", "_is_torch_compile", "__slotnames__", *COPIED_BY_WRAPS)
 
 
@@ -43,6 +45,7 @@ class Seen:
         "kept",
         "memory",
         "parent",
+        "read",
         "step",
         "value",
     )
@@ -51,7 +54,9 @@ class Seen:
         self.value, self.cls, self.parent, self.step = value, type(value), parent, step
         self.attributes: dict[str, Any] | None = None
         self.items: Any = None
-        self.content: bytes | None = None
+        self.content: Any = None
+        self.read: Callable[[Any], Any] = _token_of
+        """Gives its `content`."""
         self.memory: Any = None
         self.kept: Any = None
         self.is_writable: bool | None = None
@@ -85,34 +90,30 @@ class Snapshot:
     def __init__(
         self, variables: Mapping[str, Variable], ignored: Collection[str] = (), keep_bytes: float = 0
     ):
-        self.variables, self.seen = variables, dict[int, Seen]()
+        self._seen: dict[int, Any] = {}
+        """By id. Until it is asked for, an array of numbers is only the arguments of `_seen_array`: a dataset
+        may have a million, and a `Seen` for each costs more than hashing it."""
+        self.variables, self.ids = variables, self._seen.keys()
         self._ignored, self._room = set(ignored), keep_bytes
         self._namespaces: dict[str, tuple[Any, set[str]]] = {}
         """The user's modules, classes and functions, each with the names that it had."""
         for label in self._ignored.intersection(variables):
             self._add(variables[label].value, None, label)
-        pending, unordered = collections.deque[Seen](), collections.deque[tuple[Any, Seen]]()
-        whole = {id(variable.value) for variable in variables.values() if variable.whole}
+        roots = []
         for label, variable in variables.items():
             if _is_namespace(variable.value) and variable.holder is None and not variable.whole:
                 self._namespaces[label] = variable.value, set(_names_in(variable.value))
             elif seen := self._add(variable.value, None, label):
-                pending.append(seen)
-        roots_in_part = {id(seen.value) for seen in pending} - whole
-        while pending or unordered:
-            if seen := pending.popleft() if pending else self._add(*unordered.popleft(), None):
-                self._note(seen)
-                is_leaf = not (seen.attributes or seen.items) or id(seen.value) in roots_in_part
-                for step, child in () if is_leaf else _children(seen):
-                    if type(child) in SCALARS or type(child) is str:
-                        continue
-                    if id(child) in roots_in_part:  # Through this reference, all of it can change.
-                        roots_in_part.remove(id(child))
-                        pending.append(self.seen[id(child)])
-                    elif step is None:
-                        unordered.append((child, seen))
-                    elif new := self._add(child, seen, step):
-                        pending.append(new)
+                roots.append(seen)
+        self._note_from(roots)
+
+    def __iter__(self) -> Iterator[Seen]:
+        return map(self.__getitem__, self.ids)
+
+    def __getitem__(self, number: int) -> Seen:
+        entry = self._seen[number]
+        seen = self._seen[number] = entry if isinstance(entry, Seen) else _seen_array(*entry)
+        return seen
 
     def changes(self) -> list[Change]:
         found = [
@@ -127,14 +128,18 @@ class Snapshot:
                 if name not in before and not is_note and (id(holder), name) not in assigned:
                     found.append(Change("assign", label, f"{label}.{name}", new, ABSENT, name))
         locks, unlocks = list[Change](), list[Change]()
-        for seen in self.seen.values():
+        for seen in self._seen.values():
+            if type(seen) is tuple:
+                if seen[0].flags.writeable and fingerprint(seen[0]) == seen[1]:
+                    continue
+                seen = self[id(seen[0])]
             if type(seen.value) is not seen.cls and shape_of(seen.cls) is not Shape.PLUMBING:
                 found.append(Change("class", seen, seen.label(".__class__"), type(seen.value), seen.cls))
             if seen.is_writable is not None and seen.value.flags.writeable != seen.is_writable:
                 flag = Change("flag", seen, seen.label(".flags"), not seen.is_writable, seen.is_writable)
                 (locks if seen.is_writable else unlocks).append(flag)
                 found += [_change_of_content(seen)] if seen.content is None and seen.items is None else []
-            if seen.content is not None and _content_of(seen.value) != seen.content:
+            if seen.content is not None and seen.read(seen.value) != seen.content:
                 found += [] if _was_closed(seen.value) else [_change_of_content(seen)]
             elif seen.cls is types.GeneratorType and memory_of(seen.value) != seen.memory:
                 found.append(Change("restore", seen, seen.label(), ABSENT, None))
@@ -147,13 +152,38 @@ class Snapshot:
 
     def written_to(self) -> list[str]:
         """The labels of the files that were open for writing, and have grown."""
-        files = (seen for seen in self.seen.values() if seen.content is None and seen.memory is not None)
+        objects = (seen for seen in self._seen.values() if type(seen) is Seen)
+        files = (seen for seen in objects if seen.content is None and seen.memory is not None)
         return [seen.label() for seen in files if _position_in(seen.value) != seen.memory]
 
+    def _note_from(self, roots: list[Seen]) -> None:
+        """Breadth first, so that each object gets its shortest path."""
+        pending, unordered = collections.deque(roots), collections.deque[tuple[Any, Seen]]()
+        whole = {id(variable.value) for variable in self.variables.values() if variable.whole}
+        roots_in_part = {id(seen.value) for seen in roots} - whole
+        ndarray = None if self._room else getattr(sys.modules.get("numpy"), "ndarray", None)
+        while pending or unordered:
+            if seen := pending.popleft() if pending else self._add(*unordered.popleft(), None):
+                self._note(seen)
+                is_leaf = not (seen.attributes or seen.items) or id(seen.value) in roots_in_part
+                for step, child in () if is_leaf else _children(seen):
+                    if (cls := type(child)) in _ATOMS:
+                        continue
+                    if (number := id(child)) in self._seen:
+                        if number in roots_in_part:  # Through this reference, all of it can change.
+                            roots_in_part.remove(number)
+                            pending.append(self._seen[number])
+                    elif step is None:
+                        unordered.append((child, seen))
+                    elif cls is ndarray and child.dtype.kind in NUMBER_KINDS and child.flags.writeable:
+                        self._seen[number] = child, fingerprint(child), seen, step
+                    elif new := self._add(child, seen, step):
+                        pending.append(new)
+
     def _add(self, value: Any, parent: Seen | None, step: Step | None) -> Seen | None:
-        if id(value) in self.seen or shape_of(type(value)) is Shape.VALUE:
+        if id(value) in self._seen or shape_of(type(value)) is Shape.VALUE:
             return None
-        seen = self.seen[id(value)] = Seen(value, parent, step)
+        seen = self._seen[id(value)] = Seen(value, parent, step)
         return seen
 
     def _note(self, seen: Seen) -> None:
@@ -165,16 +195,13 @@ class Snapshot:
         seen.is_writable = value.flags.writeable if is_ndarray else None
         # A read-only view may be of a huge file, and looking at its elements would read it.
         is_unread = is_ndarray and not (seen.is_writable or value.flags.owndata)
-        if not self._room and _holds_numbers(value):  # It has nothing else, and a dataset may have a million.
-            seen.content = None if is_unread else elements_token(value)
-            return
         shape = shape_of(seen.cls)
         if shape is Shape.SEALED and (is_for_writing(value) or is_database_file(value)):
             seen.memory = _position_in(value)
             return
         if shape is Shape.PLUMBING:
-            if seen.cls is threading.Event and not (seen.parent and is_library_class(seen.parent.cls)):
-                seen.content = _content_of(value)
+            if seen.cls is threading.Event and not _is_a_librarys(seen):
+                seen.content, seen.read = value.is_set(), threading.Event.is_set
             return
         seen.items = shapes.items_of(value)
         if shape is not Shape.SEALED:
@@ -186,6 +213,18 @@ class Snapshot:
             self._room -= walk.array_bytes
             with contextlib.suppress(Exception):  # Then there is no undoing it.
                 seen.kept = copy.deepcopy(elements_of(value) if shape is Shape.ARRAY else state_of(value))
+
+
+def _seen_array(array: Any, content: bytes, parent: Seen, step: Step) -> Seen:
+    seen = Seen(array, parent, step)
+    seen.content, seen.read, seen.is_writable = content, fingerprint, True
+    return seen
+
+
+def _is_a_librarys(seen: Seen) -> bool:
+    """Whether a library's object holds it, perhaps in containers."""
+    holders = [it.cls for it in seen.ancestry() if it.cls.__module__ not in _CONTAINER_MODULES][1:]
+    return bool(holders) and is_library_class(holders[0])
 
 
 def _is_namespace(value: Any) -> bool:
@@ -214,7 +253,11 @@ def child_at(value: Any, step: Step) -> Any:
     return dict.__getitem__(value, str(step)[1:])
 
 
-def _children(seen: Seen) -> Iterator[tuple[Step | None, Any]]:
+def _children(seen: Seen) -> Iterable[tuple[Step | None, Any]]:
+    return enumerate(seen.items) if seen.cls in (tuple, list) else _attributes_and_items(seen)
+
+
+def _attributes_and_items(seen: Seen) -> Iterator[tuple[Step | None, Any]]:
     for name, child in (seen.attributes or {}).items():
         yield f".{name}", child
     if type(seen.items) is dict:
@@ -227,10 +270,8 @@ def _children(seen: Seen) -> Iterator[tuple[Step | None, Any]]:
         yield from enumerate(seen.items)
 
 
-def _content_of(value: Any) -> bytes:
-    if type(value) is threading.Event:
-        return bytes([value.is_set()])
-    return elements_token(value) if _holds_numbers(value) else Walk().content(value)
+def _token_of(value: Any) -> bytes:
+    return Walk().content(value)
 
 
 def _change_of_content(seen: Seen) -> Change:
@@ -240,7 +281,8 @@ def _change_of_content(seen: Seen) -> Change:
         )
     is_array = shape_of(seen.cls) is Shape.ARRAY
     how = "restore" if not is_array else "write" if memory_of(seen.value) == seen.memory else "replace"
-    return Change(how, seen, seen.label(), ABSENT, seen.kept, (seen.content or b"").hex())
+    earlier = seen.content.hex() if is_generator(seen.value) else None
+    return Change(how, seen, seen.label(), ABSENT, seen.kept, earlier)
 
 
 def _changes_of(seen: Seen, before: dict[str, Any]) -> Iterator[Change]:
@@ -273,10 +315,6 @@ def _are_same(before: Any, now: Any) -> bool:
     if len(before) != len(now) or not all(map(operator.is_, before, now)):
         return False
     return type(now) is not dict or all(map(operator.is_, before.values(), now.values()))
-
-
-def _holds_numbers(value: Any) -> bool:
-    return class_names(type(value))[0] == "numpy ndarray" and value.dtype.kind in NUMBER_KINDS
 
 
 def _was_closed(handle: Any) -> bool:

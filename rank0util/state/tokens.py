@@ -67,6 +67,13 @@ def elements_token(array: Any) -> bytes:
     return b"#" + state.digest()
 
 
+def fingerprint(array: Any) -> bytes:
+    """Changes when `elements_token` does, and is faster, but holds only within one process."""
+    if array.nbytes >= _COPIED_BYTES:
+        return elements_token(array)
+    return xxhash.xxh3_128_digest(array.tobytes(), hash((array.dtype, array.shape)))
+
+
 @functools.lru_cache(maxsize=4096)
 def _array_token(dtype: Any, shape: tuple[int, ...]) -> bytes:
     return text_token(f"numpy.array {dtype} {shape}")

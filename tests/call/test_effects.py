@@ -821,21 +821,74 @@ def test_arrays_are_unlocked_from_the_base_up_and_locked_after_they_are_written(
     assert "cache hit" in caplog.text
 
 
+def set_shape(array):
+    array.shape = (3, -1)
+
+
+def set_dtype(array):
+    array.dtype = np.int64
+
+
+@pytest.mark.filterwarnings("ignore:Setting the (shape|dtype)")
+@pytest.mark.parametrize("size", [6, 6000])
+@pytest.mark.parametrize(
+    "edit", [set_shape, set_dtype, lambda it: it.put(-1, -0.0), lambda it: it.setflags(write=False)]
+)
+def test_one_changed_array_among_many_frames_is_changed_on_a_hit(edit, size, caplog):
+    def work(frames):
+        edit(frames[70][1])
+        return frames[3][0], frames[4][1][2:]
+
+    def after(function):
+        frames = [(np.arange(3) + number, np.zeros(size)) for number in range(100)]
+        first, view = function(frames)
+        assert first is frames[3][0] and np.shares_memory(view, frames[4][1])
+        return [(it.tobytes(), it.dtype, it.shape, it.flags.writeable) for frame in frames for it in frame]
+
+    assert after(on_rank0(work)) == after(on_rank0(work)) == after(work)
+    assert "cache hit" in caplog.text
+
+
+LABELLED = []
+
+
+class Labeller:
+    def __call__(self):
+        LABELLED.append(1)
+
+
+@pytest.mark.parametrize("version", [None, 1])
+@pytest.mark.parametrize("make", [Labeller, lambda: Labeller().__call__])
+def test_a_global_that_only_code_deep_in_an_argument_names_is_changed_on_a_hit(make, version, caplog):
+    @on_rank0(version=version)
+    def label(frames):
+        frames[1][1]["labeller"]()
+
+    for _ in ("miss", "hit"):
+        LABELLED.clear()
+        label([(np.ones(2), {}), (np.ones(2), {"labeller": make()})])
+        assert LABELLED == [1]
+    assert "cache hit" in caplog.text
+
+
 STOP = threading.Event()
+FLAGS = {"stop": STOP}
+RUN = types.SimpleNamespace(options=argparse.Namespace(events=[STOP]))
 
 
-def count_until_stopped():
-    signal.raise_signal(signal.SIGUSR1)
-    return 7 if STOP.is_set() else 20
+@pytest.mark.parametrize("event", [lambda: STOP, lambda: FLAGS["stop"], lambda: RUN.options.events[0]])
+def test_work_during_which_an_event_was_set_is_not_stored(event):
+    @on_rank0
+    def count_until_stopped():
+        signal.raise_signal(signal.SIGUSR1)
+        return 7 if event().is_set() else 20
 
-
-def test_work_during_which_an_event_was_set_is_not_stored():
     previous = signal.signal(signal.SIGUSR1, lambda *_: STOP.set())
     try:
-        assert on_rank0(count_until_stopped)() == 7
+        assert count_until_stopped() == 7
         STOP.clear()
         signal.signal(signal.SIGUSR1, lambda *_: None)
-        assert on_rank0(count_until_stopped)() == 20
+        assert count_until_stopped() == 20
     finally:
         signal.signal(signal.SIGUSR1, previous)
 
