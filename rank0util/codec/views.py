@@ -98,12 +98,10 @@ def _strides(value: Any) -> tuple[int, ...]:
 def _bounds(value: Any, place: int) -> tuple[int, int, int] | None:
     """The address of its first byte, the one after its last, and `place`."""
     try:
-        if (library := _library(type(value))) == "torch":
-            if value.is_conj() or value.is_neg() or value.is_nested:
-                return None
-            start, is_contiguous = value.data_ptr(), value.is_contiguous()
-        elif library == "numpy" and not value.dtype.hasobject:
+        if (library := _library(type(value))) == "numpy" and not value.dtype.hasobject:
             start, is_contiguous = _address(id(value) + _DATA).value or 0, value.flags.c_contiguous
+        elif library == "torch" and not (value.is_conj() or value.is_neg() or value.is_nested):
+            start, is_contiguous = value.data_ptr(), value.is_contiguous()
         else:
             return None
         if not (start and (size := value.nbytes)):

@@ -22,7 +22,7 @@ import xxhash
 
 from rank0util.base.origins import class_names, is_library_class
 from rank0util.base.patches import unpatched
-from rank0util.codec import faithful, tensors
+from rank0util.codec import faithful, tensors, without_collections
 from rank0util.codec.views import overlapping
 from rank0util.state import shapes
 from rank0util.state.fields import ClassOnly
@@ -176,6 +176,7 @@ class Walk:
         """Its token, if the walk has met it."""
         return self._finished.get(id(value), b"")
 
+    @without_collections()
     def overlaps(self) -> str:
         """The digest of how the arrays and tensors that the walk has met lie in each other's memory."""
         groups = [

@@ -23,7 +23,7 @@ from rank0util.atoms.neighbors.lattice import prepare
 from rank0util.base.threads import map_ahead
 from rank0util.scan.machine_code import Call, Kernel
 
-_RUN_ATOMS = 2000
+_RUN_ATOMS = 4000
 """A run's edges then stay in the CPU's cache until they are written."""
 _USUAL_EDGES_AN_ATOM = 100
 

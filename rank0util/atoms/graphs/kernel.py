@@ -29,6 +29,7 @@ from rank0util.atoms.graphs.vectors import append_places, lanes_within
 from rank0util.scan.jit import step
 
 Vector = tuple[float, float, float]
+Matrix = tuple[Vector, Vector, Vector]
 _BINS_A_CUTOFF_IN_X = 4
 _WRAPPED_CELLS = 2
 
@@ -106,9 +107,10 @@ def _place_points(
 ) -> tuple[int, int]:
     """Their number, or -1 if they do not fit, and the most cells that one is moved along an axis."""
     count, farthest = len(positions), 0.0
+    inverse, transform, cell = _rows(lattice.inverse), _rows(lattice.transform), _rows(lattice.cell)
     for atom in range(len(positions)):
         position = positions[atom, 0], positions[atom, 1], positions[atom, 2]
-        u, v, w = _times(position, lattice.inverse)
+        u, v, w = _times(position, inverse)
         home_a, first_a, last_a = _steps(u, reach * lattice.reach[0], lattice.periodic[0])
         home_b, first_b, last_b = _steps(v, reach * lattice.reach[1], lattice.periodic[1])
         home_c, first_c, last_c = _steps(w, reach * lattice.reach[2], lattice.periodic[2])
@@ -120,8 +122,8 @@ def _place_points(
                     at_home = (a == home_a) & (b == home_b) & (c == home_c)
                     point = points[np.uint64(atom if at_home else count)]
                     count += not at_home
-                    image = _times((float(a), float(b), float(c)), lattice.transform)
-                    x, y, z = _times(image, lattice.cell)
+                    image = _times((float(a), float(b), float(c)), transform)
+                    x, y, z = _times(image, cell)
                     point.position[0], point.label[1] = position[0] + x, int(image[0])
                     point.position[1], point.label[2] = position[1] + y, int(image[1])
                     point.position[2], point.label[3] = position[2] + z, int(image[2])
@@ -141,22 +143,28 @@ def _steps(fraction: float, reach: float, periodic: float) -> tuple[int, int, in
 
 
 @step
-def _times(vector: Vector, matrix: NDArray[np.float64]) -> Vector:
-    x, y, z = vector
+def _rows(matrix: NDArray[np.float64]) -> Matrix:
+    """An array's elements would be loaded again after every store."""
     return (
-        x * matrix[0, 0] + y * matrix[1, 0] + z * matrix[2, 0],
-        x * matrix[0, 1] + y * matrix[1, 1] + z * matrix[2, 1],
-        x * matrix[0, 2] + y * matrix[1, 2] + z * matrix[2, 2],
+        (matrix[0, 0], matrix[0, 1], matrix[0, 2]),
+        (matrix[1, 0], matrix[1, 1], matrix[1, 2]),
+        (matrix[2, 0], matrix[2, 1], matrix[2, 2]),
     )
+
+
+@step
+def _times(vector: Vector, matrix: Matrix) -> Vector:
+    (x, y, z), (a, b, c) = vector, matrix
+    return x * a[0] + y * b[0] + z * c[0], x * a[1] + y * b[1] + z * c[1], x * a[2] + y * b[2] + z * c[2]
 
 
 @step
 def _bound_shifts(points: NDArray[Any], atoms: int, bounds: NDArray[np.int64]) -> float:
     """Fill in how far any point is moved from one of the first `atoms`. Returns the number of codes."""
     codes = float(atoms)
+    (low, high), (lowest, highest) = _box(points["label"][:atoms]), _box(points["label"])
     for axis in range(3):
-        (low, high), (lowest, highest) = _moves(points[:atoms], axis), _moves(points, axis)
-        bounds[axis] = max(highest - low, high - lowest)
+        bounds[axis] = max(int(highest[axis]) - int(low[axis]), int(high[axis]) - int(lowest[axis]))
         codes *= 2 * bounds[axis] + 1
     return codes
 
@@ -172,14 +180,6 @@ def _leave_out_homes(points: NDArray[Any], homes: NDArray[np.int32]) -> None:
 
 
 @step
-def _moves(points: NDArray[Any], axis: int) -> tuple[int, int]:
-    low = high = points[0].label[axis + 1] if len(points) else np.int32(0)
-    for number in range(len(points)):
-        low, high = min(low, points[number].label[axis + 1]), max(high, points[number].label[axis + 1])
-    return int(low), int(high)
-
-
-@step
 def _code(point: Any, weights: tuple[int, int, int]) -> int:
     """It may wrap around, which the difference of two undoes."""
     label = point.label
@@ -189,7 +189,8 @@ def _code(point: Any, weights: tuple[int, int, int]) -> int:
 @step
 def _grid(points: NDArray[Any], reach: float) -> _Grid:
     """Bins over all the points. They grow where the points are too sparse to fill them."""
-    (x, width), (y, depth), (z, height) = _span(points, 0), _span(points, 1), _span(points, 2)
+    (x, y, z), far = _box(points["position"])
+    width, depth, height = far[0] - x, far[1] - y, far[2] - z
     density = 1 / reach
     while True:
         fine = _BINS_A_CUTOFF_IN_X * density
@@ -200,11 +201,15 @@ def _grid(points: NDArray[Any], reach: float) -> _Grid:
 
 
 @step
-def _span(points: NDArray[Any], axis: int) -> tuple[float, float]:
-    low = high = points[0].position[axis] if len(points) else 0.0
-    for number in range(len(points)):
-        low, high = min(low, points[number].position[axis]), max(high, points[number].position[axis])
-    return low, high - low
+def _box(rows: NDArray[Any]) -> tuple[Any, Any]:
+    """The least and the greatest of each of the last three columns, in one pass."""
+    zero = rows.dtype.type(0)
+    low = high = (rows[0, -3], rows[0, -2], rows[0, -1]) if len(rows) else (zero, zero, zero)
+    for number in range(len(rows)):
+        x, y, z = rows[number, -3], rows[number, -2], rows[number, -1]
+        low = min(low[0], x), min(low[1], y), min(low[2], z)
+        high = max(high[0], x), max(high[1], y), max(high[2], z)
+    return low, high
 
 
 @step
@@ -276,7 +281,7 @@ def _keep_neighbors(
         a = label[1] - home[1] + homes[label[0], 0] - homes[centre, 0]
         b = label[2] - home[2] + homes[label[0], 1] - homes[centre, 1]
         c = label[3] - home[3] + homes[label[0], 2] - homes[centre, 2]
-        sx, sy, sz = _times((float(a), float(b), float(c)), cell)
+        sx, sy, sz = _times((float(a), float(b), float(c)), _rows(cell))
         dx = positions[label[0], 0] - positions[centre, 0] + sx
         dy = positions[label[0], 1] - positions[centre, 1] + sy
         dz = positions[label[0], 2] - positions[centre, 2] + sz
