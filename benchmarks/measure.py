@@ -31,17 +31,13 @@ def median_times(*sides: Callable[[], object], rounds: int = 9) -> list[float]:
 
     On a shared machine the shortest time would favour the side that is brief enough to fit in a fast spell.
     """
-    return list(map(statistics.median, times_in_turn(*sides, rounds=rounds)))
-
-
-def times_in_turn(*sides: Callable[[], object], rounds: int) -> list[list[float]]:
     times: list[list[float]] = [[] for _ in sides]
     for _ in range(rounds):
         for side, own in zip(sides, times, strict=True):
             start = time.perf_counter()
             side()
             own.append(time.perf_counter() - start)
-    return times
+    return list(map(statistics.median, times))
 
 
 def in_page_cache(path: Path) -> Path:

@@ -6,16 +6,14 @@ import pickle
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 import vesin
 import workloads
 from datasets import write_extxyz
-from measure import in_page_cache, median_times, report, require_equal, run_process, times_in_turn
+from measure import in_page_cache, median_times, report, require_equal, run_process
 from peer import each_frame
 from trainers import FRAMES, _python, _run
 from workloads import CUTOFF
@@ -54,33 +52,7 @@ def ten_tensors(count: int) -> Iterator[dict[str, torch.Tensor]]:
         yield {f"field_{number}": torch.rand(30, 3, generator=generator) for number in range(10)}
 
 
-def crystal_graphs(frames: list[tuple[Any, ...]]) -> Iterator[Any]:
-    """As trainers build them, with the fastest of their neighbor lists."""
-    from torch_geometric.data import Data
-
-    search = vesin.NeighborList(cutoff=4.0, full_list=True, n_threads=1)
-    for positions, types, cell, pbc in frames:
-        i, j, shifts, vectors = search.compute(positions, cell, pbc, "ijSD")
-        fields = {"pos": positions, "cell": cell, "shifts": shifts, "edge_vec": vectors, "y": positions.sum()}
-        yield Data(
-            z=torch.tensor(types, dtype=torch.long),
-            edge_index=torch.tensor(np.stack([i, j]).astype(np.int64)),
-            **{name: torch.tensor(value, dtype=torch.float32) for name, value in fields.items()},
-        )
-
-
-def molecule_graphs(positions: np.ndarray) -> Iterator[Any]:
-    """As little work as a graph takes: a distance matrix of 21 atoms."""
-    from torch_geometric.data import Data
-
-    for frame in positions:
-        points, z = torch.tensor(frame, dtype=torch.float32), torch.ones(21).long()
-        edge_index = (torch.cdist(points, points) < 5).fill_diagonal_(False).nonzero().T.contiguous()
-        vectors = points[edge_index[1]] - points[edge_index[0]]
-        yield Data(pos=points, z=z, edge_index=edge_index, edge_attr=vectors, y=points.sum())
-
-
-def open_read_and_miss(folder: Path) -> None:
+def open_and_read(folder: Path) -> None:
     print("A generator's dataset")
     decorate = on_rank0(cache=folder)
     cached = decorate(numbers)
@@ -96,18 +68,21 @@ def open_read_and_miss(folder: Path) -> None:
     detail = f"{2e3 * ours:.0f} against {2e3 * theirs:.0f} µs"
     report("ten tensors, times as fast as pickle.loads", theirs / ours, detail, least=5)
 
-    _miss("crystals", crystal_graphs, list(each_frame(workloads.crystals(5000))), folder)
-    _miss("molecules", molecule_graphs, workloads.molecules(5000).positions.reshape(5000, -1, 3), folder)
 
-
-def _miss(name: str, graphs: Callable[[Any], Iterator[Any]], frames: Any, folder: Path) -> None:
-    def miss() -> Any:
-        return on_rank0(cache=tempfile.mkdtemp(dir=folder))(graphs)(frames)
-
-    require_equal(name, [side[-1].edge_index.tolist() for side in (miss(), list(graphs(frames)))])
-    # A full garbage collection falls in about every other round, so a median would jump between two values.
-    ours, plain = map(statistics.mean, times_in_turn(miss, lambda: list(graphs(frames)), rounds=9))
-    report(f"a miss on 5,000 {name}, to plain", ours / plain, f"{ours:.2f} against {plain:.2f} s", most=1.3)
+def a_miss(folder: Path) -> None:
+    """Each round is a new process, as a job is. Otherwise a list would reuse the memory of the last."""
+    print("A miss on 5,000 PyG graphs, against the generator's list")
+    for name in ("crystals", "molecules"):
+        rounds = []
+        for _ in range(11):
+            with tempfile.TemporaryDirectory(dir=folder) as cache:
+                run = run_process(
+                    "env", f"RANK0UTIL_CACHE_DIR={cache}", sys.executable, HERE / "dataset_miss.py", name
+                )
+            ours, plain = map(float, run.output.split()[-2:])
+            rounds.append((ours / plain, ours, plain))
+        ratio, ours, plain = statistics.median_low(rounds)
+        report(f"{name}, to plain", ratio, f"{ours:.2f} against {plain:.2f} s", most=1.3)
 
 
 def graphs_against_vesin(folder: Path) -> None:
@@ -124,9 +99,16 @@ def graphs_against_vesin(folder: Path) -> None:
         return sum(len(search.compute(at, cell, pbc, "ijS", copy=False)[0]) for at, _, cell, pbc in frames)
 
     require_equal("the edges", [edges := ours(cache := folder / "cache"), peer()])
-    mine, theirs = median_times(ours, peer, rounds=7)
-    report("times as fast", theirs / mine, f"{mine:.2f} against {theirs:.2f} s", least=2)
     stored = sum(file.stat().st_size for file in cache.rglob("*") if file.is_file())
+
+    def bare_write() -> None:
+        """Of as many bytes. It is slow where a virtual machine's host has taken the free pages back."""
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.writelines([bytes(1 << 17)] * (stored >> 17))
+
+    mine, theirs, write = median_times(ours, peer, bare_write, rounds=7)
+    detail = f"{mine:.2f} against {theirs:.2f} s; a bare write of the file takes {write:.2f} s"
+    report("times as fast", theirs / mine, detail, least=2)
     report("bytes an edge on disk", stored / edges, f"{edges:,} edges", most=10)
 
 
