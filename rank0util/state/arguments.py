@@ -81,7 +81,7 @@ class Invocation(NamedTuple):
     ) -> None:
         """With `strict`, an argument whose state cannot be read is an error.
 
-        Unless it `enters` them, the arguments count by their classes.
+        Unless it `enters` them, the arguments only become variables.
         """
         for label, value in self.fields(arguments):
             parts.variables[label] = variable_of(value)
@@ -91,8 +91,9 @@ class Invocation(NamedTuple):
             elif identity is not None:
                 for name, earlier in self._assigned(value, identity).items():
                     parts.note_assigned(f"{label}.{name}", earlier)
-                is_entered = enters and (identity is _itself or not parts.walk.skim)
-                counted = identity(value) if is_entered else type(value)
+                if not enters and identity is _itself:
+                    continue
+                counted = type(value) if parts.walk.skim and identity is not _itself else identity(value)
                 for held in parts.add(f"argument {label}", label, counted):
                     if strict and not (self.is_bound and is_plumbing(type(held))):
                         raise self._unreadable(label, held, held is value)
