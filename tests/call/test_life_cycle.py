@@ -108,7 +108,11 @@ def test_a_local_call_in_another_thread_does_not_keep_a_rank_from_the_others():
     assert values(fork_ranks(call_beside_a_thread, 2)) == [(0, [])] * 2
 
 
-ASK = "from rank0util import on_rank0, world; print(on_rank0(cache=False)(lambda: world().rank)())"
+# One write for each line, since the ranks share their output. An unbuffered print makes two.
+ASK = r"""
+from rank0util import on_rank0, world
+print(f"{on_rank0(cache=False)(lambda: world().rank)()}\n", end="")
+"""
 
 
 @on_rank0(cache=False)

@@ -248,7 +248,8 @@ def test_workers_need_no_main_guard_and_their_faults_name_the_shard(how, tmp_pat
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_workers_end_with_their_parent(number):
-    work = "lambda _: (print(os.getpid(), flush=True), time.sleep(100))"
+    # One write for each line, since the workers share the pipe. An unbuffered print makes two.
+    work = r"lambda _: (os.write(1, b'%d\n' % os.getpid()), time.sleep(100))"
     code = f"import os, time, rank0util; rank0util.on_shards(workers=2)({work})([1, 2])"
     with subprocess.Popen(
         [sys.executable, "-c", code], stdout=subprocess.PIPE, preexec_fn=hear_ctrl_c
