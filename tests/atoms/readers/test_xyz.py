@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ase.geometry import cellpar_to_cell
 from ase.units import Bohr, Hartree
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rank0util.atoms.readers import count_frames, find_sources, text
@@ -319,7 +319,9 @@ def test_qm9_molecules_alone_or_joined(tmp_path):
 @given(
     st.lists(st.floats(-1e3, 1e3), min_size=9, max_size=9), st.sampled_from(["%r", "%.25f", "%+.17E", "%12d"])
 )
+@example([0.1] * 8 + [-0.0], "%.17g")
 @settings(max_examples=50)
 def test_long_numbers_in_a_comment_are_read_as_python_reads_them(numbers, form):
     words = [form % number for number in numbers]
-    assert comments._numbers("Lattice", f'"{"  ".join(words)}"') == list(map(float, words))
+    found = comments._numbers("Lattice", f'"{"  ".join(words)}"')
+    assert np.array(found, float).tobytes() == np.array(list(map(float, words))).tobytes()

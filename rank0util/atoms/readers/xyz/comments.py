@@ -65,6 +65,7 @@ _BARE_CELL = re.compile(
 _MAX_MEANINGS = 1000
 _LONG = 100
 """A longer value has numbers of many digits, which orjson reads several times as fast as `float`."""
+_OF_NUMBERS = b"0123456789.eE+- "
 _RawKeys = tuple[str | None, ...]
 """None for a word of free text."""
 
@@ -318,7 +319,8 @@ def _unquoted(value: str) -> str:
 
 def _numbers(key: str, value: str) -> list[float]:
     text = _unquoted(value)
-    if len(text) > _LONG and not text.encode().translate(None, b"0123456789.eE+- "):
+    # In JSON, -0 is an integer, which has no sign.
+    if len(text) > _LONG and "-0 " not in text + " " and not text.encode().translate(None, _OF_NUMBERS):
         with contextlib.suppress(ValueError):
             return list(orjson.loads(f"[{','.join(text.split())}]"))
     try:
