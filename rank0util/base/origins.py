@@ -39,7 +39,8 @@ class Origins:
         self.release = _release(package) if installed else None
         """What identifies the installed library that the function is from."""
         self.package = package
-        self._known = {package: self.release is None, "rank0util": False}
+        is_users = self.release is None and package not in sys.builtin_module_names
+        self._known = {package: is_users, "rank0util": False}
 
     def is_users(self, module: object) -> bool:
         """Whether the module of that name is the user's. It is not imported."""

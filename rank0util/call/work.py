@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from rank0util import codec
 from rank0util.base.context import unobserved
 from rank0util.base.errors import ComputeError
-from rank0util.base.origins import Origins, class_names
+from rank0util.base.origins import class_names
 from rank0util.call.carried import Carried
 from rank0util.call.effects import Recording, Step
 from rank0util.call.guards import guarded
@@ -111,9 +111,7 @@ class _Run:
             enters = not (self._scope and self._scope.has_plain_arguments)
             self._reached = work.call.reach(skim=True, enters=enters) if self._has_effects else None
             self._snapshot = Snapshot(self._reached.variables if self._reached else {}, work.call.ignored)
-        origins = Origins(
-            getattr(Invocation(home, (), {}, {}).root, "__globals__", {"__name__": home.__module__})
-        )
+        origins = Invocation(home, (), {}, {}).origins()
         directory = Path(self._scope.directory) if self._scope and self._scope.directory else None
         self._watch = Watch(job.Asker(origins, work.wants_all, work.carried is not None), directory)
         self._folder, self._modes, self._modules = _working_directory(), torch_modes(), list(sys.modules)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,7 +39,10 @@ class Invocation(NamedTuple):
         return [label for label, rule in self.key.items() if rule is None]
 
     def origins(self) -> Origins:
-        return Origins(getattr(self.root, "__globals__", {"__name__": self.root.__module__}))
+        """A callable that has no globals, such as a layer or a builtin, is at home in its module."""
+        name = self.root.__module__
+        module = getattr(sys.modules.get(name), "__dict__", {"__name__": name})
+        return Origins(getattr(self.root, "__globals__", module))
 
     def arguments(self) -> dict[str, Any]:
         """Values by parameter name, with defaults. A name in `key` is picked out of `**kwargs`."""

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import cloudpickle
 import pytest
+import torch
 
 from rank0util import ComputeError, on_rank0
 from tests.call.scene import entries_in, mark, marks, scene
@@ -116,6 +117,16 @@ def test_a_bound_decorated_method_is_a_key_of_its_instance():
 def test_other_callables_can_be_decorated():
     assert on_rank0(functools.partial(pow, 2))(5) == 32
     assert on_rank0(functools.partial(pow, 3))(5) == 243
+    assert [on_rank0(sorted)([3, 20], key=kind) for kind in (str, int)] == [[20, 3], [3, 20]]
+
+
+def test_a_librarys_layer_can_be_decorated_and_its_weights_count(cache_dir):
+    layer, ones = torch.nn.Linear(2, 1).requires_grad_(False), torch.ones(2)
+    decorated = on_rank0(layer)
+    for _ in range(2):
+        layer.weight += 1
+        assert decorated(ones) == decorated(ones) == layer(ones)
+    assert len(entries_in(cache_dir)) == 2
 
 
 def test_the_cache_option_chooses_the_directory(cache_dir, tmp_path):
