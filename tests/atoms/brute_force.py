@@ -66,12 +66,12 @@ def expected_stats(frames, cutoff):
 
 
 @st.composite
-def hard_frames(draw):
+def hard_frames(draw, most=34):
     """A few frames: skewed or tiny cells, open axes, unwrapped and padding atoms, and exact ties."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     positions, types, cells, pbc = [], [], [], []
     for _ in range(draw(st.integers(1, 3))):
-        atoms = draw(st.sampled_from([0, 1, 2, 5, 17, 34]))
+        atoms = draw(st.sampled_from([0, 1, 2, 5, 17, most]))
         size = draw(st.sampled_from([1.5, 4.0, 12.0] if atoms < 6 else [4.0, 9.0, 30.0]))
         on_a_lattice = draw(st.booleans())
         cell = np.eye(3) * size if on_a_lattice else (np.eye(3) + rng.uniform(-0.3, 0.3, (3, 3))) * size

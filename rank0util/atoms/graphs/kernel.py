@@ -1,6 +1,6 @@
 """The neighbor-list kernel.
 
-A frame's atoms are moved into its reduced cell, and the periodic images around that cell are written out, so
+A frame's atoms are moved into its reduced cell, and the periodic images around them are written out, so
 that what is left is a search without a boundary. Bins are a cutoff wide in y and z, and narrower in x: an
 atom's candidates are then nine runs of points. Where a pair is so close to the cutoff that rounding could
 matter, the formula in `neighbors/counts.py` decides. So a frame has the edges that `dataset_stats` counts.
@@ -31,6 +31,8 @@ from rank0util.scan.jit import step
 Vector = tuple[float, float, float]
 Matrix = tuple[Vector, Vector, Vector]
 _BINS_A_CUTOFF_IN_X = 4
+_FEW_ATOMS = 64
+"""Up to here a frame has one bin: for each atom to measure every point is faster than to sort them."""
 _WRAPPED_CELLS = 2
 
 
@@ -67,7 +69,7 @@ def list_edges(structures: Structures, cutoff: float, scratch: Scratch, out: Edg
         along_b = (last - first) * (2 * bounds[2] + 1)
         weights = along_b * (2 * bounds[1] + 1), along_b, last - first
         unshifted = bounds[0] * weights[0] + bounds[1] * weights[1] + bounds[2] * weights[2]
-        grid = _grid(scratch.points[:points], cutoff + margin)
+        grid = _grid(scratch.points[:points], len(homes), cutoff + margin)
         _sort(grid, points, weights, scratch)
         end = out.ends[frame - 1] if frame else 0
         for centre in range(last - first):
@@ -108,12 +110,13 @@ def _place_points(
     """Their number, or -1 if they do not fit, and the most cells that one is moved along an axis."""
     count, farthest = len(positions), 0.0
     inverse, transform, cell = _rows(lattice.inverse), _rows(lattice.transform), _rows(lattice.cell)
+    low, high = _span(positions, inverse, points["position"][:count])
     for atom in range(len(positions)):
         position = positions[atom, 0], positions[atom, 1], positions[atom, 2]
         u, v, w = _times(position, inverse)
-        home_a, first_a, last_a = _steps(u, reach * lattice.reach[0], lattice.periodic[0])
-        home_b, first_b, last_b = _steps(v, reach * lattice.reach[1], lattice.periodic[1])
-        home_c, first_c, last_c = _steps(w, reach * lattice.reach[2], lattice.periodic[2])
+        home_a, first_a, last_a = _steps(u, low[0], high[0], reach * lattice.reach[0], lattice.periodic[0])
+        home_b, first_b, last_b = _steps(v, low[1], high[1], reach * lattice.reach[1], lattice.periodic[1])
+        home_c, first_c, last_c = _steps(w, low[2], high[2], reach * lattice.reach[2], lattice.periodic[2])
         if count + (last_a - first_a + 1.0) * (last_b - first_b + 1) * (last_c - first_c + 1) > len(points):
             return -1, 0
         for a in range(first_a, last_a + 1):
@@ -133,13 +136,23 @@ def _place_points(
 
 
 @step
-def _steps(fraction: float, reach: float, periodic: float) -> tuple[int, int, int]:
-    """The step that brings a fraction into the cell, and the first and last that bring it within reach."""
+def _span(positions: NDArray[np.float64], inverse: Matrix, room: NDArray[np.float64]) -> tuple[Any, Any]:
+    """The least and the greatest fraction along each axis, of the atoms once they are in the cell."""
+    for atom in range(len(positions)):
+        fractions = _times((positions[atom, 0], positions[atom, 1], positions[atom, 2]), inverse)
+        for axis in range(3):
+            room[atom, axis] = fractions[axis] - np.floor(fractions[axis])
+    return _box(room)
+
+
+@step
+def _steps(fraction: float, low: float, high: float, reach: float, periodic: float) -> tuple[int, int, int]:
+    """The step that brings a fraction into the cell, and the first and last that bring it near the span."""
     if not periodic:
         return 0, 0, 0
     home = -math.floor(fraction)
     inside = fraction + home
-    return home, home + math.ceil(-reach - inside), home + math.floor(1 + reach - inside)
+    return home, home + math.ceil(low - reach - inside), home + math.floor(high + reach - inside)
 
 
 @step
@@ -187,8 +200,10 @@ def _code(point: Any, weights: tuple[int, int, int]) -> int:
 
 
 @step
-def _grid(points: NDArray[Any], reach: float) -> _Grid:
+def _grid(points: NDArray[Any], atoms: int, reach: float) -> _Grid:
     """Bins over all the points. They grow where the points are too sparse to fill them."""
+    if atoms <= _FEW_ATOMS:
+        return _Grid((0.0, 0.0, 0.0), (0.0, 0.0, 0.0), (1, 1, 1))
     (x, y, z), far = _box(points["position"])
     width, depth, height = far[0] - x, far[1] - y, far[2] - z
     density = 1 / reach
@@ -221,6 +236,11 @@ def _bin(grid: _Grid, axis: int, coordinate: float) -> int:
 def _sort(grid: _Grid, points: int, weights: tuple[int, int, int], scratch: Scratch) -> None:
     nx, ny, nz = grid.shape
     starts = scratch.starts
+    if nx * ny * nz == 1:
+        starts[0], starts[1] = 0, points
+        for number in range(points):
+            _put(number, np.uint32(number), weights, scratch)
+        return
     for number in range(nx * ny * nz + 2):
         starts[number] = 0
     for number in range(points):
@@ -232,11 +252,16 @@ def _sort(grid: _Grid, points: int, weights: tuple[int, int, int], scratch: Scra
         starts[number + 2] += starts[number + 1]
     for number in range(points):
         point = scratch.points[number]
-        place = starts[point.bin]
+        _put(number, starts[point.bin], weights, scratch)
         starts[point.bin] += 1
-        for axis in range(3):
-            scratch.coordinates[axis, place] = point.position[axis]
-        scratch.numbers[place], scratch.codes[place] = number, _code(point, weights)
+
+
+@step
+def _put(number: int, place: np.uint32, weights: tuple[int, int, int], scratch: Scratch) -> None:
+    point = scratch.points[number]
+    for axis in range(3):
+        scratch.coordinates[axis, place] = point.position[axis]
+    scratch.numbers[place], scratch.codes[place] = number, _code(point, weights)
 
 
 @step

@@ -12,8 +12,11 @@ from packaging.version import Version
 from rank0util.atoms.frames import FrameError, Frames
 from rank0util.atoms.graphs.build import without_padding
 from rank0util.atoms.graphs.edges import neighbor_lists
+from rank0util.atoms.graphs.kernel import _FEW_ATOMS
 from rank0util.atoms.graphs.layout import decoded, encoded
 from tests.atoms.brute_force import CUTOFFS, hard_frames, neighbor_pairs, one_frame
+
+BINNED = _FEW_ATOMS + 1
 
 
 def graphs(frames, cutoff, threads=1):
@@ -38,9 +41,11 @@ def by_vesin(positions, cell, pbc, cutoff):
 def awkward_cells(draw):
     """Thin, sheared or left-handed, with any open axes, and atoms outside. No distance ties with a cutoff."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    atoms = draw(st.sampled_from([1, 2, 7, BINNED]))
     lengths = np.array(draw(st.tuples(*[st.sampled_from([1.1, 3.0, 7.0, 25.0])] * 3)))
+    lengths[0] += 30 * (atoms == BINNED)  # Or they would have a million edges.
     cell = (np.eye(3) + rng.uniform(-0.3, 0.3, (3, 3))) * lengths[:, None] * draw(st.sampled_from([1, -1]))
-    fractions = rng.random((draw(st.sampled_from([1, 2, 7])), 3))
+    fractions = rng.random((atoms, 3))
     positions = (fractions + rng.integers(-1, 2, fractions.shape) * draw(st.sampled_from([0, 2, 200]))) @ cell
     if draw(st.booleans()):
         short, *_, long = np.argsort(lengths)
@@ -61,7 +66,7 @@ def test_edges_equal_ases_and_vesins(structure, cutoff):
 
 
 @settings(max_examples=60)
-@given(hard_frames(), CUTOFFS)
+@given(hard_frames(most=BINNED), CUTOFFS)
 def test_ties_are_decided_as_the_statistics_decide_them(frames, cutoff):
     frames = without_padding(frames)
     found = []
