@@ -22,7 +22,7 @@ from rank0util.processes import WorkerOptions
 from rank0util.scan.memory import keep_freed_blocks
 from rank0util.state import CallKey, call_key
 
-VERSION = scan_job.VERSION, 2
+VERSION = scan_job.VERSION, 3
 """Part of every key: the readers' version, and the graphs' own. Raise that when a fix changes any graph."""
 TITLE = "read_graphs"
 _BYTES_WORTH_A_WORKER = 16 << 20
@@ -41,7 +41,7 @@ def graphs_of(
     atoms, edges, remarks = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], []
 
     def counted(run: NeighborLists) -> NeighborLists:
-        edges.append(np.diff(run.edges.ends, prepend=0))
+        edges.append(2 * np.diff(run.edges.ends, prepend=0))
         return run
 
     for chunk in chunks:

@@ -25,7 +25,7 @@ from rank0util.scan.machine_code import Call, Kernel
 
 _RUN_ATOMS = 4000
 """A run's edges then stay in the CPU's cache until they are written."""
-_USUAL_EDGES_AN_ATOM = 100
+_USUAL_EDGES_AN_ATOM = 60
 
 
 class NeighborLists(NamedTuple):
@@ -78,11 +78,11 @@ def _narrowest(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _lists_a_lattice(list_edges: Call) -> bool:
-    """A simple cubic one, in which an atom has six neighbors within 1.2."""
+    """A simple cubic one, in which an atom is in three pairs within 1.2."""
     frames = Frames(np.zeros((1, 3)), [0], [0, 1], [np.eye(3)], None, ["X"])
     lists = _run(list_edges, frames, prepare(frames, 1.2), 1.2, range(1)).edges
     shifts = np.transpose(np.unravel_index(lists.codes, 2 * lists.bounds[0] + 1)) - lists.bounds
-    return sorted(shifts.tolist()) == sorted([*np.eye(3).tolist(), *(-np.eye(3)).tolist()])
+    return sorted(shifts.tolist(), reverse=True) == np.eye(3).tolist()
 
 
 _list_edges = Kernel(

@@ -4,6 +4,9 @@ A frame's atoms are moved into its reduced cell, and the periodic images around 
 that what is left is a search without a boundary. Bins are a cutoff wide in y and z, and narrower in x: an
 atom's candidates are then nine runs of points. Where a pair is so close to the cutoff that rounding could
 matter, the formula in `neighbors/counts.py` decides. So a frame has the edges that `dataset_stats` counts.
+
+A pair is listed once, by the atom that is placed first. An atom and its own image are a pair if the image is
+placed later: the opposite image is then placed earlier.
 """
 
 import math
@@ -50,7 +53,7 @@ def list_edges(structures: Structures, cutoff: float, scratch: Scratch, out: Edg
         first, last = structures.offsets[frame], structures.offsets[frame + 1]
         positions, lattice = structures.positions[first:last], structures.lattices[frame]
         margin = _margin(cutoff, positions, lattice)
-        points, farthest = _place_points(positions, lattice, cutoff + margin, scratch.points)
+        points, farthest = _place_points(positions, lattice, cutoff + margin, scratch)
         if farthest > FARTHEST_IMAGE:
             return TOO_FAR
         if points < 0:
@@ -73,16 +76,16 @@ def list_edges(structures: Structures, cutoff: float, scratch: Scratch, out: Edg
         _sort(grid, points, weights, scratch)
         end = out.ends[frame - 1] if frame else 0
         for centre in range(last - first):
-            near, in_doubt = _find_near(grid, scratch.points[centre], cutoff, margin, scratch)
+            near, in_doubt = _find_near(grid, centre, len(homes), cutoff, margin, scratch)
             if in_doubt:
                 near = _keep_neighbors(positions, lattice.cell, homes, cutoff, centre, near, scratch)
             if end + near > max(len(out.codes), len(out.narrow_codes)):
                 return NEEDS_EDGES
-            own = _code(scratch.points[centre], weights)
+            offset = unshifted + centre - _code(scratch.points[centre], weights)
             if len(out.codes):
-                count = _add_edges(near, own, unshifted + centre - own, scratch, out.codes[end:])
+                count = _add_edges(centre, len(homes), near, offset, scratch, out.codes[end:])
             else:
-                count = _add_edges(near, own, unshifted + centre - own, scratch, out.narrow_codes[end:])
+                count = _add_edges(centre, len(homes), near, offset, scratch, out.narrow_codes[end:])
             out.counts[first - structures.offsets[0] + centre] = count
             end += count
         out.ends[frame], out.frames[0] = end, frame + 1
@@ -105,10 +108,10 @@ def _margin(cutoff: float, positions: NDArray[np.float64], lattice: Any) -> floa
 
 @step
 def _place_points(
-    positions: NDArray[np.float64], lattice: Any, reach: float, points: NDArray[Any]
+    positions: NDArray[np.float64], lattice: Any, reach: float, scratch: Scratch
 ) -> tuple[int, int]:
     """Their number, or -1 if they do not fit, and the most cells that one is moved along an axis."""
-    count, farthest = len(positions), 0.0
+    points, count, farthest = scratch.points, len(positions), 0.0
     inverse, transform, cell = _rows(lattice.inverse), _rows(lattice.transform), _rows(lattice.cell)
     low, high = _span(positions, inverse, points["position"][:count])
     for atom in range(len(positions)):
@@ -119,6 +122,8 @@ def _place_points(
         home_c, first_c, last_c = _steps(w, low[2], high[2], reach * lattice.reach[2], lattice.periodic[2])
         if count + (last_a - first_a + 1.0) * (last_b - first_b + 1) * (last_c - first_c + 1) > len(points):
             return -1, 0
+        rows = (home_a - first_a) * (last_b - first_b + 1) + home_b - first_b
+        scratch.later[atom] = count + rows * (last_c - first_c + 1) + home_c - first_c
         for a in range(first_a, last_a + 1):
             for b in range(first_b, last_b + 1):
                 for c in range(first_c, last_c + 1):
@@ -265,28 +270,50 @@ def _put(number: int, place: np.uint32, weights: tuple[int, int, int], scratch: 
 
 
 @step
-def _find_near(grid: _Grid, point: Any, cutoff: float, margin: float, scratch: Scratch) -> tuple[int, bool]:
-    """List in `scratch.near` the points that may be neighbors, and `point`. Says if any may also not be."""
-    centre = x, y, z = point.position[0], point.position[1], point.position[2]
+def _find_near(
+    grid: _Grid, centre: int, atoms: int, cutoff: float, margin: float, scratch: Scratch
+) -> tuple[int, bool]:
+    """List in `scratch.near` the points that may be neighbors. Says if any may also not be."""
+    position = scratch.points[centre].position
+    middle = x, y, z = position[0], position[1], position[2]
     reach = cutoff + margin
     limits = reach * reach, max(cutoff - margin, 0.0) ** 2
-    left, right = _bin(grid, 0, x - reach), _bin(grid, 0, x + reach) + 1
-    count = doubts = groups = 0
-    for layer in range(_bin(grid, 2, z - reach), _bin(grid, 2, z + reach) + 1):
-        for line in range(_bin(grid, 1, y - reach), _bin(grid, 1, y + reach) + 1):
-            row = (layer * grid.shape[1] + line) * grid.shape[0]
-            place: Any = np.int64(scratch.starts[np.uint64(row + left)])
-            stop: Any = np.int64(scratch.starts[np.uint64(row + right)])
-            while place < stop:
-                possible, certain = lanes_within(scratch.coordinates, place, centre, limits)
-                possible &= (1 << min(stop - place, LANES)) - 1
-                doubts |= possible & ~certain
-                scratch.groups[np.uint64(groups)] = place << LANES | possible
-                groups, place = groups + 1, place + LANES
+    found, starts = (0, 0), scratch.starts
+    if grid.shape == (1, 1, 1):  # The points are in the order in which they were placed.
+        found = _measure(centre + 1, atoms, middle, limits, found, scratch)
+        found = _measure(scratch.later[centre], starts[1], middle, limits, found, scratch)
+    else:
+        left, right = _bin(grid, 0, x - reach), _bin(grid, 0, x + reach) + 1
+        for layer in range(_bin(grid, 2, z - reach), _bin(grid, 2, z + reach) + 1):
+            for line in range(_bin(grid, 1, y - reach), _bin(grid, 1, y + reach) + 1):
+                row = (layer * grid.shape[1] + line) * grid.shape[0]
+                start, stop = starts[np.uint64(row + left)], starts[np.uint64(row + right)]
+                found = _measure(start, stop, middle, limits, found, scratch)
+    count, (groups, doubts) = 0, found
     # A loop of its own, since a store to a computed address holds up the loads behind it.
     for group in scratch.groups[:groups]:
         count = append_places(scratch.near, count, group >> LANES, group % (1 << LANES), scratch.set_bits)
     return count, doubts != 0
+
+
+@step
+def _measure(
+    start: int,
+    stop: int,
+    middle: Vector,
+    limits: tuple[float, float],
+    found: tuple[int, int],
+    scratch: Scratch,
+) -> tuple[int, int]:
+    """Add a run of places to what is `found`: the number of `scratch.groups`, and the lanes in doubt."""
+    groups, doubts = found
+    for place in range(np.int64(start), np.int64(stop), LANES):
+        possible, certain = lanes_within(scratch.coordinates, place, middle, limits)
+        possible &= (1 << min(stop - place, LANES)) - 1
+        doubts |= possible & ~certain
+        scratch.groups[np.uint64(groups)] = place << LANES | possible
+        groups += 1
+    return groups, doubts
 
 
 @step
@@ -316,11 +343,12 @@ def _keep_neighbors(
 
 
 @step
-def _add_edges(near: int, own: int, offset: int, scratch: Scratch, codes: NDArray[Any]) -> int:
-    """Write a code for each near point but the centre, whose code is `own`. Returns how many there are."""
-    count = 0
+def _add_edges(centre: int, atoms: int, near: int, offset: int, scratch: Scratch, codes: NDArray[Any]) -> int:
+    """Write a code for each near point that was placed after the centre. Returns how many there are."""
+    count, later = 0, scratch.later[centre]
     for found in range(near):
-        code = scratch.codes[scratch.near[found]]
-        codes[np.uint64(count)] = code + offset
-        count += code != own
+        place = scratch.near[found]
+        number = scratch.numbers[place]
+        codes[np.uint64(count)] = scratch.codes[place] + offset
+        count += (number >= later) | ((centre < number) & (number < atoms))
     return count

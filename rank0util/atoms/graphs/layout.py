@@ -1,8 +1,8 @@
 """One frame's graph as bytes, and as the arrays that a model takes.
 
 After `_HEAD` come the float64 arrays, the types, each atom's number of edges, their codes, any homes, and the
-fixed atoms. An edge is one integer for its neighbor and shift, which in a small crystal takes two bytes. Any
-change here needs a new `build.VERSION`.
+fixed atoms. Only one edge of a pair is stored, as one integer for its neighbor and shift, which in a small
+crystal takes two bytes. Any change here needs a new `build.VERSION`.
 """
 
 import functools
@@ -18,7 +18,7 @@ from rank0util.atoms.frames import Frames
 from rank0util.atoms.graphs.edges import NeighborLists
 
 _HEAD = struct.Struct("<2Q3I?3B")
-"""Atoms, edges, `bounds`, `is_unwrapped`, what the frame has, and the bytes of a count and of a code."""
+"""Atoms, pairs, `bounds`, `is_unwrapped`, what the frame has, and the bytes of a count and of a code."""
 _INTEGERS = {size: np.dtype(f"<u{size}") for size in (1, 2, 4)} | {8: np.dtype("<i8")}
 _LARGEST_TABLE = 4096
 _FLOAT, _TYPE, _FLAG = np.dtype("<f8"), np.dtype("<i4"), np.dtype("?")
@@ -76,7 +76,7 @@ def _flags(frames: Frames) -> NDArray[np.int64]:
 
 def decoded(data: bytes, types: NDArray[np.int64], dtype: Any, with_fixed: bool) -> dict[str, NDArray[Any]]:
     """New arrays. `types` gives the dataset's number for each of the part's. `dtype` is that of floats."""
-    atoms, edges, *bounds, is_unwrapped, has, count_bytes, code_bytes = _HEAD.unpack_from(data)
+    atoms, pairs, *bounds, is_unwrapped, has, count_bytes, code_bytes = _HEAD.unpack_from(data)
     offset = _HEAD.size
 
     def take(kind: np.dtype[Any], *shape: int) -> NDArray[Any]:
@@ -97,11 +97,9 @@ def decoded(data: bytes, types: NDArray[np.int64], dtype: Any, with_fixed: bool)
     graph = {name: array.astype(dtype) for name, array in floats.items()}
     graph["types"] = types[take(_TYPE, atoms)]
     graph["pbc"] = np.array([has & 1, has & 2, has & 4], bool)
-    graph["edge_index"] = index = np.empty((2, edges), np.int64)
-    index[0] = np.arange(atoms).repeat(take(_INTEGERS[count_bytes], atoms))
-    codes = take(_INTEGERS[code_bytes], edges).astype(np.int64 if code_bytes > 2 else np.int32)
-    images: NDArray[Any] = codes // max(atoms, 1)
-    index[1] = codes - images * atoms
+    counts, codes = take(_INTEGERS[count_bytes], atoms), take(_INTEGERS[code_bytes], pairs)
+    index, images = _both_ways(counts, codes, bounds)
+    graph["edge_index"] = index
     table = _table(*bounds, dtype)
     shifts = _shifts(images, bounds) if table is None else table.take(images, axis=0)
     if is_unwrapped:
@@ -113,6 +111,27 @@ def decoded(data: bytes, types: NDArray[np.int64], dtype: Any, with_fixed: bool)
     return graph
 
 
+def _both_ways(
+    counts: NDArray[Any], codes: NDArray[Any], bounds: Sequence[int]
+) -> tuple[NDArray[np.int64], NDArray[Any]]:
+    """The stored edges and their opposites, in the order of their centres: the atoms, and the images."""
+    atoms, pairs, last = len(counts), len(codes), _images(*bounds) - 1
+    codes = codes.astype(np.int32 if atoms * (last + 1) < 2**31 else np.int64)
+    images = codes // max(atoms, 1)
+    # NumPy sorts the narrowest types in linear time.
+    ends = np.empty(3 * pairs, np.min_scalar_type(atoms))
+    ends[:pairs] = ends[2 * pairs :] = np.arange(atoms, dtype=ends.dtype).repeat(counts)
+    ends[pairs : 2 * pairs] = codes - images * atoms
+    order = ends[: 2 * pairs].argsort(kind="stable")
+    index = np.empty((2, 2 * pairs), np.int64)
+    index[0], index[1] = ends.take(order), ends[pairs:].take(order)
+    return index, np.concatenate([images, last - images]).take(order)
+
+
+def _images(a: int, b: int, c: int) -> int:
+    return (2 * a + 1) * (2 * b + 1) * (2 * c + 1)
+
+
 def _shifts(images: NDArray[Any], bounds: Sequence[int]) -> NDArray[Any]:
     indices = np.unravel_index(images, [2 * bound + 1 for bound in bounds])
     shifts: NDArray[Any] = np.stack(indices, axis=1) - bounds
@@ -122,5 +141,5 @@ def _shifts(images: NDArray[Any], bounds: Sequence[int]) -> NDArray[Any]:
 @functools.lru_cache(maxsize=512)
 def _table(a: int, b: int, c: int, dtype: Any) -> NDArray[Any] | None:
     """The shift of every image, if they are few."""
-    images = (2 * a + 1) * (2 * b + 1) * (2 * c + 1)
+    images = _images(a, b, c)
     return _shifts(np.arange(images), (a, b, c)).astype(dtype) if images <= _LARGEST_TABLE else None

@@ -30,8 +30,10 @@ class Structures(NamedTuple):
 class Scratch(NamedTuple):
     points: NDArray[Any]
     """[P] `POINT`: the frame's atoms, moved into the cell, and then the images within reach of them."""
+    later: NDArray[np.uint32]
+    """[P] for each atom, the first of the images that were placed after it."""
     coordinates: NDArray[np.float64]
-    """[3, P + LANES] their positions, sorted by bin."""
+    """[3, P + LANES] the points' positions, sorted by bin."""
     numbers: NDArray[np.uint32]
     """[P] their numbers in `points`, in the same order."""
     codes: NDArray[np.int64]
@@ -49,6 +51,7 @@ class Scratch(NamedTuple):
     def of(cls, points: int) -> "Scratch":
         return cls(
             np.empty(points, POINT),
+            np.empty(points, np.uint32),
             np.zeros((3, points + LANES)),
             np.empty(points, np.uint32),
             np.empty(points, np.int64),
@@ -59,7 +62,7 @@ class Scratch(NamedTuple):
 
 
 class Edges(NamedTuple):
-    """The edges of the first `frames[0]` frames, by frame and then by centre."""
+    """The edges of the first `frames[0]` frames, by frame and then by centre. A pair has one edge here."""
 
     frames: NDArray[np.int64]
     ends: NDArray[np.int64]

@@ -81,12 +81,22 @@ def test_ties_are_decided_as_the_statistics_decide_them(frames, cutoff):
 
 
 @pytest.mark.parametrize(
-    ("atoms", "side", "cutoff"), [(128, 12, 3), (129, 12, 3), (33_000, 90, 2), (2, 1.5, 14), (300, 6, 6)]
+    ("atoms", "side", "cutoff"),
+    [(128, 12, 3), (129, 12, 3), (256, 15, 3), (33_000, 90, 2), (2, 1.5, 14), (300, 6, 6)],
 )
 def test_frames_that_need_wider_numbers_or_more_room(atoms, side, cutoff):
     positions, cell = np.random.default_rng(0).uniform(0, side, (atoms, 3)), np.eye(3) * side
     (graph,) = graphs(one_frame(positions, cell), cutoff)
     assert edges(graph) == by_vesin(positions, cell, True, cutoff)
+
+
+def test_a_frame_without_edges_may_have_more_shifts_than_32_bits_count():
+    cell = np.array([[5.0, 0, 0], [5e4, 5, 0], [5e4, 5e4, 5]])
+    frames = one_frame([[0.1, 0.1, 0.1], [4.9, 4.9, 4.9], [2.5, 2.5, 2.5]], cell)
+    (run,) = neighbor_lists(frames, 0.3)
+    assert np.prod(2.0 * run.edges.bounds + 1) > 2**31
+    assert edges(graphs(frames, 0.3)[0]) == []
+    assert len(edges(graphs(frames, 0.4)[0])) == 2
 
 
 def test_atoms_far_apart_in_open_space_need_no_more_memory():
