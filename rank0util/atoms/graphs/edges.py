@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from rank0util.atoms.frames import FrameError, Frames
 from rank0util.atoms.graphs.records import (
+    CROWDED,
     DONE,
     FARTHEST_IMAGE,
     NEEDS_EDGES,
@@ -19,6 +20,7 @@ from rank0util.atoms.graphs.records import (
     Scratch,
     Structures,
 )
+from rank0util.atoms.neighbors.counts import crowded
 from rank0util.atoms.neighbors.lattice import prepare
 from rank0util.base.threads import map_ahead
 from rank0util.scan.machine_code import Call, Kernel
@@ -60,6 +62,8 @@ def _run(
             out = out._replace(codes=_doubled(out.codes), narrow_codes=_doubled(out.narrow_codes))
         elif status == NEEDS_WIDE_CODES:
             out = out._replace(codes=out.narrow_codes.astype(np.uint64), narrow_codes=out.narrow_codes[:0])
+        elif status == CROWDED:
+            raise crowded(chosen[out.frames[0]])
         else:
             fault = (
                 f"an atom lies more than {FARTHEST_IMAGE:,} cells from the origin, or the cell is too skewed"

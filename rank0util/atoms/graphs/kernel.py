@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from rank0util.atoms.graphs.records import (
     BINS_PER_POINT,
+    CROWDED,
     DONE,
     FARTHEST_IMAGE,
     LANES,
@@ -29,6 +30,7 @@ from rank0util.atoms.graphs.records import (
     Structures,
 )
 from rank0util.atoms.graphs.vectors import append_places, lanes_within
+from rank0util.atoms.neighbors.counts import MAX_NEIGHBORS
 from rank0util.scan.jit import step
 
 Vector = tuple[float, float, float]
@@ -79,6 +81,8 @@ def list_edges(structures: Structures, cutoff: float, scratch: Scratch, out: Edg
             near, in_doubt = _find_near(grid, centre, len(homes), cutoff, margin, scratch)
             if in_doubt:
                 near = _keep_neighbors(positions, lattice.cell, homes, cutoff, centre, near, scratch)
+            if near > MAX_NEIGHBORS + 1 and len(homes) > MAX_NEIGHBORS:
+                return CROWDED
             if end + near > max(len(out.codes), len(out.narrow_codes)):
                 return NEEDS_EDGES
             offset = unshifted + centre - _code(scratch.points[centre], weights)

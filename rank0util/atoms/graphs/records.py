@@ -12,7 +12,7 @@ LANES = 8
 """Points that are measured at once."""
 FARTHEST_IMAGE = 2**30 - 1
 
-DONE, NEEDS_POINTS, NEEDS_EDGES, NEEDS_WIDE_CODES, TOO_FAR = range(5)
+DONE, NEEDS_POINTS, NEEDS_EDGES, NEEDS_WIDE_CODES, TOO_FAR, CROWDED = range(6)
 
 _SET_BITS = np.array(
     [sorted(range(LANES), key=lambda lane: not mask >> lane & 1) for mask in range(1 << LANES)], np.uint32

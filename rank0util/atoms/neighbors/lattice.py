@@ -48,7 +48,7 @@ def checked_cutoff(cutoff: object) -> float:
 
 def prepare(frames: Frames, cutoff: float) -> NDArray[np.void]:
     """One `LATTICE` record a frame, for any cutoff up to `cutoff`. Raises `FrameError` for a faulty frame."""
-    _check_positions(frames)
+    largest = _largest_coordinate(frames)
     # The frames of a trajectory mostly share a cell, which is then described once.
     changed = np.arange(len(frames)) == 0
     changed[1 + np.flatnonzero(frames.cells[1:] != frames.cells[:-1]) // 9] = True
@@ -62,22 +62,24 @@ def prepare(frames: Frames, cutoff: float) -> NDArray[np.void]:
         for name, values in _described(frames, firsts[periodic]).items():
             distinct[name][periodic] = values
     which = np.cumsum(changed) - 1
-    _check_images(frames, distinct, which, cutoff)
     lattices: NDArray[np.void] = distinct.take(which)
+    with np.errstate(over="ignore", invalid="ignore"):
+        _check_images(frames, lattices, _images_searched(distinct, cutoff, largest)[which], cutoff)
     return lattices
 
 
-def images_per_atom(lattices: NDArray[np.void], cutoff: float) -> NDArray[np.float64]:
+def images_per_atom(lattices: NDArray[np.void], cutoff: float | NDArray[np.float64]) -> NDArray[np.float64]:
     """How many copies of an atom lie, on average, within the cutoff of its frame's cell."""
     copies = 1 + 2 * cutoff * lattices["reach"] * lattices["periodic"]
     product: NDArray[np.float64] = copies[:, 0] * copies[:, 1] * copies[:, 2]
     return product
 
 
-def _check_positions(frames: Frames) -> None:
+def _largest_coordinate(frames: Frames) -> float:
+    """Raises `FrameError` for one past the limit."""
     positions = frames.positions
-    if not positions.size or (positions.min() >= -MAX_LENGTH and positions.max() <= MAX_LENGTH):
-        return
+    if (largest := np.maximum(-positions.min(initial=0), positions.max(initial=0))) <= MAX_LENGTH:
+        return float(largest)
     wrong = np.flatnonzero(~(np.abs(positions) <= MAX_LENGTH).all(axis=1) & (frames.types != PADDING))
     if len(wrong):
         frame = int(np.searchsorted(frames.offsets, wrong[0], side="right")) - 1
@@ -86,6 +88,7 @@ def _check_positions(frames: Frames) -> None:
         if not np.isfinite(position).all():
             fault = "a non-finite coordinate (NaN or infinity)"
         raise FrameError(frame, f"atom {wrong[0] - frames.offsets[frame]} has {fault}: {position.tolist()}")
+    return float(np.abs(positions[frames.types != PADDING]).max(initial=0))
 
 
 def _described(frames: Frames, which: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
@@ -170,20 +173,37 @@ def _reduction(cells: _Matrices, transform: _Matrices) -> _Matrices:
     return transform
 
 
+def _images_searched(lattices: NDArray[np.void], cutoff: float, largest: float) -> NDArray[np.float64]:
+    """For each atom, with the room that the kernels leave for rounding at the `largest` coordinate."""
+    scale = cutoff + largest + np.einsum("fij->f", np.abs(lattices["cell"]))
+    return images_per_atom(lattices, (cutoff + 4 * lattices["rounding"] * scale)[:, None])
+
+
 def _check_images(
-    frames: Frames, distinct: NDArray[np.void], which: NDArray[np.int64], cutoff: float
+    frames: Frames, lattices: NDArray[np.void], bounds: NDArray[np.float64], cutoff: float
 ) -> None:
-    with np.errstate(over="ignore", invalid="ignore"):
-        each = images_per_atom(distinct, cutoff)[which]
-        images = each * np.diff(frames.offsets)
-    refused = np.flatnonzero(~(each <= MAX_IMAGES_PER_ATOM) & ~(images <= MAX_IMAGES))
-    if len(refused):
-        frame = int(refused[0])
-        raise FrameError(
-            frame,
-            f"a cutoff of {cutoff:g} reaches {images[frame]:.2g} periodic images, past the limit of "
-            f"{MAX_IMAGES:,}. Check that the cutoff and the cell {frames.cells[frame].tolist()} share a unit",
-        )
+    """A frame whose bound on the images of an atom is too high is judged by its own coordinates."""
+    sizes = np.diff(frames.offsets)
+    for frame in np.flatnonzero(_are_too_many(bounds, sizes)).tolist():
+        atoms, own = slice(*frames.offsets[frame : frame + 2]), lattices[frame : frame + 1]
+        largest = np.abs(frames.positions[atoms][frames.types[atoms] != PADDING]).max(initial=0)
+        cell, size = frames.cells[frame].tolist(), sizes[frame]
+        if _are_too_many(each := images_per_atom(own, cutoff)[0], size):
+            raise FrameError(
+                frame,
+                f"a cutoff of {cutoff:g} reaches {each * size:.2g} periodic images, past the limit of "
+                f"{MAX_IMAGES:,}. Check that the cutoff and the cell {cell} share a unit",
+            )
+        if _are_too_many(_images_searched(own, cutoff, largest)[0], size):
+            raise FrameError(
+                frame,
+                f"at coordinates up to {largest:.2g}, rounding errors span many images of the cell {cell}. "
+                "Wrap the atoms into the cell, and reduce it if it is skewed",
+            )
+
+
+def _are_too_many(images_an_atom: Any, atoms: Any) -> Any:
+    return ~(images_an_atom <= MAX_IMAGES_PER_ATOM) & ~(images_an_atom * atoms <= MAX_IMAGES)
 
 
 def _dot(a: _Matrices, b: _Matrices) -> _Matrices:

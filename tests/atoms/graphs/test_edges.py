@@ -119,3 +119,8 @@ def test_a_frame_of_unwrapped_atoms_after_a_wrapped_one(cells):
 def test_a_shift_that_would_overflow_is_refused():
     with pytest.raises(FrameError, match="cells from the origin"):
         graphs(one_frame([[0, 0, 0], [1e11, 0, 0]], np.eye(3) * 4), 3.0)
+
+
+def test_a_crowded_frame_is_refused_as_the_statistics_refuse_it():
+    with pytest.raises(FrameError, match="more neighbors than the limit of 20,000"):
+        graphs(one_frame(np.random.default_rng(0).random((21_000, 3))), 5.0)

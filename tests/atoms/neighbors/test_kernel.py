@@ -145,6 +145,12 @@ def test_any_unit_of_length_works():
     assert histograms[0] == histograms[1] == histograms[2]
 
 
+def test_a_far_atom_in_one_frame_does_not_count_against_anothers_skewed_cell():
+    cells = [CUBE, [[3, 0, 0], [3e5, 3, 0], [0, 0, 3]]]
+    frames = Frames([[9e11, 0, 0], [0, 0, 0]], [0, 0], [0, 1, 2], cells, None, ["X"])
+    assert neighbor_stats(frames, 3.5).max_total == 6
+
+
 def test_no_frames_and_no_atoms_give_empty_statistics():
     for frames in (Frames([], [], [0], None, None, []), one_frame([[0, 0, 0]], types=[-1])):
         stats = neighbor_stats(frames, 6.0)
@@ -167,6 +173,11 @@ def test_truncated_is_the_share_of_atoms_with_more_neighbors():
         (one_frame([[0, 0, 0]], [[1, 2, 3], [2, 4, 6], [0, 0, 0]], [True, True, False]), 6, "degenerate"),
         (one_frame([[0, 0, 0]], np.diag([5, np.inf, 5])), 6, "degenerate"),
         (one_frame([[0, 0, 0]], np.eye(3) * 1e-3), 6, "periodic images, past the limit"),
+        (
+            one_frame([[0, 0, 0], [9e11, 0, 0]], [[3, 0, 0], [3e4, 3, 0], [0, 0, 3]]),
+            4,
+            "rounding errors span",
+        ),
         (one_frame([[0, 0, 0]], CUBE), 1e6, "periodic images, past the limit"),
         *[
             (one_frame([[0, 0, 0]]), cutoff, "cutoff must be")
