@@ -17,6 +17,7 @@ from typing import Any
 from rank0util.base.errors import ComputeError
 from rank0util.base.heap import instances_of
 from rank0util.base.origins import Origins, class_names
+from rank0util.codec import Body
 from rank0util.observe import Record, Row
 from rank0util.state import Invocation, digest_of
 from rank0util.state.calls import FACTS
@@ -69,12 +70,13 @@ class Carried:
         )
         self._undoes = undoes
 
-    def after_shard(self, value: Any, record: Record | None) -> dict[str, Any]:
+    def after_shard(self, value: Any, body: Body, record: Record | None) -> dict[str, Any]:
         """Add to its `record` what earlier shards may have kept. Returns what its header must hold."""
         for generator, state in self._generators:  # Or the draws would depend on who took which shard.
             WAYS["restore"](generator, None, copy.deepcopy(state))
         of_shard = self._own.changes()
-        if self._undoes:
+        if self._undoes and of_shard:
+            body.detach()  # It may hold the shard's memory.
             self._take_back(self._own, of_shard)
         reads = self._reads_of(record) if record is not None else Record()
         changes = self._look() if value is None or reads.stamps or reads.rows or not self._count else None

@@ -146,7 +146,7 @@ class _Run:
                 if recorder is not None:
                     record = self._record(recorder, body, drawn, changes, [*rows, *self._sharing(effects)])
                 if work.carried is not None:
-                    header |= work.carried.after_shard(value, record)
+                    header |= work.carried.after_shard(value, body, record)
                 if record is not None and recorder is not None:
                     header |= {
                         "record": record.to_json(),

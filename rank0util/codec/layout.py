@@ -121,6 +121,10 @@ class Body:
         if self._pickled:
             self._buffers, self.objects = pickles.dump(value, names, views or {})
 
+    def detach(self) -> None:
+        """Copy the buffers, so that the value's arrays may change."""
+        self._buffers = [memoryview(bytes(buffer)) for buffer in self._buffers]
+
     def encoded(self, header: Mapping[str, Any]) -> Encoded:
         spans, end = [], 0
         for buffer in self._buffers:

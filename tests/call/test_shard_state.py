@@ -1,11 +1,13 @@
 """State that outlives one shard, or that a new process would lack: memos, lazy globals and settings."""
 
+import operator
 import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from rank0util import ComputeError, on_shards
 from tests.call.scene import attempt
@@ -134,6 +136,25 @@ def test_a_change_serves_the_later_shards_and_is_then_taken_back():
     with pytest.raises(ComputeError, match=r"changed seen\.a and returned nothing"):
         on_shards()(lambda shard, seen: seen.update(a=shard))([1, 2], seen)
     assert seen == {}
+
+
+@pytest.mark.parametrize("size", [2, 100_000])
+@pytest.mark.parametrize("library", [np, torch])
+def test_a_shard_that_is_changed_in_place_and_returned_has_the_changed_values(library, size):
+    @on_shards
+    def centred(rows):
+        rows -= 1
+        return rows, rows[1:]
+
+    for _ in range(2):
+        shards = [library.zeros(size), library.ones(size)]
+        assert [(rows[0], view[0]) for rows, view in centred(shards)] == [(-1, -1), (0, 0)]
+        assert [rows[0] for rows in shards] == [0, 1]
+
+
+def test_a_merge_in_place_spoils_no_shards_entry():
+    total = on_shards(merge=operator.iadd)(lambda number: np.full(100_000, number))
+    assert [total(shards)[0] for shards in ([1, 2], [1, 3], [1], [1, 2])] == [3, 4, 1, 3]
 
 
 def test_the_merge_depends_on_what_it_had_memoised(run):
