@@ -39,10 +39,12 @@ class Invocation(NamedTuple):
         return [label for label, rule in self.key.items() if rule is None]
 
     def origins(self) -> Origins:
-        """A callable that has no globals, such as a layer or a builtin, is at home in its module."""
+        """A callable object's code is in its class, so that is followed even in a library."""
+        if (namespace := getattr(self.root, "__globals__", None)) is not None:
+            return Origins(namespace)
         name = self.root.__module__
-        module = getattr(sys.modules.get(name), "__dict__", {"__name__": name})
-        return Origins(getattr(self.root, "__globals__", module))
+        namespace = getattr(sys.modules.get(name), "__dict__", {"__name__": name})
+        return Origins(namespace, None if inspect.isbuiltin(self.root) else name)
 
     def arguments(self) -> dict[str, Any]:
         """Values by parameter name, with defaults. A name in `key` is picked out of `**kwargs`."""

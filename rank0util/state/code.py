@@ -170,8 +170,8 @@ class Parts:
         self._note_variable(label, Variable(value, holder, name))
         if label in self._key:
             value = (self._key[label] or (lambda _: None))(value)
-        if issubclass(type(value), DEFINITIONS):
-            return self.token(unpatched(value))
+        if issubclass(type(value := unpatched(value)), DEFINITIONS):
+            return self.token(value)
         return self._part(label, value, lambda unique, _: self.add_reached(unique, name, value), label)
 
     def _add_function(self, label: str, function: types.FunctionType) -> None:

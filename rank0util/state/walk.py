@@ -149,7 +149,8 @@ class Walk:
             if cls is not tuple and shape_of(cls) in (Shape.OPEN, Shape.ARRAY, Shape.SEALED):
                 self.repeated.append(token)
             return token
-        if cls is self._ndarray and value.dtype.kind in NUMBER_KINDS:  # A dataset may hold a million.
+        # A dataset may hold a million.
+        if cls is self._ndarray and value.dtype.kind in NUMBER_KINDS and value.flags.writeable:
             if self.skim:
                 return b"a"
             token = elements_token(value)
@@ -227,7 +228,7 @@ class Walk:
         if cls in ways:
             return ways[cls]
         if issubclass(cls, shapes.DEFINITIONS):
-            return lambda value: self._code.token(unpatched(value))
+            return lambda it: self._code.token(it) if unpatched(it) is it else self.token(unpatched(it))
         if identity := known_identity(cls):
             return (
                 (lambda _: b"no effect")
@@ -465,8 +466,10 @@ class Walk:
         return combine("numpy.scalar", [self._array(value)])
 
     def _plain_array(self, array: Any) -> bytes:
+        """In a key, the flag counts: to lock an array is no change if it is locked already."""
         self._arrays.append(array)
-        return self._array(array)
+        is_locked = self._prober is not None and not sys.modules["numpy"].asarray(array).flags.writeable
+        return b"locked" * is_locked + self._array(array)
 
     def _array_with_attributes(self, array: Any) -> bytes:
         attributes = shapes.attributes_of(array)

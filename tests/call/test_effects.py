@@ -821,6 +821,15 @@ def test_arrays_are_unlocked_from_the_base_up_and_locked_after_they_are_written(
     assert "cache hit" in caplog.text
 
 
+@pytest.mark.parametrize("wanted", [False, True])
+def test_setting_a_flag_that_was_set_is_no_hit_for_an_array_with_the_other(wanted):
+    set_flag = on_rank0(lambda arrays: arrays[-1].setflags(write=wanted))
+    for before in (wanted, not wanted):
+        (array := np.zeros(2)).setflags(write=before)
+        set_flag([np.ones(2), array])
+        assert array.flags.writeable is wanted
+
+
 def set_shape(array):
     array.shape = (3, -1)
 

@@ -646,6 +646,42 @@ def test_an_installed_package_is_followed_only_from_its_own_functions(project):
     assert outputs == ["1 1", "2 1"]
 
 
+def test_a_callable_object_of_a_released_package_counts_by_its_state_and_its_class(project):
+    package = """
+        SEEN = []
+        class Scale:
+            factor = 1
+            def __call__(self, x):
+                SEEN.append(x)
+                return x * self.factor * self.k + {}
+        scale = Scale()
+        """
+    project.write("site-packages/pkg-1.0.dist-info/RECORD", "")
+    project.write(
+        "job.py",
+        """
+        sys.path.append(os.path.abspath('site-packages'))
+        import pkg
+        pkg.scale.k, pkg.Scale.factor = K, FACTOR
+        print(on_rank0(pkg.scale)(10), pkg.SEEN)
+        """,
+    )
+    runs = []
+    for k, factor, added in [(2, 1, 0), (2, 1, 0), (3, 1, 0), (3, 2, 0), (3, 2, 1)]:
+        project.write("site-packages/pkg/__init__.py", package.format(added))
+        runs.append(project.run("-c", f"K, FACTOR = {k}, {factor}; exec(open('job.py').read())"))
+    assert [run.out for run in runs] == [f"{value} [10]" for value in (20, 20, 30, 60, 61)]
+    assert runs[1].hit
+
+
+def test_a_builtin_that_was_imported_by_name_during_a_call_counts_as_itself(project):
+    project.write("paths.py", "from os import getcwd\nWAYS = [getcwd]\ndef f(): return getcwd in WAYS")
+    first = "on_rank0(version=1)(lambda: __import__('paths') and 1).refresh()\n"
+    project.write("job.py", "exec(sys.argv[1])\nimport paths\nprint(on_rank0(paths.f)())")
+    runs = [project.run("job.py", code) for code in (first, "")]
+    assert ([run.out for run in runs], runs[1].hit) == (["True", "True"], True)
+
+
 def test_a_result_made_from_a_global_that_cannot_be_hashed_is_not_stored(project, cache_dir):
     project.write("job.py", "ROWS = (x for x in 'ab')\n@on_rank0\ndef f(): return bool(ROWS)\nprint(f())")
     run = project.run("job.py")
