@@ -111,6 +111,10 @@ def graphs_against_vesin(folder: Path) -> None:
     report("times as fast", theirs / mine, detail, least=2)
     report("bytes an edge on disk", stored / edges, f"{edges:,} edges", most=10)
 
+    graphs = read_graphs(path, CUTOFF, cache=cache)
+    epoch, theirs = median_times(lambda: all(graphs), peer)
+    report("an epoch's reads, times as fast", theirs / epoch, f"{1e6 * epoch / len(graphs):.0f} µs a graph")
+
 
 def mace_loading(folder: Path) -> None:
     frames = int(os.environ.get("FRAMES", FRAMES))
