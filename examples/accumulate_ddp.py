@@ -8,6 +8,7 @@ import resource
 import psutil
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If the optimizer imports it later, it keeps the group, which can abort at exit.
 from torch import nn
 
 from rank0util import BatchExecutor
@@ -41,4 +42,5 @@ for step, frames in enumerate([8, 8, 512, 512]):
     print(f"rank {rank}, step {step}: loss {loss:.3f}, at most {min(frames, executor.size)} frames at once")
 
 print(f"rank {rank}: sum of weights {sum(weight.sum().item() for weight in model.parameters()):.6f}")
+del model  # It holds the group too.
 dist.destroy_process_group()

@@ -9,6 +9,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If the optimizer imports it later, it keeps the group, which can abort at exit.
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -81,6 +82,7 @@ def main(path: str) -> None:
         optimizer.step()
         if rank == 0 and step % 20 == 0:
             print(f"step {step:2}: force error {force_error.sqrt() / stats.forces.rms:.3f} of the RMS force")
+    del model  # It holds the group too.
     dist.destroy_process_group()
 
 

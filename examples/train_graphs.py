@@ -9,6 +9,7 @@ import sys
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If the optimizer imports it later, it keeps the group, which can abort at exit.
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
@@ -73,6 +74,7 @@ def main(path: str) -> None:
             errors.append(loss.detach().sqrt())
         if dist.get_rank() == 0:
             print(f"epoch {epoch}: force error {torch.stack(errors).mean():.3f} of the RMS force")
+    del model  # It holds the group too.
     dist.destroy_process_group()
 
 

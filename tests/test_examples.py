@@ -10,6 +10,13 @@ from tests.launch import ROOT, fork_python, launch, run_commands
 
 EXAMPLES = ROOT / "examples"
 
+# One that frees a finished collective while the interpreter exits would abort the rank.
+NO_GLOO_THREAD_IS_LEFT = """
+import os
+from tests.launch import wait_for
+wait_for(lambda: "pt_gloo_runloop" not in os.popen(f"cat /proc/{os.getpid()}/task/*/comm").read(), 10)
+"""
+
 
 def run_alone(script, *words, cwd):
     return run_commands([([sys.executable, EXAMPLES / script, *words], {})], cwd=cwd)[0].output
@@ -18,7 +25,8 @@ def run_alone(script, *words, cwd):
 def test_ddp_training_finds_the_precomputed_statistics_and_learns(tmp_path):
     run_alone("make_dataset.py", "data", cwd=tmp_path)
     assert main(["stats", str(tmp_path / "data"), "--cutoff", "6"]) == 0
-    (job,) = launch([EXAMPLES / "train_ddp.py", "data"], 2, use_torchrun=True, cwd=tmp_path)
+    (tmp_path / "job.py").write_text((EXAMPLES / "train_ddp.py").read_text() + NO_GLOO_THREAD_IS_LEFT)
+    (job,) = launch(["job.py", "data"], 2, use_torchrun=True, cwd=tmp_path)
     assert job.output.count("statistics found in the cache") == 2
     errors = [float(error) for error in re.findall(r"force error ([\d.]+)", job.output)]
     assert errors[-1] < errors[0] / 2
