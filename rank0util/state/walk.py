@@ -228,7 +228,7 @@ class Walk:
         if cls in ways:
             return ways[cls]
         if issubclass(cls, shapes.DEFINITIONS):
-            return lambda it: self._code.token(it) if unpatched(it) is it else self.token(unpatched(it))
+            return self._definition
         if identity := known_identity(cls):
             return (
                 (lambda _: b"no effect")
@@ -260,6 +260,11 @@ class Walk:
                 return lambda value: self._callable(value) or self._object(value)
             return self._object
         return lambda value: self._callable(value) or self._pickled(value)
+
+    def _definition(self, value: Any) -> bytes:
+        """One of our replacements counts as its original, which may be a builtin."""
+        original = unpatched(value)
+        return self._code.token(value) if original is value else self.token(original)
 
     def _with(self, strings: _Strings, way: _Way, value: Any) -> bytes:
         if (before := self._strings) is strings or before is _NO_PATHS:
