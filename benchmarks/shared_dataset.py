@@ -106,13 +106,11 @@ def graphs_against_vesin(folder: Path) -> None:
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
             file.writelines([bytes(1 << 17)] * (stored >> 17))
 
-    mine, theirs, write = median_times(ours, peer, bare_write, rounds=7)
+    graphs = read_graphs(path, CUTOFF, cache=cache)
+    mine, theirs, write, epoch = median_times(ours, peer, bare_write, lambda: all(graphs), rounds=7)
     detail = f"{mine:.2f} against {theirs:.2f} s; a bare write of the file takes {write:.2f} s"
     report("times as fast", theirs / mine, detail, least=2)
     report("bytes an edge on disk", stored / edges, f"{edges:,} edges", most=10)
-
-    graphs = read_graphs(path, CUTOFF, cache=cache)
-    epoch, theirs = median_times(lambda: all(graphs), peer)
     report("an epoch's reads, times as fast", theirs / epoch, f"{1e6 * epoch / len(graphs):.0f} µs a graph")
 
 
