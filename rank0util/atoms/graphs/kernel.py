@@ -283,7 +283,7 @@ def _find_near(
     reach = cutoff + margin
     limits = reach * reach, max(cutoff - margin, 0.0) ** 2
     found, starts = (0, 0), scratch.starts
-    if grid.shape == (1, 1, 1):  # The points are in the order in which they were placed.
+    if atoms <= _FEW_ATOMS:  # In one bin, the points are in the order in which they were placed.
         found = _measure(centre + 1, atoms, middle, limits, found, scratch)
         found = _measure(scratch.later[centre], starts[1], middle, limits, found, scratch)
     else:

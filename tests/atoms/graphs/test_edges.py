@@ -123,4 +123,4 @@ def test_a_shift_that_would_overflow_is_refused():
 
 def test_a_crowded_frame_is_refused_as_the_statistics_refuse_it():
     with pytest.raises(FrameError, match="more neighbors than the limit of 20,000"):
-        graphs(one_frame(np.random.default_rng(0).random((21_000, 3))), 5.0)
+        graphs(one_frame(np.random.default_rng(0).random((20_002, 3))), 5.0)
