@@ -45,6 +45,8 @@ class Carried:
     def __init__(self, title: str, call: Invocation, parameter: str) -> None:
         self._title, self._call, self._parameter = title, call, parameter
         self._first: Snapshot | None = None
+        self._own: Snapshot | None = None
+        """Of the shard that is running, or has failed."""
         self._reads, self._undecided = Record(), Record()
         self._after: str | None = None
         self._count, self._next_look = 0, 0.0
@@ -74,10 +76,12 @@ class Carried:
         """Add to its `record` what earlier shards may have kept. Returns what its header must hold."""
         for generator, state in self._generators:  # Or the draws would depend on who took which shard.
             WAYS["restore"](generator, None, copy.deepcopy(state))
-        of_shard = self._own.changes()
+        assert self._own is not None
+        own, self._own = self._own, None
+        of_shard = own.changes()
         if self._undoes and of_shard:
             body.detach()  # It may hold the shard's memory.
-            self._take_back(self._own, of_shard)
+            self._take_back(own, of_shard)
         reads = self._reads_of(record) if record is not None else Record()
         changes = self._look() if value is None or reads.stamps or reads.rows or not self._count else None
         self._refuse_if_lost([*of_shard, *(changes or ())], value, record)
@@ -85,9 +89,10 @@ class Carried:
         return {} if record is None else self._pass_on(record, reads, changes)
 
     def undo(self) -> None:
-        if self._first is not None:
-            first, self._first = self._first, None
-            self._take_back(first, first.changes())
+        snapshots, self._own, self._first = (self._own, self._first), None, None
+        for snapshot in snapshots:
+            if snapshot is not None:
+                self._take_back(snapshot, snapshot.changes())
 
     def _look(self) -> list[Change] | None:
         """The changes since the last look, or None if it is too early for another."""

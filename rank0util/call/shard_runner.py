@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from rank0util import codec
@@ -26,6 +28,18 @@ class Task(NamedTuple):
     header: Mapping[str, Any] | None
 
 
+@dataclass(frozen=True)
+class _Apart:
+    """Arrives as its task, sharing no object with the rest of the batch: a worker takes no change back."""
+
+    task: Task
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        return pickle.loads, (cloudpickle.dumps(self.task),)
+
+
 Batch: TypeAlias = list[Task]
 Finished: TypeAlias = list[tuple[int, bytes | bytearray]]
 """Each shard's position, and its encoded result."""
@@ -42,6 +56,8 @@ class ShardWork(NamedTuple):
     workers: WorkerOptions
     patience: float
     """As for `Child`."""
+    errors: list[Exception]
+    """That of the shard at which this process's last batch stopped."""
     is_worker: bool = False
 
     @contextlib.contextmanager
@@ -70,15 +86,21 @@ class ShardWork(NamedTuple):
         return codec.encode(self._replace(is_worker=True).run(batch))
 
     def run(self, batch: Batch) -> Finished:
-        """Stops before a failing shard, unless that is the first. So an error is always the first shard's."""
+        """An error is always the first shard's. That of a later one is kept until the rest is asked for.
+
+        To run that shard again might succeed, on what it had changed before it failed.
+        """
         finished: Finished = []
         with self.work.scope(self.device):
+            if self.errors:
+                raise self.errors.pop()
             for task in batch:
                 try:
                     finished.append((task.position, self.produce(task.shard, task.header).joined()))
-                except Exception:
+                except Exception as error:
                     if not finished:
                         raise
+                    self.errors.append(error)
                     break
         return finished
 
@@ -98,7 +120,6 @@ class ShardRunner:
         self._idle: list[Child | None] = []
         self._running: dict[Child | None, Batch] = {}
         """None stands for this process."""
-        self._unfinished: list[Batch] = []
         self._error: BaseException | None = None
         self._give_up_at = float("inf")
 
@@ -108,9 +129,9 @@ class ShardRunner:
             finished: Finished = []
             failed: list[int] = []
             while True:
-                free = self._workers - len(self._running) - len(self._unfinished)
+                free = self._workers - len(self._running)
                 batches, running_anywhere = self._exchange(finished, free, failed)
-                self._start([*self._unfinished, *batches], new_worker)
+                self._start(batches, new_worker)
                 if self._error is not None and (not running_anywhere or time.monotonic() > self._give_up_at):
                     raise self._error
                 if self._error is None and not self._running:
@@ -133,14 +154,16 @@ class ShardRunner:
         return start
 
     def _start(self, batches: list[Batch], new_worker: Callable[[], Child | None]) -> None:
-        self._unfinished = []
         self._coordinator.report(" and ".join(map(_name, [*self._running.values(), *batches])))
         self._idle += [new_worker() for _ in range(len(batches) - len(self._idle))]
         for batch in batches:
             self._coordinator.check()
-            self._running[worker := self._idle.pop()] = batch
-            if worker is not None:
-                worker.submit(batch)
+            self._submit(self._idle.pop(), batch)
+
+    def _submit(self, worker: Child | None, batch: Batch) -> None:
+        self._running[worker] = batch
+        if worker is not None:
+            worker.submit([batch[0], *map(_Apart, batch[1:])])
 
     def _collect(self) -> tuple[Finished, list[int]]:
         """Wait for at least one batch; after a failure, only for a moment."""
@@ -158,8 +181,10 @@ class ShardRunner:
                     self._fail(error, batch)
                     continue
                 finished += results
-                self._idle.append(worker)
-                self._unfinished += filter(None, [self._running.pop(worker)[len(results) :]])
+                if rest := self._running.pop(worker)[len(results) :]:
+                    self._submit(worker, rest)
+                else:
+                    self._idle.append(worker)
             if finished or failed or self._error is not None:
                 return finished, failed
             self._coordinator.check()

@@ -205,7 +205,7 @@ class ShardedCall(Call):
         work = self.work(None)._replace(call=call, carried=carried, is_alone=self._is_one_shard)
         work = work._replace(is_divided=self._has_ranks or workers > 1)
         return ShardWork(
-            work, self.options.position, self.device(), self.worker_options, self.options.join_timeout
+            work, self.options.position, self.device(), self.worker_options, self.options.join_timeout, []
         )
 
     def _share_out(self, coordinator: Coordinator, queue: ShardQueue, useful_workers: int) -> None:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from rank0util import ComputeError, on_shards
+from rank0util.call import shard_queue
 from tests.call.scene import attempt
 from tests.launch import fork_python, fork_ranks, run_commands, values
 
@@ -150,6 +151,35 @@ def test_a_shard_that_is_changed_in_place_and_returned_has_the_changed_values(li
         shards = [library.zeros(size), library.ones(size)]
         assert [(rows[0], view[0]) for rows, view in centred(shards)] == [(-1, -1), (0, 0)]
         assert [rows[0] for rows in shards] == [0, 1]
+
+
+@pytest.fixture
+def large_batches(monkeypatch):
+    monkeypatch.setattr(shard_queue, "_BATCH_SECONDS", 1e6)
+    monkeypatch.setattr(shard_queue, "_LEAST_BATCHES", 2)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_shard_that_fails_after_a_change_is_not_run_again_on_it(workers, large_batches):
+    @on_shards(workers=workers)
+    def scaled(numbers, failed):
+        numbers[0] /= 10
+        if numbers[0] > 1 and not failed:
+            failed.append(True)
+            raise ValueError("out of range")
+        return numbers
+
+    shards = [[50 if number == 4 else number / 100] for number in range(20)]
+    with pytest.raises(ValueError, match=r"shard 4 .*out of range"):
+        scaled(shards, [])
+    assert shards[3:5] == [[0.03], [50]]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_shards_that_share_an_object_each_find_it_as_it_was_given(workers, large_batches):
+    shared = []
+    count = on_shards(workers=workers)(lambda shard: shard[1].append(0) or len(shard[1]))
+    assert count([(number, shared) for number in range(20)]) == [1] * 20
 
 
 def test_a_merge_in_place_spoils_no_shards_entry():
