@@ -6,7 +6,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import xxhash
@@ -30,15 +30,16 @@ def module_name(namespace: Mapping[str, Any]) -> str:
 
 class Origins:
     """The user's code is all that is outside site-packages, and the decorated function's own package
-    unless that has a version to stand for it. Of such a package, one module may still be `followed`.
+    unless that has a version to stand for it. Of such a package, some modules may still be `followed`.
     """
 
-    def __init__(self, home: Mapping[str, Any], followed: str | None = None) -> None:
+    def __init__(self, home: Mapping[str, Any], followed: Iterable[str] = ()) -> None:
         package = module_name(home).partition(".")[0]
         installed = is_installed(str(home.get("__file__"))) and package != "rank0util"
         self.release = _release(package) if installed else None
         """What identifies the installed library that the function is from."""
-        self.package, self._followed = package, self.release and followed
+        self.package = package
+        self._followed = {name for name in followed if self.release and name.partition(".")[0] == package}
         is_users = self.release is None and package not in sys.builtin_module_names
         self._known = {package: is_users, "rank0util": False}
 
@@ -47,7 +48,7 @@ class Origins:
         package = str(module).partition(".")[0]
         if package not in self._known:
             self._known[package] = package in SCRIPT_NAMES or not _is_library(package)
-        return self._known[package] or str(module) == self._followed
+        return self._known[package] or str(module) in self._followed
 
     def owns(self, namespace: Mapping[str, Any]) -> bool:
         """Likewise by a module's globals, since a file that is loaded by path may bear a library's name."""

@@ -40,6 +40,8 @@ _HELPERS = (
     "rank0util.observe.job",
 )
 _HELPERS += ("rank0util.ranks.identity", "rank0util.ranks.launchers", "torch.distributed.distributed_c10d")  # type: ignore[assignment]
+_CALLS_THE_WORK = "rank0util.call.work", "value"
+"""The asker's frame, where the decorated function is itself one of the helpers."""
 _PARSERS = {
     "argparse",
     "optparse",
@@ -125,8 +127,10 @@ def install(askers: Callable[[], list[Asker]], removal: contextlib.ExitStack) ->
         if frame is None or _thread.busy:
             return False
         with _unwatched():
-            package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            return package in also or any(asker.origins.is_at_home(frame.f_globals) for asker in askers())
+            module = str(frame.f_globals.get("__name__"))
+            if module.partition(".")[0] in also or (module, frame.f_code.co_name) == _CALLS_THE_WORK:
+                return True
+            return any(asker.origins.is_at_home(frame.f_globals) for asker in askers())
 
     def in_shard() -> bool:
         """Any rank may take a shard, so none's number can count for it."""
@@ -181,7 +185,8 @@ def install(askers: Callable[[], list[Asker]], removal: contextlib.ExitStack) ->
     check_before(environment, "__iter__", list_variables, removal)
     check_before(environment, "__setitem__", set_variable, removal)
     check_before(environment, "__delitem__", set_variable, removal)
-    check_before(os, "getcwd", lambda: by_user(_asker()[0]) and answer(FOLDER), removal)
+    for name in "getcwd", "getcwdb":
+        check_before(os, name, lambda: by_user(_asker()[0]) and answer(FOLDER), removal)
     # Python 3.10's pathlib keeps a reference of its own to that function.
     wrap(getattr(pathlib, "_NormalAccessor", None), "getcwd", lambda *_: os.getcwd(), removal)
     wrap(

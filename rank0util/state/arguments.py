@@ -39,12 +39,13 @@ class Invocation(NamedTuple):
         return [label for label, rule in self.key.items() if rule is None]
 
     def origins(self) -> Origins:
-        """A callable object's code is in its class, so that is followed even in a library."""
+        """A callable object's code is in its classes, so those are followed even in a library."""
         if (namespace := getattr(self.root, "__globals__", None)) is not None:
             return Origins(namespace)
         name = self.root.__module__
         namespace = getattr(sys.modules.get(name), "__dict__", {"__name__": name})
-        return Origins(namespace, None if inspect.isbuiltin(self.root) else name)
+        modules = [name, *(base.__module__ for base in type(self.root).__mro__)]
+        return Origins(namespace, () if inspect.isbuiltin(self.root) else modules)
 
     def arguments(self) -> dict[str, Any]:
         """Values by parameter name, with defaults. A name in `key` is picked out of `**kwargs`."""

@@ -313,6 +313,8 @@ _HIDDEN = {
     "torch DistributedDataParallel": "reducer logger process_group _has_rebuilt_buckets",
     "torch_geometric InMemoryDataset": "_data_list",
     "torch_geometric BaseStorage": "_parent",
+    "numpy vectorize": "_ufunc _doc",
+    "joblib MemorizedFunc": "timestamp _func_code_info _func_code_id",
     "datasets _BaseExamplesIterable": "_state_dict",
     "omegaconf Node": "_parent _flags_cache",
     **dict.fromkeys(("xarray Dataset", "xarray DataArray"), "_cache"),

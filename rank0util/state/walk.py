@@ -61,7 +61,11 @@ _DESCRIPTORS = (
 )
 # Where functools, numba, numpy and TorchScript keep the function that they wrap.
 _WRAPPED = ("__wrapped__", "py_func", "pyfunc", "_torchdynamo_inline")
-_WRAPPER_SETTINGS = ("__self__", "targetoptions", "otypes", "refresh")
+_MEMOISERS = {"functools", "numba", "torch", "jax", "jaxlib", "tensorflow", "rank0util"}
+"""Their wrappers hold what they have computed or compiled, so only `_WRAPPER_SETTINGS` count."""
+_WRAPPER_SETTINGS = ("__self__", "targetoptions", "refresh")
+_UNWATCHED = {f"{os.name}.getcwd", f"{os.name}.getcwdb"}
+"""A call through a reference to one of these cannot be seen, so the answer counts in the key."""
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _BATCH = 1024
 _UNSHARED = max(map(sys.getrefcount, [object()]))
@@ -219,7 +223,7 @@ class Walk:
             **dict.fromkeys(shapes.SETS, lambda value: combine(cls.__name__, sorted(map(self.token, value)))),
             bytearray: lambda value: combine("bytearray", [self.token(bytes(value))]),
             memoryview: lambda view: combine(
-                "view", map(self.token, (view.format, view.shape, view.tobytes()))
+                "view", map(self.token, (view.format, view.shape, view.readonly, view.tobytes()))
             ),
             Text: lambda text: self._with(_Strings.NONE, self.token, text.value),
             ClassOnly: lambda only: combine("fields of", [self._class_token(type(only.value))]),
@@ -357,6 +361,12 @@ class Walk:
             return self._fields("attributes", {}) if state is None else self.token(state)
         return self._fields("attributes", self._counted(cls, state))
 
+    def _state_without_handles(self, cls: Any, state: Any) -> bytes:
+        """What cannot be read counts by its class, and is no doubt."""
+        count, token = len(self.unreadable), self._state(cls, state)
+        del self.unreadable[count:]
+        return token
+
     def _counted(self, cls: Any, state: dict[Any, Any]) -> dict[Any, Any]:
         if dropped := _not_counted(cls, tuple(state)):
             for name in shapes.cached_properties(cls).intersection(state):
@@ -386,7 +396,8 @@ class Walk:
     def _callable(self, value: Any) -> bytes | None:
         cls = type(value)
         if name := self._exported_name(value):
-            return combine("library", [text_token(name)])
+            answer = [text_token(os.getcwd())] if name in _UNWATCHED and self._prober else []
+            return combine("library", [text_token(name), *answer])
         if cls in shapes.HOLDERS:
             return self._fields(cls.__name__, shapes.HOLDERS[cls](value))
         if issubclass(cls, _DESCRIPTORS):
@@ -399,6 +410,9 @@ class Walk:
         own = getattr(value, "__dict__", {})
         if not (wrapped := [own[name] for name in _WRAPPED if name in own]):
             return None
+        if cls.__module__.partition(".")[0] not in _MEMOISERS:
+            state = {**own, **shapes.attributes_of(value)}
+            return self._instance(value, [self._state_without_handles(cls, state)])
         if cls is LRU_CACHE and self._code.is_users(own.get("__module__")) and value.cache_info().currsize:
             self._code.add_memo(own["__qualname__"], _kept_by(value))
         settings = {name: own[name] for name in _WRAPPER_SETTINGS if name in own}
@@ -445,9 +459,7 @@ class Walk:
         tokens = [self.token(make), self.token(arguments), self._state(cls, state)]
         tokens += [self.token(list(items or ())), self.token(dict(pairs or ()))]
         if faithful.has_own_pickle(cls) and (lost := faithful.left_out(value, state)):
-            count = len(self.unreadable)  # A class leaves its handles out on purpose.
-            tokens.append(self._state(cls, lost))
-            del self.unreadable[count:]
+            tokens.append(self._state_without_handles(cls, lost))  # A class leaves those out on purpose.
         if issubclass(cls, os.PathLike):
             tokens.append(self._place(os.fsdecode(value)))
         return self._instance(value, tokens)

@@ -1,9 +1,11 @@
 """What the user's code asks about its job counts: variables, the command line, the ranks and more."""
 
 import argparse
+import functools
 import os
 import shutil
 import sys
+from os import getcwd
 from pathlib import Path
 
 import pytest
@@ -67,6 +69,28 @@ def test_the_working_directory_counts_if_it_is_asked_for(monkeypatch):
         )
 
     follows_edits(move, stamped(lambda: int(Path.cwd().name)))
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        os.getcwd,
+        Path.cwd,
+        lambda: getcwd(),
+        lambda: os.getcwdb(),
+        functools.partial(os.path.abspath, "data"),
+        functools.partial(os.getenv, "NUMBER"),
+        functools.partial(os.path.expandvars, "$NUMBER"),
+    ],
+)
+def test_pythons_own_functions_ask_for_the_user_who_decorates_or_imports_them(ask, monkeypatch, caplog):
+    start = Path.cwd()
+    for number in "122":
+        (start / number).mkdir(exist_ok=True)
+        monkeypatch.chdir(start / number)
+        monkeypatch.setenv("NUMBER", number)
+        assert on_rank0(ask)() == ask()
+    assert caplog.text.count("cache hit") == 1
 
 
 @pytest.mark.parametrize("isolate", [False, True])

@@ -646,29 +646,31 @@ def test_an_installed_package_is_followed_only_from_its_own_functions(project):
     assert outputs == ["1 1", "2 1"]
 
 
-def test_a_callable_object_of_a_released_package_counts_by_its_state_and_its_class(project):
+def test_a_callable_object_of_a_released_package_counts_by_its_state_and_its_classes(project):
     package = """
         SEEN = []
-        class Scale:
+        class Base:
             factor = 1
             def __call__(self, x):
                 SEEN.append(x)
                 return x * self.factor * self.k + {}
-        scale = Scale()
         """
+    project.write(
+        "site-packages/pkg/__init__.py", "from .base import *\nclass Scale(Base): pass\nscale = Scale()"
+    )
     project.write("site-packages/pkg-1.0.dist-info/RECORD", "")
     project.write(
         "job.py",
         """
         sys.path.append(os.path.abspath('site-packages'))
         import pkg
-        pkg.scale.k, pkg.Scale.factor = K, FACTOR
+        pkg.scale.k, pkg.Base.factor = K, FACTOR
         print(on_rank0(pkg.scale)(10), pkg.SEEN)
         """,
     )
     runs = []
     for k, factor, added in [(2, 1, 0), (2, 1, 0), (3, 1, 0), (3, 2, 0), (3, 2, 1)]:
-        project.write("site-packages/pkg/__init__.py", package.format(added))
+        project.write("site-packages/pkg/base.py", package.format(added))
         runs.append(project.run("-c", f"K, FACTOR = {k}, {factor}; exec(open('job.py').read())"))
     assert [run.out for run in runs] == [f"{value} [10]" for value in (20, 20, 30, 60, 61)]
     assert runs[1].hit

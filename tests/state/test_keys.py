@@ -212,6 +212,18 @@ def test_a_wrappers_settings_count():
     assert key_reaching(half) != key_reaching(brain)
 
 
+def test_all_that_a_wrapper_was_given_counts_unless_it_is_a_memoiser():
+    settings = [{}, {"signature": "(n)->(n)"}, {"excluded": [0]}, {"otypes": "f"}]
+    wrappers = [np.vectorize(plus_one, **each) for each in settings]
+    keys = list(map(key_reaching, wrappers))
+    wrappers[-1]([1])
+    assert len(set(keys)) == len(settings) and key_reaching(wrappers[-1]) == keys[-1]
+
+
+def test_a_memoryview_counts_with_its_lock():
+    assert key_reaching(memoryview(bytes(2))) != key_reaching(memoryview(bytearray(2)))
+
+
 def test_using_a_class_does_not_change_its_key():
     @dataclasses.dataclass
     class Config:
