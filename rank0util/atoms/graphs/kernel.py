@@ -81,7 +81,7 @@ def list_edges(structures: Structures, cutoff: float, scratch: Scratch, out: Edg
             near, in_doubt = _find_near(grid, centre, len(homes), cutoff, margin, scratch)
             if in_doubt:
                 near = _keep_neighbors(positions, lattice.cell, homes, cutoff, centre, near, scratch)
-            if near > MAX_NEIGHBORS + 1 and len(homes) > MAX_NEIGHBORS:
+            if near > MAX_NEIGHBORS + 1 and near * len(homes) > MAX_NEIGHBORS**2:
                 return CROWDED
             if end + near > max(len(out.codes), len(out.narrow_codes)):
                 return NEEDS_EDGES

@@ -124,3 +124,9 @@ def test_a_shift_that_would_overflow_is_refused():
 def test_a_crowded_frame_is_refused_as_the_statistics_refuse_it():
     with pytest.raises(FrameError, match="more neighbors than the limit of 20,000"):
         graphs(one_frame(np.random.default_rng(0).random((20_002, 3))), 5.0)
+
+
+def test_a_cell_in_nanometres_is_refused_before_its_edges_fill_the_memory():
+    positions = np.random.default_rng(0).uniform(0, 3.4, (4000, 3))
+    with pytest.raises(FrameError, match="share a unit"):
+        graphs(one_frame(positions, np.eye(3) * 3.4), 12.0)
