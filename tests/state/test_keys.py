@@ -212,7 +212,7 @@ def test_a_wrappers_settings_count():
     assert key_reaching(half) != key_reaching(brain)
 
 
-def test_all_that_a_wrapper_was_given_counts_unless_it_is_a_memoiser():
+def test_what_vectorize_was_given_counts_and_not_what_it_has_kept():
     settings = [{}, {"signature": "(n)->(n)"}, {"excluded": [0]}, {"otypes": "f"}]
     wrappers = [np.vectorize(plus_one, **each) for each in settings]
     keys = list(map(key_reaching, wrappers))
